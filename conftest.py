@@ -1,0 +1,58 @@
+"""Fixtures that run one test body on each back end."""
+
+import functools
+import os
+import tempfile
+
+import pytest
+
+import frontend as fe
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@functools.cache
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # Workers inherit the controller's environment, and so share its cache.
+    cache = tempfile.TemporaryDirectory(prefix="frontend-cache-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["FRONTEND_CACHE_DIR"] = cache.name
+    # The tensors are small and the workers many: thread pools would only compete.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+
+
+@pytest.fixture(params=["cpu", "emulator", CUDA])
+def handle(request):
+    """Every back end, including the portable kernels built for the host."""
+    if request.param == "emulator":
+        from tests.emulator import create_handle
+
+        return create_handle()
+    return fe.create_handle(request.param)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def real_handle(request):
+    """The back ends that users have, for work too large for the emulator."""
+    return fe.create_handle(request.param)
+
+
+@pytest.fixture(params=[CUDA])
+def gpu_handle(request):
+    return fe.create_handle(request.param)
