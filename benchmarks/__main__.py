@@ -1,0 +1,97 @@
+"""The command line."""
+
+import re
+import time
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+import frontend as fe
+from benchmarks import layers, networks, ours, report
+from benchmarks.peers import PEERS, allow_tf32, time_peers
+from benchmarks.problem import Workload, load_workloads
+from benchmarks.timing import count_launches
+
+PROBLEMS = {
+    "conv_fprop": layers.convolution,
+    "matmul": layers.matmul,
+    "maxpool": layers.pooling,
+    "avgpool": layers.pooling,
+    "resnet50": networks.resnet50,
+}
+
+
+def measure(row: Workload, handle: fe.Handle, peers: bool, all_plans: bool) -> tuple[report.Result, bool]:
+    """A row's result, and whether everything of ours that it ran was right."""
+    result = report.Result(row["name"], row["family"])
+    try:
+        torch.manual_seed(0)
+        allow_tf32(False)  # For the expected values.
+        # PyTorch keeps the first algorithm it picks for a shape, so where the expected values share
+        # a type with the timed run, tuning has to be on already. Elsewhere it would only waste time.
+        torch.backends.cudnn.benchmark = peers and row["dtype"] == "float32"
+        problem = PROBLEMS[row["op"]](row)
+
+        start = time.perf_counter()
+        problem.graph.build(handle)
+        build_seconds = time.perf_counter() - start
+        result.ours = ours.time_current_plan(problem, handle)
+
+        if peers:
+            torch.backends.cudnn.benchmark = True
+            result.peers = time_peers(row, problem)
+        if row["family"] == "network":
+            kernels = count_launches(ours.launcher(problem, handle), problem.operands)
+            megabytes = problem.graph.get_workspace_size() / 1e6
+            result.note = f"{kernels} kernels, {megabytes:.1f} MB of workspace, built in {build_seconds:.1f} s"
+        return result, not all_plans or ours.print_all_plans(problem, handle)
+    except Exception as error:
+        report.print_failure(row["name"], error)
+        return result, False
+
+
+def main(
+    pattern: Annotated[str, typer.Argument(help="Run the rows whose name or family this regex matches.")] = "",
+    peers: Annotated[bool, typer.Option(help="Time cuDNN, PyTorch and torch.compile too.")] = True,
+    all_plans: Annotated[bool, typer.Option("--all-plans", help="Check and time every candidate plan.")] = False,
+    write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None,
+) -> None:
+    """Check each workload against PyTorch in float32, then time it. A ratio above 1 means that we are fastest."""
+    matching = [
+        row
+        for row in load_workloads() + networks.NETWORKS
+        if re.search(pattern, row["name"]) or re.search(pattern, row["family"])
+    ]
+    rows = [row for row in matching if row["op"] in PROBLEMS]
+    if not rows:
+        raise typer.BadParameter(f"no workload that we can run matches {pattern!r}")
+
+    handle = fe.create_handle("cuda")
+    torch.set_grad_enabled(False)
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+
+    lines = [
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}. "
+        f"Workloads skipped because their operation is not implemented: {len(matching) - len(rows)}.\n",
+        report.header(PEERS),
+    ]
+    print(*lines, sep="\n", flush=True)
+    results, all_right = [], True
+    for row in rows:
+        result, right = measure(row, handle, peers, all_plans)
+        results.append(result)
+        all_right &= right
+        lines.append(report.table_row(result, PEERS))
+        print(lines[-1], flush=True)
+    lines.append("\n" + report.summary(results))
+    print(lines[-1], flush=True)
+
+    if write:
+        report.write_table(write, "\n".join(lines))
+    raise typer.Exit(0 if all_right else 1)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,51 @@
+"""What every contender is given."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import frontend as fe
+
+Workload = dict[str, Any]
+
+ROTATED_BYTES = 200e6  # Four times an H100's L2.
+MAX_COPIES = 16
+
+
+def load_workloads() -> list[Workload]:
+    return [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
+
+
+def random_tensor(shape: list[int], dtype: torch.dtype, layout: str = "contiguous") -> torch.Tensor:
+    if layout == "channels_last":
+        return random_tensor([shape[0], *shape[2:], shape[1]], dtype).movedim(-1, 1)
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+@dataclass
+class Problem:
+    operands: list[torch.Tensor]  # The inputs, then the output.
+    graph: fe.Graph
+    tensors: list[fe.Tensor_attributes]  # The graph's tensor for each operand.
+    pytorch: Callable[..., torch.Tensor]
+    expected: torch.Tensor  # By PyTorch in float32.
+    tolerance: float  # As a fraction of the largest expected value.
+
+    @cached_property
+    def copies(self) -> list[list[torch.Tensor]]:
+        """Sets of operands to rotate through, so that L2 does not serve them."""
+        count = min(MAX_COPIES, math.ceil(ROTATED_BYTES / sum(operand.nbytes for operand in self.operands)))
+        return [self.operands] + [[operand.clone() for operand in self.operands] for _ in range(count - 1)]
+
+    def check(self, call: Callable[..., object]) -> None:
+        """Raises unless the call writes the expected values to its last operand."""
+        output = self.operands[-1].fill_(math.nan)
+        call(*self.operands)
+        largest = self.expected.nan_to_num(neginf=0).abs().max().item()
+        torch.testing.assert_close(output.float(), self.expected, rtol=0, atol=self.tolerance * largest)

@@ -1,0 +1,43 @@
+"""Measures GPU time alone, by replaying CUDA graphs. The current stream must not be the default one."""
+
+import math
+import statistics
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+
+MIN_CALLS = 16  # In one graph, to spread the cost of launching it.
+REPLAYS = 5
+
+
+def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]]) -> float:
+    """The median time of a call, rotating through the copies of its operands."""
+    for _ in range(2):  # Compiling and tuning cannot be captured.
+        call(*copies[0])
+
+    rounds = math.ceil(MIN_CALLS / len(copies))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        for _ in range(rounds):
+            # Results live for a round, so that those which PyTorch allocates rotate too.
+            results = [call(*operands) for operands in copies]
+            results.clear()
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    for event in events:  # The replay before the first event is a warm-up.
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+    return 1000 * milliseconds / (rounds * len(copies))
+
+
+def count_launches(call: Callable[..., object], operands: list[torch.Tensor]) -> int:
+    from cuda.bindings import driver
+
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call(*operands)
+    _, _, count = driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))
+    return count
