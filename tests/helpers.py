@@ -1,0 +1,162 @@
+"""Short ways to declare a graph with its data, and the float64 references that results are held to."""
+
+import ml_dtypes
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import frontend as fe
+
+bfloat16 = ml_dtypes.bfloat16
+FLOATS = [np.float16, bfloat16, np.float32, np.float64]
+TYPE_NAMES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "bool": "BOOLEAN"}
+MAX, AVG_INCLUDE, AVG_EXCLUDE = POOLING_MODES = ["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING"]
+
+
+def data_type(dtype):
+    name = np.dtype(dtype).name
+    return fe.DataType_t[TYPE_NAMES.get(name, name.upper())]
+
+
+def configure(attributes, **settings):
+    for name, value in settings.items():
+        attributes = getattr(attributes, f"set_{name}")(value)
+    return attributes
+
+
+def packed(shape, order):
+    """Strides that pack `shape` with the axes of `order` running from outermost to innermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return strides
+
+
+def row_major(shape):
+    return packed(shape, range(len(shape)))
+
+
+def channels_last(shape):
+    return packed(shape, [0, *range(2, len(shape)), 1])
+
+
+def column_major(shape):
+    rank = len(shape)
+    return packed(shape, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def gapped(shape):
+    """No axis is contiguous."""
+    return [2 * stride for stride in row_major([size + 1 for size in shape])]
+
+
+class Net:
+    """A graph together with the arrays that feed it."""
+
+    def __init__(self, dtype=np.float32):
+        self.dtype = dtype
+        self.graph = fe.Graph().set_io_data_type(data_type(dtype))
+        self.feeds = {}
+        self.rng = np.random.default_rng(0)
+
+    def input(self, values, layout=row_major, dtype=None):
+        """`layout` is a list of strides, or a function from the shape to one."""
+        array = np.asarray(values).astype(dtype or self.dtype)
+        attributes = configure(
+            fe.Tensor_attributes(),
+            name=f"input{len(self.feeds)}",
+            dim=list(array.shape),
+            stride=layout(array.shape) if callable(layout) else layout,
+            data_type=data_type(array.dtype),
+        )
+        tensor = self.graph.tensor(attributes)
+        self.feeds[tensor] = array
+        return tensor
+
+    def random(self, shape, layout=row_major, scale=1.0, dtype=None):
+        return self.input(self.rng.standard_normal(shape) * scale, layout, dtype)
+
+    def exact(self, *tensors):
+        return [exact(self.feeds[tensor]) for tensor in tensors]
+
+    def op(self, mode, *inputs, **settings):
+        attributes = configure(fe.Pointwise_attributes(), mode=fe.PointwiseMode_t[mode], **settings)
+        return self.graph.pointwise(*inputs, attributes)
+
+    def conv(self, x, w, **settings):
+        return self.graph.conv_fprop(x, w, configure(fe.Conv_attributes(), **settings))
+
+    def pool(self, x, mode=MAX, **settings):
+        attributes = configure(fe.Resample_attributes(), resampling_mode=fe.ResampleMode_t[mode], **settings)
+        return self.graph.resample(x, attributes)
+
+    def matmul(self, a, b, **settings):
+        return self.graph.matmul(a, b, configure(fe.Matmul_attributes(), **settings))
+
+    def reshape(self, x, dim):
+        return self.graph.reshape(x, fe.Reshape_attributes().set_dim(dim))
+
+    def run(self, handle, *outputs):
+        """The values of `outputs`: one array for one tensor, else a list."""
+        for tensor in outputs:
+            tensor.set_output(True)
+        results = self.graph.run(self.feeds, handle)
+        return results[outputs[0]] if len(outputs) == 1 else [results[tensor] for tensor in outputs]
+
+
+def exact(array):
+    return torch.from_numpy(np.asarray(array).astype(np.float64))
+
+
+def rounded(tensor, dtype):
+    return exact(tensor.numpy().astype(dtype))
+
+
+def assert_close(actual, expected, through=None, label=""):
+    """Allows one rounding to the result's type, plus the error of accumulating in the compute type.
+
+    `through` is the type of intermediate tensors, where a rounding that falls the other way spreads further.
+    """
+    expected = np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape, label
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    noise = 64 * float(np.finfo(np.promote_types(np.float32, f"f{actual.itemsize}")).eps)
+    if through:
+        noise += 2 * float(ml_dtypes.finfo(through).eps)
+    rtol = float(ml_dtypes.finfo(actual.dtype).eps)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rtol, atol=noise * scale, err_msg=label)
+
+
+def assert_equal(actual, expected, label=""):
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape, label
+    np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64), err_msg=label)
+
+
+def pad(x, pre, post, value=0.0):
+    return F.pad(x, [size for pair in zip(pre[::-1], post[::-1], strict=True) for size in pair], value=value)
+
+
+def conv_reference(x, w, stride=1, dilation=1, padding=None, pre_padding=None, post_padding=None):
+    rank = x.ndim - 2
+    padding = padding or [0] * rank
+    x = pad(x, pre_padding or padding, post_padding or padding)
+    convolve = [F.conv1d, F.conv2d, F.conv3d][rank - 1]
+    return convolve(x, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
+
+
+def pool_reference(x, mode, window, stride=None, dilation=None, pre_padding=None, post_padding=None):
+    """Values and index, from explicit windows: PyTorch's pooling has no unequal padding or dilated average."""
+    rank = x.ndim - 2
+
+    def windows(values, fill):
+        values = pad(values, pre_padding or [0] * rank, post_padding or [0] * rank, fill)
+        for axis, (size, step, gap) in enumerate(zip(window, stride or window, dilation or [1] * rank, strict=True)):
+            values = values.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
+        return values.flatten(2 + rank)
+
+    if mode == MAX:
+        return tuple(windows(x, -torch.inf).max(-1))
+    cells = windows(torch.ones_like(x), float(mode == AVG_INCLUDE)).sum(-1)
+    return windows(x, 0.0).sum(-1) / cells.clamp(min=1), None
