@@ -1,0 +1,163 @@
+"""The array libraries that hold a user's data. None is imported until one of its arrays is seen."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import memory
+from .dtypes import TYPES, Array, from_library, to_numpy
+from .enums import DataType_t
+from .errors import bad_buffer
+from .ir import Value
+from .layout import Dims
+
+_DLPACK_HOST = 1
+
+
+class Buffer(NamedTuple):
+    address: int
+    dims: Dims
+    strides: Dims  # in elements
+    dtype: DataType_t
+    gpu: int | None
+    is_writable: bool = True
+
+
+class Library(ABC):
+    @abstractmethod
+    def describe(self, array: Any) -> Buffer: ...
+
+    @abstractmethod
+    def empty(self, value: Value, gpu: int | None) -> Any:
+        """An array with a tensor's strides."""
+
+    @abstractmethod
+    def to_host(self, array: Any) -> Array: ...
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def current_stream(self, gpu: int) -> int:
+        return CUPY.current_stream(gpu)
+
+    @contextmanager
+    def working_on(self, gpu: int | None, stream: int) -> Iterator[None]:
+        """Orders the library's allocations and copies on a stream."""
+        yield
+
+
+def _in_elements(array: Any) -> Dims:
+    if any(stride % array.itemsize for stride in array.strides):
+        raise bad_buffer(f"an array's strides {array.strides} are not whole elements; pass a copy of it")
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+class NumPy(Library):
+    def describe(self, array: Any) -> Buffer:
+        dtype = from_library(array.dtype)
+        return Buffer(array.ctypes.data, array.shape, _in_elements(array), dtype, None, array.flags.writeable)
+
+    def empty(self, value: Value, gpu: int | None) -> Any:
+        return memory.allocate(value)
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array)
+
+
+class CuPy(Library):
+    def describe(self, array: Any) -> Buffer:
+        return Buffer(array.data.ptr, array.shape, _in_elements(array), from_library(array.dtype), array.device.id)
+
+    def empty(self, value: Value, gpu: int | None) -> Any:
+        import cupy
+
+        strides = [stride * TYPES[value.dtype].size for stride in value.strides]
+        return cupy.ndarray(value.dims, to_numpy(value.dtype), cupy.cuda.alloc(value.nbytes), strides)
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array.get())
+
+    def current_stream(self, gpu: int) -> int:
+        import cupy
+
+        return int(cupy.cuda.get_current_stream(gpu).ptr)
+
+    @contextmanager
+    def working_on(self, gpu: int | None, stream: int) -> Iterator[None]:
+        import cupy
+
+        with cupy.cuda.Device(gpu), cupy.cuda.Stream.from_external(_ForeignStream(stream)):
+            yield
+
+
+class _ForeignStream(NamedTuple):
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
+class PyTorch(Library):
+    def describe(self, array: Any) -> Buffer:
+        if not (array.is_cuda or array.is_cpu) or array.layout is not sys.modules["torch"].strided or array.is_neg():
+            raise bad_buffer(f"a PyTorch tensor on {array.device} is not plain memory on the CPU or an NVIDIA GPU")
+        gpu = array.get_device() if array.is_cuda else None
+        return Buffer(array.data_ptr(), tuple(array.shape), array.stride(), from_library(array.dtype), gpu)
+
+    def empty(self, value: Value, gpu: int | None) -> Any:
+        import torch
+
+        dtype = getattr(torch, TYPES[value.dtype].name)
+        return torch.empty_strided(value.dims, value.strides, dtype=dtype, device="cpu" if gpu is None else gpu)
+
+    def assign(self, target: Any, source: Any) -> None:
+        # PyTorch refuses to write through a stride of 0.
+        once = tuple(slice(None if stride else 1) for stride in target.stride())
+        target[once] = source.detach()[once]
+
+    def to_host(self, array: Any) -> Array:
+        import torch
+
+        raw = array.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return np.asarray(raw).view(to_numpy(from_library(array.dtype))).reshape(array.shape)
+
+    def current_stream(self, gpu: int) -> int:
+        import torch
+
+        return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+    @contextmanager
+    def working_on(self, gpu: int | None, stream: int) -> Iterator[None]:
+        import torch
+
+        is_other = gpu is not None and stream != self.current_stream(gpu)
+        with torch.cuda.stream(torch.cuda.get_stream_from_external(stream, gpu) if is_other else None):
+            yield
+
+
+NUMPY, CUPY, PYTORCH = NumPy(), CuPy(), PyTorch()
+
+
+def adopt(array: Any) -> tuple[Library, Any]:
+    """An array's library. One from any other library is viewed through DLPack, by NumPy or CuPy."""
+    if isinstance(array, np.ndarray):
+        return NUMPY, array
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        return PYTORCH, array
+    if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+        return CUPY, array
+    if not hasattr(array, "__dlpack_device__"):
+        raise bad_buffer(f"expected a NumPy, CuPy, PyTorch or DLPack array, not {type(array).__name__}")
+    if array.__dlpack_device__()[0] == _DLPACK_HOST:
+        return NUMPY, np.from_dlpack(array)
+    import cupy
+
+    return CUPY, cupy.from_dlpack(array)
+
+
+def place_name(gpu: int | None) -> str:
+    return "the CPU" if gpu is None else f"cuda:{gpu}"

@@ -1,0 +1,78 @@
+"""The base of the fluent builders."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from .enums import DataType_t
+from .errors import FrontendError
+from .ir import Operation
+from .layout import Dims
+
+MAX_RANK = 8
+
+
+def _plain_integer(value: object) -> object:
+    """Lets NumPy's integers through a strict check, which still refuses bools, floats and strings."""
+    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+
+
+Integer = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_plain_integer)]
+Positive = Annotated[Integer, Field(gt=0)]
+NonNegative = Annotated[Integer, Field(ge=0)]
+Sizes = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=MAX_RANK)]
+Offsets = Annotated[tuple[NonNegative, ...], Field(min_length=1, max_length=MAX_RANK)]
+Real = Annotated[float, Field(strict=True)]
+Flag = Annotated[bool, Field(strict=True)]
+
+
+class Attributes(BaseModel):
+    """Checks each value as it is set."""
+
+    model_config = ConfigDict(validate_assignment=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+
+    name: str = ""
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise self._explained(error) from None
+
+    def __setattr__(self, field: str, value: object) -> None:
+        try:
+            super().__setattr__(field, value)
+        except ValidationError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: ValidationError) -> FrontendError:
+        first = error.errors()[0]
+        field, *position = first["loc"]
+        owner = type(self).__name__ + (f" {self.name!r}" if getattr(self, "name", "") else "")
+        where = f"{field}{position or ''}"
+        return FrontendError(f"{owner}: {where} cannot be {first['input']!r}. {first['msg']}")
+
+    def _set(self, **fields: object) -> Self:
+        for field, value in fields.items():
+            setattr(self, field, value)
+        return self
+
+    def set_name(self, name: str) -> Self:
+        return self._set(name=name)
+
+    def get_name(self) -> str:
+        return self.name
+
+
+class NodeAttributes(Attributes):
+    compute_data_type: DataType_t = DataType_t.NOT_SET
+
+    def set_compute_data_type(self, data_type: DataType_t) -> Self:
+        return self._set(compute_data_type=data_type)
+
+    @abstractmethod
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        """Applies the shape rule. `output` is what the user set on the first output, if anything."""

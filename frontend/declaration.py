@@ -1,0 +1,146 @@
+"""What a user has declared so far, and the shapes that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+from .attributes import Attributes, NodeAttributes
+from .dtypes import Array
+from .enums import DataType_t
+from .errors import FrontendError, bad_shape, error_code_t, not_set
+from .ir import Operation, Value
+from .layout import Dims
+from .tensor import Tensor_attributes as Tensor
+
+
+class Graph_attributes(Attributes):
+    io_data_type: DataType_t = DataType_t.NOT_SET
+    intermediate_data_type: DataType_t = DataType_t.NOT_SET
+    compute_data_type: DataType_t = DataType_t.NOT_SET
+
+
+@dataclass(frozen=True)
+class DeclaredNode:
+    kind: str
+    name: str
+    attributes: NodeAttributes
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Names this node and its inputs in any error."""
+        try:
+            yield
+        except FrontendError as error:
+            inputs = ", ".join(repr(tensor.name) for tensor in self.inputs)
+            error.args = (f"{self.kind} {self.name!r} of {inputs}: {error}",)
+            raise
+
+
+class Declaration:
+    """Nodes are in the order of their declaration, so each follows its producers."""
+
+    def __init__(self) -> None:
+        self.attributes = Graph_attributes()
+        self.tensors: dict[Tensor, int] = {}  # each with the index of the first node that can depend on it
+        self.constants: dict[Tensor, Array] = {}
+        self.nodes: list[DeclaredNode] = []
+        self.revision = 0
+        self.is_frozen = False
+        self._producers: dict[Tensor, int] = {}
+        self._operations: list[Operation] = []  # of the leading nodes, as far as shapes have been inferred
+        self._values: dict[Tensor, Value] | None = None
+
+    def will_change(self, tensor: Tensor | None = None) -> None:
+        if self.is_frozen:
+            raise FrontendError("the graph is built and can no longer change; declare a new Graph")
+        self.revision += 1
+        self._values = None
+        if tensor in self.tensors:
+            del self._operations[self.tensors[tensor] :]
+
+    def add_tensor(self, attributes: Tensor) -> Tensor:
+        expect(attributes, Tensor, "tensor")
+        self.will_change()
+        tensor = attributes.model_copy()
+        tensor._owner = None
+        tensor.name = tensor.name or f"tensor_{len(self.tensors)}"
+        tensor._owner = self
+        self.tensors[tensor] = len(self.nodes)
+        return tensor
+
+    def add_node(
+        self, kind: str, attributes: NodeAttributes, inputs: Sequence[Tensor], ports: Sequence[str]
+    ) -> tuple[Tensor, ...]:
+        name = attributes.name or f"{kind}_{len(self.nodes)}"
+        for tensor in inputs:
+            expect(tensor, Tensor, f"{kind} {name!r}")
+            if tensor not in self.tensors:
+                origin = "belongs to another graph" if tensor._owner else "is in no graph"
+                raise FrontendError(f"{kind} {name!r}: tensor {tensor.name!r} {origin}; use what graph.tensor returns")
+        outputs = tuple(self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) for port in ports)
+        self._producers |= dict.fromkeys(outputs, len(self.nodes))
+        self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs))
+        return outputs
+
+    def is_produced(self, tensor: Tensor) -> bool:
+        return tensor in self._producers
+
+    def assign_uids(self) -> None:
+        taken = {tensor.uid for tensor in self.tensors}
+        free = (uid for uid in count(1) if uid not in taken)
+        for tensor in self.tensors:
+            if tensor.uid is None:
+                tensor.__dict__["uid"] = next(free)  # not a change by the user
+
+    def operations(self, length: int | None = None) -> list[Operation]:
+        """Applies the shape rules of the first `length` nodes, each only once."""
+        for node in self.nodes[len(self._operations) : length]:
+            with node.blamed():
+                op = node.attributes._operation([self.known_dims(t) for t in node.inputs], node.outputs[0].dim)
+                for tensor in node.outputs:
+                    if tensor.dim not in (None, op.dims):
+                        raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {op.dims}")
+            self._operations.append(op)
+        return self._operations
+
+    def known_dims(self, tensor: Tensor) -> Dims:
+        if tensor in self._producers:
+            return self._operations[self._producers[tensor]].dims
+        if tensor.dim is None:
+            raise not_set(f"tensor {tensor.name!r} has no dimensions; call set_dim")
+        return tensor.dim
+
+    def dims_of(self, tensor: Tensor) -> Dims | None:
+        """None while something that they depend on is not set."""
+        with _unless_incomplete():
+            self.operations(self._producers.get(tensor, -1) + 1)
+            return self.known_dims(tensor)
+        return None
+
+    def value_of(self, tensor: Tensor) -> Value | None:
+        """None while something that it depends on is not set."""
+        from .lowering import lower
+
+        with _unless_incomplete():
+            self._values = self._values or lower(self).values
+            return self._values.get(tensor)
+        return None
+
+
+@contextmanager
+def _unless_incomplete() -> Iterator[None]:
+    try:
+        yield
+    except FrontendError as error:
+        if error.code is not error_code_t.ATTRIBUTE_NOT_SET:
+            raise
+
+
+def expect(given: object, kind: type, where: str) -> None:
+    if not isinstance(given, kind):
+        raise FrontendError(f"{where}: expected a {kind.__name__}, not {type(given).__name__}")

@@ -1,0 +1,120 @@
+"""The enumerations of the fluent API. A member's value is its name, which is also its JSON form."""
+
+from enum import Enum, auto
+from typing import Any
+
+
+class _Named(Enum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
+        return name
+
+
+class DataType_t(_Named):
+    """The type of a tensor's elements, or of a node's arithmetic."""
+
+    NOT_SET = auto()
+    FLOAT = auto()
+    DOUBLE = auto()
+    HALF = auto()
+    BFLOAT16 = auto()
+    INT8 = auto()
+    UINT8 = auto()
+    INT32 = auto()
+    INT64 = auto()
+    BOOLEAN = auto()
+
+
+class HeurMode_t(_Named):
+    """Which plans to list: FALLBACK gives portable kernels only; A and B rank every engine by modelled time."""
+
+    A = auto()
+    B = auto()
+    FALLBACK = auto()
+
+
+class BuildPlanPolicy_t(_Named):
+    """Which plans to compile: the first, or all of them."""
+
+    HEURISTICS_CHOICE = auto()
+    ALL = auto()
+
+
+class ConvolutionMode_t(_Named):
+    """CONVOLUTION flips the filter; CROSS_CORRELATION, the convolution of deep learning, does not."""
+
+    CROSS_CORRELATION = auto()
+    CONVOLUTION = auto()
+
+
+class ResampleMode_t(_Named):
+    """How a window becomes one value."""
+
+    NOT_SET = auto()
+    MAXPOOL = auto()
+    AVGPOOL_INCLUDE_PADDING = auto()
+    AVGPOOL_EXCLUDE_PADDING = auto()
+
+
+class PaddingMode_t(_Named):
+    """What lies outside a resampled tensor."""
+
+    NOT_SET = auto()
+    NEG_INF_PAD = auto()
+    ZERO_PAD = auto()
+
+
+class PointwiseMode_t(_Named):
+    """An elementwise function."""
+
+    NOT_SET = auto()
+    IDENTITY = auto()
+    ADD = auto()
+    ADD_SQUARE = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    MOD = auto()
+    POW = auto()
+    MAX = auto()
+    MIN = auto()
+    NEG = auto()
+    ABS = auto()
+    CEIL = auto()
+    FLOOR = auto()
+    RECIPROCAL = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    EXP = auto()
+    LOG = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    ERF = auto()
+    RELU_FWD = auto()
+    RELU_BWD = auto()
+    TANH_FWD = auto()
+    TANH_BWD = auto()
+    SIGMOID_FWD = auto()
+    SIGMOID_BWD = auto()
+    ELU_FWD = auto()
+    ELU_BWD = auto()
+    GELU_FWD = auto()
+    GELU_BWD = auto()
+    GELU_APPROX_TANH_FWD = auto()
+    GELU_APPROX_TANH_BWD = auto()
+    SOFTPLUS_FWD = auto()
+    SOFTPLUS_BWD = auto()
+    SWISH_FWD = auto()
+    SWISH_BWD = auto()
+    CMP_EQ = auto()
+    CMP_NEQ = auto()
+    CMP_GT = auto()
+    CMP_GE = auto()
+    CMP_LT = auto()
+    CMP_LE = auto()
+    LOGICAL_AND = auto()
+    LOGICAL_OR = auto()
+    LOGICAL_NOT = auto()
+    BINARY_SELECT = auto()
+    GEN_INDEX = auto()

@@ -1,0 +1,46 @@
+"""The errors that the library raises."""
+
+from enum import Enum, auto
+
+
+class error_code_t(Enum):
+    """The kind of a failure."""
+
+    ATTRIBUTE_NOT_SET = auto()
+    SHAPE_DEDUCTION_FAILED = auto()
+    INVALID_TENSOR_NAME = auto()
+    INVALID_VARIANT_PACK = auto()
+    INVALID_VALUE = auto()
+    INVALID_CUDA_DEVICE = auto()
+    GRAPH_NOT_SUPPORTED = auto()
+    GRAPH_EXECUTION_FAILED = auto()
+    NVRTC_COMPILATION_FAILED = auto()
+    CUDA_API_FAILED = auto()
+    HANDLE_ERROR = auto()
+
+
+class FrontendError(Exception):
+    """The base of every error that the library raises."""
+
+    def __init__(self, message: str, code: error_code_t = error_code_t.INVALID_VALUE) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class GraphNotSupportedError(FrontendError):
+    """The graph is valid, but cannot run as asked."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, error_code_t.GRAPH_NOT_SUPPORTED)
+
+
+def not_set(message: str) -> FrontendError:
+    return FrontendError(message, error_code_t.ATTRIBUTE_NOT_SET)
+
+
+def bad_shape(message: str) -> FrontendError:
+    return FrontendError(message, error_code_t.SHAPE_DEDUCTION_FAILED)
+
+
+def bad_buffer(message: str) -> FrontendError:
+    return FrontendError(message, error_code_t.INVALID_VARIANT_PACK)

@@ -1,0 +1,130 @@
+"""Runs a built plan on a user's arrays."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from . import binding, memory
+from .arrays import CUPY, NUMPY, PYTORCH, Library, adopt
+from .backend import Backend, Executable, Plan
+from .binding import Pack, Signature
+from .errors import bad_buffer
+from .ir import Role, Value
+
+
+class Runner:
+    """Holds no state of a call, so threads can share it."""
+
+    def __init__(self, backend: Backend[Any], signature: Signature, plan: Plan, executable: Executable) -> None:
+        self._backend, self._signature, self._plan, self._executable = backend, signature, plan, executable
+        self._bound = (*signature.inputs, *signature.outputs)
+        self._checked = lru_cache(maxsize=64)(self._check)
+
+    def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
+        self._backend.check_runnable()
+        self._execute(self._signature.match(pack, self._bound), workspace, stream)
+
+    def run(self, feeds: Pack, stream: int | None) -> dict[Any, Any]:
+        self._backend.check_runnable()
+        gpu, given = self._backend.gpu, self._signature.match(feeds, self._signature.inputs)
+        if outputs := [value.name for value in given if value.role is Role.OUTPUT]:
+            raise bad_buffer(f"run allocates output {outputs[0]!r} itself; use execute to fill an array of your own")
+        originals = [given[value] for value in self._signature.inputs]
+        adopted = {value: adopt(given[value]) for value in self._signature.inputs}
+        resident = [library for library, array in adopted.values() if library.describe(array).gpu == gpu]
+        home = self._home(resident)
+        stream = self._stream(home, stream)
+        with home.working_on(gpu, stream):
+            arrays = {value: self._staged(value, *adopted[value], stream) for value in adopted}
+            results = {value: home.empty(value, gpu) for value in self._signature.outputs}
+            self._execute(arrays | results, None, stream)
+            if gpu is not None and not resident:
+                results = {value: _download(value, array) for value, array in results.items()}
+        if originals and (home is not PYTORCH):
+            results = {value: _like(originals[0], array) for value, array in results.items()}
+        by_tensor = {self._signature.tensors[value]: array for value, array in results.items()}
+        return by_tensor | {v.name: array for v, array in results.items() if self._signature.has_unique_name(v)}
+
+    def _execute(self, arrays: dict[Value, Any], workspace: Any, stream: int | None) -> None:
+        gpu, size = self._backend.gpu, self._plan.workspace_size
+        addresses, libraries = [], []
+        for value in self._bound:
+            if binding.is_address(arrays[value]):
+                addresses.append(int(arrays[value]))
+                continue
+            library, array = adopt(arrays[value])
+            buffer = library.describe(array)
+            binding.check_buffer(value, buffer, gpu)
+            addresses.append(buffer.address)
+            libraries.append(library)
+        home = self._home(libraries)
+        stream = self._stream(home, stream)
+        if size and workspace is None:
+            with home.working_on(gpu, stream):  # the library's pool then reuses it only behind our kernels
+                workspace = home.empty(binding.workspace_value(size), gpu)
+        scratch = self._workspace_address(workspace) if size else 0
+        self._executable(self._checked(tuple(addresses), scratch), scratch, stream)
+
+    def _check(self, addresses: tuple[int, ...], workspace: int) -> dict[Value, int]:
+        by_value = dict(zip(self._bound, addresses, strict=True))
+        binding.check_addresses(self._plan, by_value, workspace)
+        return by_value
+
+    def _workspace_address(self, workspace: Any) -> int:
+        if binding.is_address(workspace):
+            return int(workspace)
+        library, array = adopt(workspace)
+        buffer = library.describe(array)
+        binding.check_workspace(buffer, self._plan.workspace_size, self._backend.gpu)
+        return buffer.address
+
+    def _home(self, libraries: Iterable[Library]) -> Library:
+        """The library whose stream and allocator a call uses."""
+        return next(iter(libraries), NUMPY if self._backend.gpu is None else CUPY)
+
+    def _stream(self, home: Library, chosen: int | None) -> int:
+        if self._backend.gpu is None:
+            return 0
+        return home.current_stream(self._backend.gpu) if chosen is None else chosen
+
+    def _staged(self, value: Value, library: Library, array: Any, stream: int) -> Any:
+        """The array, or a copy of it with the tensor's device, strides and alignment."""
+        gpu, buffer = self._backend.gpu, library.describe(array)
+        binding.check_contents(value, buffer)
+        if buffer.dims != value.dims:  # plain storage, which is copied as it lies
+            value = Value(value.name, buffer.dims, (1,), value.dtype, alignment=value.alignment)
+        if buffer.gpu is None and gpu is not None:
+            with CUPY.working_on(gpu, stream):
+                return _upload(value, library.to_host(array))
+        binding.check_device(f"the array for {value.name!r}", buffer, gpu)
+        is_declared = binding.has_layout(value, buffer) and (len(buffer.dims) > 1 or buffer.strides == value.strides)
+        if is_declared and buffer.address % value.alignment == 0:
+            return array
+        with library.working_on(gpu, stream) if gpu is not None else nullcontext():
+            copy = library.empty(value, gpu)
+            library.assign(copy, array)
+        return copy
+
+
+def _upload(value: Value, array: Any) -> Any:
+    import cupy
+
+    result = CUPY.empty(value, None)
+    cupy.ndarray(value.nbytes, np.uint8, result.data).set(memory.to_bytes(value, array))
+    return result
+
+
+def _download(value: Value, array: Any) -> Any:
+    import cupy
+
+    return memory.typed(value, cupy.ndarray(value.nbytes, np.uint8, array.data).get())
+
+
+def _like(original: Any, result: Any) -> Any:
+    """Hands a result to the library of an input that came in through DLPack, such as JAX."""
+    if adopt(original)[1] is original or not hasattr(original, "__array_namespace__"):
+        return result
+    return original.__array_namespace__().from_dlpack(result.copy())

@@ -1,0 +1,1 @@
+"""One file for each family of operations: its attributes, its shape rule and its meaning in NumPy."""

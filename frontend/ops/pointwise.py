@@ -1,0 +1,129 @@
+"""Elementwise operations. `functions.py` lists them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf, isinf
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field
+
+from ..attributes import Integer, NodeAttributes, Real
+from ..dtypes import FLOATING, Array, cast, from_library, promote
+from ..enums import DataType_t, PointwiseMode_t
+from ..errors import FrontendError, bad_shape, not_set
+from ..ir import Node, Operation, Value
+from ..layout import Dims
+from .functions import FUNCTIONS, Function
+
+Finite = Annotated[Real, Field(allow_inf_nan=False)]
+
+
+class Pointwise_attributes(NodeAttributes):
+    """Inputs broadcast as in NumPy. A backward mode takes the gradient, then the forward input."""
+
+    mode: PointwiseMode_t = PointwiseMode_t.NOT_SET
+    axis: Integer | None = None
+    relu_lower_clip: Annotated[Real, Field(lt=inf)] = 0.0
+    relu_upper_clip: Annotated[Real, Field(gt=-inf)] = inf
+    relu_lower_clip_slope: Finite = 0.0
+    swish_beta: Finite = 1.0
+    elu_alpha: Finite = 1.0
+    softplus_beta: Finite = 1.0
+
+    def set_mode(self, mode: PointwiseMode_t) -> Self:
+        return self._set(mode=mode)
+
+    def set_axis(self, axis: int) -> Self:
+        """Sets the axis along which GEN_INDEX counts."""
+        return self._set(axis=axis)
+
+    def set_relu_lower_clip(self, clip: float) -> Self:
+        return self._set(relu_lower_clip=clip)
+
+    def set_relu_upper_clip(self, clip: float) -> Self:
+        return self._set(relu_upper_clip=clip)
+
+    def set_relu_lower_clip_slope(self, slope: float) -> Self:
+        return self._set(relu_lower_clip_slope=slope)
+
+    def set_swish_beta(self, beta: float) -> Self:
+        return self._set(swish_beta=beta)
+
+    def set_elu_alpha(self, alpha: float) -> Self:
+        return self._set(elu_alpha=alpha)
+
+    def set_softplus_beta(self, beta: float) -> Self:
+        return self._set(softplus_beta=beta)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        if self.mode is PointwiseMode_t.NOT_SET:
+            raise not_set("there is no mode; call set_mode")
+        arity = 1 if self.mode is PointwiseMode_t.GEN_INDEX else FUNCTIONS[self.mode].arity
+        if len(inputs) != arity:
+            raise FrontendError(f"{self.mode.name} takes {arity} input(s), not {len(inputs)}")
+        try:
+            dims = np.broadcast_shapes(*inputs)
+        except ValueError:
+            shapes = " and ".join(map(str, inputs))
+            raise bad_shape(f"{shapes} do not broadcast: along each axis, sizes must be equal or 1") from None
+        if self.mode is not PointwiseMode_t.GEN_INDEX:
+            return Pointwise(dims, self.mode, tuple(getattr(self, name) for name in FUNCTIONS[self.mode].parameters))
+        if self.axis is None:
+            raise not_set("GEN_INDEX has no axis; call set_axis")
+        if not -len(dims) <= self.axis < len(dims):
+            raise bad_shape(f"the input {dims} has no axis {self.axis}")
+        return Iota(dims, self.axis % len(dims))
+
+
+@dataclass(frozen=True)
+class Pointwise(Operation):
+    mode: PointwiseMode_t
+    parameters: tuple[float, ...] = ()
+
+    @property
+    def function(self) -> Function:
+        return FUNCTIONS[self.mode]
+
+    @property
+    def label(self) -> str:
+        return self.mode.name.lower().removesuffix("_fwd")
+
+    def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
+        if self.function.integers and all(isinf(p) or float(p).is_integer() for p in self.parameters):
+            return requested or promote(inputs)
+        if requested not in (None, *FLOATING):
+            raise FrontendError(f"{self.mode.name} needs a floating compute type here, not {requested.name}")
+        return requested or promote([*inputs, DataType_t.FLOAT])
+
+    def fixed_type(self, output: int) -> DataType_t | None:
+        return DataType_t.BOOLEAN if self.function.is_test else None
+
+    def output_order(self, inputs: Sequence[Value]) -> Dims | None:
+        # A broadcast input says nothing about the axes that it lacks.
+        return next((value.order for value in inputs if value.dims == self.dims), None)
+
+    def typed_parameters(self, arithmetic: DataType_t) -> Array:
+        return cast(np.array(self.parameters, np.float64), arithmetic)
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return [self.function.numpy(*inputs, *self.typed_parameters(from_library(inputs[0].dtype)))]
+
+
+@dataclass(frozen=True)
+class Iota(Operation):
+    """Each element's index along an axis. It reads only its input's shape, so it always folds into a constant."""
+
+    axis: int
+
+    label = "gen_index"
+
+    def fixed_type(self, output: int) -> DataType_t | None:
+        return DataType_t.INT32
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return [np.arange(self.dims[self.axis]).reshape(-1, *(1,) * (len(self.dims) - self.axis - 1))]
+
+
+def copy_node(name: str, source: Value, target: Value) -> Node:
+    return Node(name, Pointwise(target.dims, PointwiseMode_t.IDENTITY), (source,), (target,), source.dtype)

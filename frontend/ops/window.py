@@ -1,0 +1,97 @@
+"""The sliding window that convolution and pooling share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Self
+
+import numpy as np
+
+from ..attributes import NodeAttributes, Offsets, Sizes
+from ..dtypes import Array
+from ..errors import bad_shape
+from ..layout import Dims, ceil_div
+
+MAX_GEOMETRY = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window's path along one spatial axis."""
+
+    size: int = 1
+    window: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pre: int = 0
+    post: int = 0
+    ceil_mode: bool = False
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.window - 1) + 1
+
+    @property
+    def padded(self) -> int:
+        return self.pre + self.size + self.post
+
+    @property
+    def positions(self) -> int:
+        room = self.padded - self.reach
+        last = ceil_div(room, self.stride)
+        # Ceil mode adds a partial window, unless it would start after the input's end.
+        return 1 + (last if self.ceil_mode and last * self.stride < self.pre + self.size else room // self.stride)
+
+
+class WindowAttributes(NodeAttributes):
+    stride: Sizes | None = None
+    dilation: Sizes | None = None
+    pre_padding: Offsets | None = None
+    post_padding: Offsets | None = None
+
+    def set_stride(self, stride: Sequence[int]) -> Self:
+        return self._set(stride=stride)
+
+    def set_dilation(self, dilation: Sequence[int]) -> Self:
+        return self._set(dilation=dilation)
+
+    def set_pre_padding(self, padding: Sequence[int]) -> Self:
+        return self._set(pre_padding=padding)
+
+    def set_post_padding(self, padding: Sequence[int]) -> Self:
+        return self._set(post_padding=padding)
+
+    def _axes(self, x: Dims, window: Dims, default_stride: Dims, ceil_mode: bool = False) -> tuple[Axis, ...]:
+        rank = len(x) - 2
+        if not 1 <= rank <= 3:
+            raise bad_shape(f"the input is {x}, but must have a batch, channels and 1 to 3 spatial dimensions")
+        settings = {
+            "window": window,
+            "stride": self.stride or default_stride,
+            "dilation": self.dilation or (1,) * rank,
+            "pre_padding": self.pre_padding or (0,) * rank,
+            "post_padding": self.post_padding or (0,) * rank,
+        }
+        for name, values in settings.items():
+            if len(values) != rank:
+                raise bad_shape(f"{name} is {values}, but the input {x} has {rank} spatial dimensions")
+            if max(values) > MAX_GEOMETRY:
+                raise bad_shape(f"{name} is {values}, but the limit is {MAX_GEOMETRY}")
+        axes = tuple(Axis(x[2 + i], *(v[i] for v in settings.values()), ceil_mode=ceil_mode) for i in range(rank))  # type: ignore[misc,arg-type]
+        for index, axis in enumerate(axes):
+            if axis.positions < 1:
+                raise bad_shape(
+                    f"along axis {index + 2} the window covers {axis.reach} elements, which is larger than the padded "
+                    f"input's {axis.padded}; add padding or use a smaller window"
+                )
+        return axes
+
+
+def taps(x: Array, axes: Sequence[Axis], fill: object) -> Iterator[tuple[Dims, Array]]:
+    """For each cell of the window, in row-major order: its coordinates, and what it sees at every position."""
+    widths = [(a.pre, max(0, (a.positions - 1) * a.stride + a.reach - a.pre - a.size)) for a in axes]
+    padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
+    for cell in product(*(range(axis.window) for axis in axes)):
+        starts = (tap * axis.dilation for tap, axis in zip(cell, axes, strict=True))
+        slices = (slice(at, at + a.positions * a.stride, a.stride) for at, a in zip(starts, axes, strict=True))
+        yield cell, padded[(..., *slices)]

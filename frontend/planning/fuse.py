@@ -1,0 +1,96 @@
+"""Cuts the graph into groups, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from ..ir import Node, Role, Value
+from ..layout import Dims
+from ..ops.pointwise import Pointwise
+
+# These keep a kernel's arguments under CUDA's 4 KB, and its compilation short.
+MAX_NODES = 64
+MAX_OPERANDS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """An optional anchor, then pointwise nodes whose results have the dimensions of the anchor's."""
+
+    anchor: Node | None
+    epilogue: tuple[Node, ...]
+    stores: tuple[Value, ...]  # the results that must reach memory
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.anchor, *self.epilogue) if self.anchor else self.epilogue
+
+    @property
+    def dims(self) -> Dims:
+        return self.nodes[0].op.dims
+
+    @property
+    def loads(self) -> tuple[Value, ...]:
+        """What the epilogue reads from memory."""
+        own = {value for node in self.nodes for value in node.outputs}
+        return tuple(dict.fromkeys(value for node in self.epilogue for value in node.inputs if value not in own))
+
+
+@dataclass(eq=False)
+class _Draft:
+    nodes: list[Node] = field(default_factory=list)
+    time: int = 0  # groups run in this order
+    is_read: bool = False  # by another group; until then it may still move to the end
+
+    @property
+    def has_anchor(self) -> bool:
+        return bool(self.nodes) and not isinstance(self.nodes[0].op, Pointwise)
+
+
+def fuse(nodes: Sequence[Node]) -> list[Group]:
+    makers: dict[Value, _Draft] = {}
+    clock = count()
+    for node in nodes:
+        sources = list(dict.fromkeys(makers[v.storage] for v in node.inputs if v.storage in makers))
+        host, *guests = _partners(node, sources, makers) or [_Draft()]
+        for joining in (*(member for guest in guests for member in guest.nodes), node):
+            host.nodes.append(joining)
+            makers |= dict.fromkeys(joining.outputs, host)
+        if not host.is_read:
+            host.time = next(clock)
+        for source in sources:
+            source.is_read |= source is not host
+
+    drafts = sorted(set(makers.values()), key=lambda draft: draft.time)
+    shared = {v.storage for d in drafts for node in d.nodes for v in node.inputs if makers.get(v) is not d}
+    return [_finish(draft, shared) for draft in drafts]
+
+
+def _partners(node: Node, sources: list[_Draft], makers: dict[Value, _Draft]) -> list[_Draft]:
+    """The group that a node joins, then the groups that move in with it."""
+    if not isinstance(node.op, Pointwise) or not sources:
+        return []
+    viewed = {makers.get(value.base) for value in node.inputs if value.base}  # a view is read from memory
+    latest = max(sources, key=lambda draft: draft.time)
+    partners: list[_Draft] = []
+    for draft in sorted(sources, key=lambda draft: (not draft.has_anchor, -draft.time)):
+        # A group that others read cannot move, so it only takes a node whose other inputs come before it.
+        is_possible = not (draft.is_read or draft.has_anchor) if partners else not draft.is_read or draft is latest
+        if is_possible and draft not in viewed and draft.nodes[0].op.dims == node.op.dims:
+            if _fits([node, *(member for partner in (*partners, draft) for member in partner.nodes)]):
+                partners.append(draft)
+    return partners
+
+
+def _fits(nodes: list[Node]) -> bool:
+    loads = {value for node in nodes for value in node.inputs} - {value for node in nodes for value in node.outputs}
+    return len(nodes) <= MAX_NODES and len(loads) <= MAX_OPERANDS
+
+
+def _finish(draft: _Draft, shared: set[Value]) -> Group:
+    stores = tuple(v for node in draft.nodes for v in node.outputs if v.role is Role.OUTPUT or v in shared)
+    if draft.has_anchor:
+        return Group(draft.nodes[0], tuple(draft.nodes[1:]), stores)
+    return Group(None, tuple(draft.nodes), stores)

@@ -1,0 +1,95 @@
+"""The tensors that a user declares, and those that operations return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Self
+
+from pydantic import PrivateAttr, field_validator
+
+from .attributes import Attributes, Flag, Integer, Offsets, Positive, Sizes
+from .enums import DataType_t
+
+if TYPE_CHECKING:
+    from .declaration import Declaration
+
+
+class Tensor_attributes(Attributes):
+    """A tensor of a graph. The getters give what was set, or else what the graph so far implies."""
+
+    dim: Sizes | None = None
+    stride: Offsets | None = None
+    data_type: DataType_t = DataType_t.NOT_SET
+    is_virtual: Flag = False
+    uid: Integer | None = None
+    alignment: Positive = 16
+
+    _owner: Declaration | None = PrivateAttr(default=None)
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __setattr__(self, field: str, value: object) -> None:
+        if not field.startswith("_") and self._owner:
+            self._owner.will_change(self)
+        super().__setattr__(field, value)
+
+    @field_validator("alignment")
+    @classmethod
+    def _power_of_two(cls, alignment: int) -> int:
+        if alignment & (alignment - 1) or alignment > 256:
+            raise ValueError("an alignment is a power of two, up to 256 bytes")
+        return alignment
+
+    def set_dim(self, dim: Sequence[int]) -> Self:
+        return self._set(dim=dim)
+
+    def set_stride(self, stride: Sequence[int]) -> Self:
+        """Sets the distance between neighbours along each axis, in elements."""
+        return self._set(stride=stride)
+
+    def set_data_type(self, data_type: DataType_t) -> Self:
+        return self._set(data_type=data_type)
+
+    def set_is_virtual(self, is_virtual: bool) -> Self:
+        return self._set(is_virtual=is_virtual)
+
+    def set_output(self, is_output: bool) -> Self:
+        """An output is written to the user's memory. Other results are virtual: they may never be stored."""
+        return self._set(is_virtual=not is_output)
+
+    def set_uid(self, uid: int) -> Self:
+        return self._set(uid=uid)
+
+    def set_alignment(self, alignment: int) -> Self:
+        """Promises that the tensor's address is a multiple of this many bytes."""
+        return self._set(alignment=alignment)
+
+    def get_dim(self) -> list[int]:
+        return list(self.dim or (self._owner and self._owner.dims_of(self)) or ())
+
+    def get_stride(self) -> list[int]:
+        value = None if self.stride or not self._owner else self._owner.value_of(self)
+        return list(value.strides if value else self.stride or ())
+
+    def get_data_type(self) -> DataType_t:
+        value = self._owner.value_of(self) if self._owner and self.data_type is DataType_t.NOT_SET else None
+        return value.dtype if value else self.data_type
+
+    def get_volume(self) -> int:
+        return prod(self.get_dim())
+
+    def get_is_virtual(self) -> bool:
+        return self.is_virtual
+
+    def get_uid(self) -> int | None:
+        return self.uid
+
+    def has_uid(self) -> bool:
+        return self.uid is not None
+
+    def get_alignment(self) -> int:
+        return self.alignment
