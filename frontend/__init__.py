@@ -8,6 +8,7 @@ from .enums import (
     ConvolutionMode_t,
     DataType_t,
     HeurMode_t,
+    NumericalNote_t,
     PaddingMode_t,
     PointwiseMode_t,
     ResampleMode_t,
@@ -20,24 +21,29 @@ from .ops.matmul import Matmul_attributes
 from .ops.pointwise import Pointwise_attributes
 from .ops.resample import Resample_attributes
 from .ops.reshape import Reshape_attributes
+from .planning.choices import EngineInfo
 from .tensor import Tensor_attributes
 
 __version__ = "0.1.0"
 
-Conv_fprop_attributes = Conv_attributes
+Conv_fprop_attributes = Conv_dgrad_attributes = Conv_wgrad_attributes = Conv_attributes
 
 __all__ = [
     "BuildPlanPolicy_t",
     "Conv_attributes",
+    "Conv_dgrad_attributes",
     "Conv_fprop_attributes",
+    "Conv_wgrad_attributes",
     "ConvolutionMode_t",
     "DataType_t",
+    "EngineInfo",
     "FrontendError",
     "Graph",
     "GraphNotSupportedError",
     "Handle",
     "HeurMode_t",
     "Matmul_attributes",
+    "NumericalNote_t",
     "PaddingMode_t",
     "PointwiseMode_t",
     "Pointwise_attributes",

@@ -1,27 +1,87 @@
 """What the graph asks of a back end."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from .enums import HeurMode_t
+from .enums import NumericalNote_t
 from .ir import Node, Value
+from .planning.fuse import Group
 
 # Takes the address of every input and output, the workspace's address, and a stream.
 Executable = Callable[[Mapping[Value, int], int, int], None]
+
+
+class Declined(Exception):
+    """An engine cannot run a group. The message says why, starting with "it"."""
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One engine's way to run one group. Ranking many is cheap, as their steps are only made when asked for."""
+
+    engines: tuple[str, ...]  # its own, then any that it builds on
+    config: str
+    microseconds: float  # as modelled
+    make: Callable[[], list[Any]]
+    notes: frozenset[NumericalNote_t] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return f"{' on '.join(self.engines)} {self.config}".strip()
+
+    @cached_property
+    def steps(self) -> list[Any]:
+        return self.make()
+
+    def between(self, before: Sequence[Candidate], after: Sequence[Candidate] = ()) -> Candidate:
+        """The same, with the work that prepares its operands and finishes its result."""
+        parts = [*before, self, *after]
+        if len(parts) == 1:
+            return self
+        total = sum(part.microseconds for part in parts)
+        return Candidate(self.engines, self.config, total, lambda: [s for p in parts for s in p.steps], self.notes)
+
+
+Engine = Callable[[Group], list[Candidate]]
+
+
+class Pick(NamedTuple):
+    group: Group
+    candidate: Candidate
 
 
 @dataclass(frozen=True)
 class Plan(ABC):
     """One way to run a graph, as immutable data."""
 
-    name: str
-    workspace_size: int
+    picks: tuple[Pick, ...]
 
-    @abstractmethod
+    @property
+    def name(self) -> str:
+        products = [pick.candidate for pick in self.picks if pick.group.is_product]
+        engines = dict.fromkeys(c.engines[0] for c in products or [pick.candidate for pick in self.picks])
+        return products[0].name if len(products) == 1 else ", ".join(engines)
+
+    @property
+    def notes(self) -> list[NumericalNote_t]:
+        return [note for note in NumericalNote_t if any(note in pick.candidate.notes for pick in self.picks)]
+
     def describe(self) -> list[str]:
-        """One entry for each step."""
+        """One entry for each group."""
+        return [
+            f"{' + '.join(node.op.label for node in group.nodes)} -> {', '.join(repr(v.name) for v in group.stores)}"
+            f"  [{candidate.name}]"
+            for group, candidate in self.picks
+        ]
+
+    @property
+    @abstractmethod
+    def workspace_size(self) -> int: ...
 
     @abstractmethod
     def may_share(self, source: Value, output: Value) -> bool:
@@ -41,6 +101,11 @@ class Backend(ABC, Generic[P]):
         """The GPU whose memory it uses, or None for the host's."""
         return None
 
+    @property
+    @abstractmethod
+    def model(self) -> str:
+        """The kind of hardware, under which tuning records are kept."""
+
     def check_support(self, plan: P) -> None:  # noqa: B027
         """Raises if the plan cannot be built or run here."""
 
@@ -48,8 +113,18 @@ class Backend(ABC, Generic[P]):
         """Raises if it can only plan and compile."""
 
     @abstractmethod
-    def plans(self, nodes: Sequence[Node], modes: Sequence[HeurMode_t]) -> list[P]:
-        """The candidates, best first. There is always one."""
+    def groups(self, nodes: Sequence[Node]) -> list[Group]:
+        """Cuts the graph into the parts for which engines compete."""
+
+    @abstractmethod
+    def engines(self, group: Group) -> Mapping[str, Engine]: ...
+
+    @abstractmethod
+    def plan(self, picks: Sequence[Pick]) -> P: ...
 
     @abstractmethod
     def build(self, plans: Sequence[P]) -> list[Executable]: ...
+
+    @abstractmethod
+    def time(self, plans: Sequence[P]) -> list[float]:
+        """The microseconds that each plan takes on scratch buffers; infinite if those do not fit."""

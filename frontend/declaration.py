@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
-from .attributes import Attributes, NodeAttributes
+from .attributes import Attributes, Flag, NodeAttributes
 from .dtypes import Array
 from .enums import DataType_t
 from .errors import FrontendError, bad_shape, error_code_t, not_set
@@ -15,11 +16,14 @@ from .ir import Operation, Value
 from .layout import Dims
 from .tensor import Tensor_attributes as Tensor
 
+ShapeRule = Callable[[Any, Sequence[Dims], Dims | None], Operation]  # a method of the attributes
+
 
 class Graph_attributes(Attributes):
     io_data_type: DataType_t = DataType_t.NOT_SET
     intermediate_data_type: DataType_t = DataType_t.NOT_SET
     compute_data_type: DataType_t = DataType_t.NOT_SET
+    allow_tf32: Flag = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class DeclaredNode:
     attributes: NodeAttributes
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    rule: ShapeRule
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -74,7 +79,12 @@ class Declaration:
         return tensor
 
     def add_node(
-        self, kind: str, attributes: NodeAttributes, inputs: Sequence[Tensor], ports: Sequence[str]
+        self,
+        kind: str,
+        attributes: NodeAttributes,
+        inputs: Sequence[Tensor],
+        ports: Sequence[str],
+        rule: ShapeRule | None = None,
     ) -> tuple[Tensor, ...]:
         name = attributes.name or f"{kind}_{len(self.nodes)}"
         for tensor in inputs:
@@ -84,7 +94,8 @@ class Declaration:
                 raise FrontendError(f"{kind} {name!r}: tensor {tensor.name!r} {origin}; use what graph.tensor returns")
         outputs = tuple(self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) for port in ports)
         self._producers |= dict.fromkeys(outputs, len(self.nodes))
-        self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs))
+        rule = rule or type(attributes)._operation
+        self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, rule))
         return outputs
 
     def is_produced(self, tensor: Tensor) -> bool:
@@ -101,7 +112,7 @@ class Declaration:
         """Applies the shape rules of the first `length` nodes, each only once."""
         for node in self.nodes[len(self._operations) : length]:
             with node.blamed():
-                op = node.attributes._operation([self.known_dims(t) for t in node.inputs], node.outputs[0].dim)
+                op = node.rule(node.attributes, [self.known_dims(t) for t in node.inputs], node.outputs[0].dim)
                 for tensor in node.outputs:
                     if tensor.dim not in (None, op.dims):
                         raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {op.dims}")

@@ -27,22 +27,26 @@ TYPES = {
     DataType_t.INT8: TypeInfo("int8", 1, "i8", DataType_t.INT32),
     DataType_t.INT32: TypeInfo("int32", 4, "int", DataType_t.INT32),
     DataType_t.INT64: TypeInfo("int64", 8, "i64", DataType_t.INT64),
+    DataType_t.FP8_E4M3: TypeInfo("float8_e4m3fn", 1, "e4m3", DataType_t.FLOAT),
+    DataType_t.FP8_E5M2: TypeInfo("float8_e5m2", 1, "e5m2", DataType_t.FLOAT),
     DataType_t.HALF: TypeInfo("float16", 2, "f16", DataType_t.FLOAT),
     DataType_t.BFLOAT16: TypeInfo("bfloat16", 2, "bf16", DataType_t.FLOAT),
     DataType_t.FLOAT: TypeInfo("float32", 4, "float", DataType_t.FLOAT),
     DataType_t.DOUBLE: TypeInfo("float64", 8, "double", DataType_t.DOUBLE),
 }
 SIXTEEN_BIT = (DataType_t.HALF, DataType_t.BFLOAT16)
-FLOATING = (*SIXTEEN_BIT, DataType_t.FLOAT, DataType_t.DOUBLE)
+FP8 = (DataType_t.FP8_E4M3, DataType_t.FP8_E5M2)
+FLOATING = (*FP8, *SIXTEEN_BIT, DataType_t.FLOAT, DataType_t.DOUBLE)
+_LARGEST = {DataType_t.FP8_E4M3: 448, DataType_t.FP8_E5M2: 57344}
 _BY_NAME = {info.name: dtype for dtype, info in TYPES.items()}
 
 
 @cache
 def to_numpy(dtype: DataType_t) -> np.dtype[Any]:
-    if dtype is DataType_t.BFLOAT16:
+    if dtype in (*FP8, DataType_t.BFLOAT16):
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, TYPES[dtype].name))
     return np.dtype(TYPES[dtype].name)
 
 
@@ -64,7 +68,7 @@ def promote(dtypes: Iterable[DataType_t]) -> DataType_t:
 
 
 def cast(array: Array, dtype: DataType_t) -> Array:
-    """Rounds to nearest even. Integers saturate, and take NaN as 0."""
+    """Rounds to nearest even. Integers and FP8 saturate, and integers take NaN as 0."""
     target = to_numpy(dtype)
     if array.dtype == target:
         return array
@@ -72,7 +76,8 @@ def cast(array: Array, dtype: DataType_t) -> Array:
         return np.asarray(array != 0)
     if dtype in FLOATING:
         with np.errstate(over="ignore", invalid="ignore"):
-            return (array.astype(np.float32, copy=False) if dtype in SIXTEEN_BIT else array).astype(target)
+            wide = array.astype(to_numpy(TYPES[dtype].arithmetic), copy=False)
+            return np.asarray(wide.clip(-_LARGEST[dtype], _LARGEST[dtype]) if dtype in FP8 else wide).astype(target)
     limits = np.iinfo(target)
     if array.dtype.kind in "biu":
         return np.asarray(np.clip(array.astype(np.int64), limits.min, limits.max), target)

@@ -23,14 +23,30 @@ class DataType_t(_Named):
     INT32 = auto()
     INT64 = auto()
     BOOLEAN = auto()
+    FP8_E4M3 = auto()
+    FP8_E5M2 = auto()
 
 
 class HeurMode_t(_Named):
-    """Which plans to list: FALLBACK gives portable kernels only; A and B rank every engine by modelled time."""
+    """Which plans to list: A ranks by modelled time, B lists more of that ranking, FALLBACK only direct kernels."""
 
     A = auto()
     B = auto()
     FALLBACK = auto()
+
+
+class NumericalNote_t(_Named):
+    """A way in which a plan's arithmetic differs from a plain sum of products. Not all of them occur."""
+
+    TENSOR_CORE = auto()
+    DOWN_CONVERT_INPUTS = auto()
+    REDUCED_PRECISION_REDUCTION = auto()
+    FFT = auto()
+    NONDETERMINISTIC = auto()
+    WINOGRAD = auto()
+    WINOGRAD_TILE_4x4 = auto()
+    WINOGRAD_TILE_6x6 = auto()
+    WINOGRAD_TILE_13x13 = auto()
 
 
 class BuildPlanPolicy_t(_Named):

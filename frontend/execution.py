@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from . import binding, memory
 from .arrays import CUPY, NUMPY, PYTORCH, Library, adopt
 from .backend import Backend, Executable, Plan
 from .binding import Pack, Signature
+from .dtypes import Array
 from .errors import bad_buffer
 from .ir import Role, Value
 
@@ -39,10 +40,12 @@ class Runner:
         stream = self._stream(home, stream)
         with home.working_on(gpu, stream):
             arrays = {value: self._staged(value, *adopted[value], stream) for value in adopted}
-            results = {value: home.empty(value, gpu) for value in self._signature.outputs}
-            self._execute(arrays | results, None, stream)
-            if gpu is not None and not resident:
-                results = {value: _download(value, array) for value, array in results.items()}
+            returns_to_host = gpu is not None and not resident
+            results = {v: _DeviceBytes(v) if returns_to_host else home.empty(v, gpu) for v in self._signature.outputs}
+            bound = {value: a.address if isinstance(a, _DeviceBytes) else a for value, a in (arrays | results).items()}
+            self._execute(bound, None, stream)
+            if returns_to_host:
+                results = {value: array.download() for value, array in results.items()}
         if originals and (home is not PYTORCH):
             results = {value: _like(originals[0], array) for value, array in results.items()}
         by_tensor = {self._signature.tensors[value]: array for value, array in results.items()}
@@ -98,7 +101,7 @@ class Runner:
             value = Value(value.name, buffer.dims, (1,), value.dtype, alignment=value.alignment)
         if buffer.gpu is None and gpu is not None:
             with CUPY.working_on(gpu, stream):
-                return _upload(value, library.to_host(array))
+                return _DeviceBytes(value).upload(library.to_host(array))
         binding.check_device(f"the array for {value.name!r}", buffer, gpu)
         is_declared = binding.has_layout(value, buffer) and (len(buffer.dims) > 1 or buffer.strides == value.strides)
         if is_declared and buffer.address % value.alignment == 0:
@@ -109,18 +112,21 @@ class Runner:
         return copy
 
 
-def _upload(value: Value, array: Any) -> Any:
-    import cupy
+class _DeviceBytes:
+    """The GPU's copy of a host array. It is plain bytes, as CuPy lacks some of our types."""
 
-    result = CUPY.empty(value, None)
-    cupy.ndarray(value.nbytes, np.uint8, result.data).set(memory.to_bytes(value, array))
-    return result
+    def __init__(self, value: Value) -> None:
+        import cupy
 
+        self._value, self._bytes = value, cupy.empty(value.nbytes, np.uint8)
+        self.address = int(self._bytes.data.ptr)
 
-def _download(value: Value, array: Any) -> Any:
-    import cupy
+    def upload(self, array: Array) -> Self:
+        self._bytes.set(memory.to_bytes(self._value, array))
+        return self
 
-    return memory.typed(value, cupy.ndarray(value.nbytes, np.uint8, array.data).get())
+    def download(self) -> Array:
+        return memory.typed(self._value, self._bytes.get())
 
 
 def _like(original: Any, result: Any) -> Any:

@@ -1,30 +1,28 @@
-"""The graph: the methods that declare it, and the stages that take it to execution."""
+"""The graph, and the stages that take it from its declaration to execution."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from threading import RLock
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from .arrays import adopt
 from .backend import Plan
 from .binding import Pack, Signature
-from .declaration import Declaration, expect
-from .enums import BuildPlanPolicy_t, DataType_t, HeurMode_t
+from .builder import Builder
+from .declaration import expect
+from .enums import BuildPlanPolicy_t, HeurMode_t, NumericalNote_t
 from .errors import FrontendError, error_code_t
 from .execution import Runner
 from .handle import Handle, create_handle
 from .ir import Node
 from .lowering import Lowered, check_complete, lower
-from .ops.conv import Conv_attributes
-from .ops.matmul import Matmul_attributes
-from .ops.pointwise import Pointwise_attributes
-from .ops.resample import Resample_attributes
-from .ops.reshape import Reshape_attributes
+from .planning.choices import Choices, EngineInfo, Selection, engines_named
 from .planning.fold import fold_constants
 from .planning.prune import prune
-from .tensor import Tensor_attributes as Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,90 +39,23 @@ class _Progress:
     revision: int
     lowered: Lowered | None = None
     operations: _OperationGraph | None = None
-    modes: Sequence[HeurMode_t] = ()
+    choices: Choices | None = None
     plans: list[Plan] = field(default_factory=list)
     runners: dict[int, Runner] = field(default_factory=dict)
     chosen: int = 0
 
 
-class Graph:
+class Graph(Builder):
     """Declare tensors and operations, then `run`; or go through the stages, and `execute`.
 
     A stage first runs any earlier one that is missing. Once its plans are built, a graph cannot change.
     """
 
     def __init__(self) -> None:
-        self._declared = Declaration()
+        super().__init__()
         self._latest = _Progress(self._declared.revision)
+        self._selection = Selection()
         self._building = RLock()
-
-    # Settings
-
-    def set_name(self, name: str) -> Self:
-        return self._set(name=name)
-
-    def set_io_data_type(self, data_type: DataType_t) -> Self:
-        return self._set(io_data_type=data_type)
-
-    def set_intermediate_data_type(self, data_type: DataType_t) -> Self:
-        return self._set(intermediate_data_type=data_type)
-
-    def set_compute_data_type(self, data_type: DataType_t) -> Self:
-        return self._set(compute_data_type=data_type)
-
-    # Tensors
-
-    def tensor(self, attributes: Tensor) -> Tensor:
-        """Declares an input. The graph keeps, and returns, a copy of the attributes."""
-        return self._declared.add_tensor(attributes)
-
-    def tensor_like(self, array: Any, name: str = "") -> Tensor:
-        """Declares an input with an array's shape, strides, type and alignment."""
-        library, array = adopt(array)
-        buffer = library.describe(array)
-        alignment = min(16, buffer.address & -buffer.address or 16)
-        return self.tensor(
-            Tensor(name=name, dim=buffer.dims, stride=buffer.strides, data_type=buffer.dtype, alignment=alignment)
-        )
-
-    def constant(self, array: Any, name: str = "") -> Tensor:
-        """Declares a tensor that holds a copy of an array. What depends only on constants is computed at build."""
-        library, array = adopt(array)
-        buffer = library.describe(array)
-        tensor = self.tensor(Tensor(name=name, dim=buffer.dims or (1,), data_type=buffer.dtype))
-        self._declared.constants[tensor] = library.to_host(array).reshape(buffer.dims or (1,)).copy()
-        return tensor
-
-    # Operations
-
-    def conv_fprop(self, x: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
-        """Convolves x (batch, channels, spatial...) with w (filters, channels per group, spatial...)."""
-        expect(attributes, Conv_attributes, "conv_fprop")
-        return self._declared.add_node("conv_fprop", attributes, [x, w], ["Y"])[0]
-
-    def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes) -> Tensor:
-        expect(attributes, Matmul_attributes, "matmul")
-        return self._declared.add_node("matmul", attributes, [a, b], ["C"])[0]
-
-    def pointwise(self, *arguments: Tensor | Pointwise_attributes) -> Tensor:
-        """Takes one to three tensors, then the attributes."""
-        given: list[Any] = list(arguments)
-        attributes = given.pop() if given else None
-        expect(attributes, Pointwise_attributes, "the last argument of pointwise")
-        assert attributes is not None
-        return self._declared.add_node("pointwise", attributes, given, ["OUT_0"])[0]
-
-    def resample(self, x: Tensor, attributes: Resample_attributes) -> tuple[Tensor, Tensor | None]:
-        """Returns the result and the index, which is None unless max pooling was asked for one."""
-        expect(attributes, Resample_attributes, "resample")
-        ports = ["Y", "Index"] if attributes._has_index() else ["Y"]
-        y, *index = self._declared.add_node("resample", attributes, [x], ports)
-        return y, index[0] if index else None
-
-    def reshape(self, x: Tensor, attributes: Reshape_attributes) -> Tensor:
-        expect(attributes, Reshape_attributes, "reshape")
-        (y,) = self._declared.add_node("reshape", attributes, [x], ["Y"])
-        return y.set_stride(attributes.stride) if attributes.stride else y
 
     # Stages
 
@@ -140,13 +71,9 @@ class Graph:
 
     def create_plans(self, modes: Sequence[HeurMode_t] = (HeurMode_t.A,)) -> Self:
         """Fuses the nodes into kernels, and lists candidate plans, the best first."""
-        if not isinstance(modes, Sequence) or not modes or not all(isinstance(mode, HeurMode_t) for mode in modes):
-            raise FrontendError(f"create_plans takes a list of one or more HeurMode_t, not {modes!r}")
-        graph, progress = self._operation_graph(), self._progress
-        if tuple(modes) != progress.modes:
-            if progress.runners:
-                raise FrontendError("the graph is built with other heuristic modes; declare a new Graph")
-            progress.plans, progress.modes = graph.handle._backend.plans(graph.nodes, modes), tuple(modes)
+        if not _listed(modes, HeurMode_t, "create_plans"):
+            raise FrontendError("create_plans takes a list of one or more HeurMode_t")
+        self._select(modes=tuple(modes))._plans()
         return self
 
     create_execution_plans = create_plans
@@ -162,31 +89,29 @@ class Graph:
         self._build(range(len(self._plans())) if policy is BuildPlanPolicy_t.ALL else [self._progress.chosen])
         return self
 
-    def build_plan_at_index(self, index: int) -> Self:
-        """Compiles one candidate, and makes it the plan that runs."""
-        self._plan_at(index)
-        self._build([index])
-        self._progress.chosen = index
-        return self
-
     def build(self, handle: Handle | None = None, modes: Sequence[HeurMode_t] | None = None) -> Self:
         """Runs every stage that is missing."""
         with self._building:
             self.build_operation_graph(handle)
             return (self if modes is None else self.create_plans(modes)).build_plans()
 
-    def get_execution_plan_count(self) -> int:
-        return len(self._progress.plans)
+    def autotune(self, handle: Handle | None = None) -> Self:
+        """Builds the plan of the kernels that were timed fastest on this device, and makes it the plan that runs."""
+        from .planning.autotune import autotune
 
-    def get_plan_name_at_index(self, index: int) -> str:
-        return self._plan_at(index).name
+        with self._building:
+            self._operation_graph(handle).handle._backend.check_runnable()
+            plans, fastest = self._plans(), autotune(self._choices())
+            if fastest not in plans:
+                plans.append(fastest)
+            return self.build_plan_at_index(plans.index(fastest))
 
     def get_workspace_size(self) -> int:
         """The bytes of scratch memory that `execute` needs."""
-        return self._plan_at(self._progress.chosen).workspace_size
+        return self.get_workspace_size_plan_at_index(self._progress.chosen)
 
     def explain(self) -> str:
-        """Describes the plan: each kernel, what is fused into it, and the engine that runs it."""
+        """Describes the plan: each step, what is fused into it, and the engine that runs it."""
         plan = self._plan_at(self._progress.chosen)
         steps = plan.describe()
         device = self._operation_graph().handle.device
@@ -195,17 +120,70 @@ class Graph:
 
     def execute(self, variant_pack: Pack, workspace: Any = None, handle: Handle | None = None) -> Self:
         """Runs the plan on arrays or addresses, keyed by tensor, uid or name. It does not wait for the GPU."""
-        progress = self._progress
-        if progress.chosen not in progress.runners:
-            message = "the graph is not built; call build() before execute, or use run"
-            raise FrontendError(message, error_code_t.GRAPH_EXECUTION_FAILED)
-        progress.runners[progress.chosen].execute(variant_pack, workspace, self._stream(handle))
-        return self
+        return self.execute_plan_at_index(variant_pack, workspace, self._progress.chosen, handle)
 
     def run(self, inputs: Pack, handle: Handle | None = None) -> dict[Any, Any]:
         """Builds if need be, allocates the outputs, and returns them keyed by tensor and by name."""
         progress = self.build(handle)._progress
         return progress.runners[progress.chosen].run(inputs, self._stream(handle))
+
+    # Plans by index
+
+    def get_execution_plan_count(self) -> int:
+        return len(self._plans())
+
+    def get_plan_name_at_index(self, index: int) -> str:
+        return self._plan_at(index).name
+
+    def get_workspace_size_plan_at_index(self, index: int) -> int:
+        return self._plan_at(index).workspace_size
+
+    def get_numeric_notes_for_plan_at_index(self, index: int) -> list[NumericalNote_t]:
+        return self._plan_at(index).notes
+
+    def build_plan_at_index(self, index: int) -> Self:
+        """Compiles one candidate, and makes it the plan that runs."""
+        self._plan_at(index)
+        self._build([index])
+        self._progress.chosen = index
+        return self
+
+    def execute_plan_at_index(
+        self, variant_pack: Pack, workspace: Any, index: int, handle: Handle | None = None
+    ) -> Self:
+        runners = self._progress.runners
+        if index not in runners:
+            remedy = f"call build_plan_at_index({index!r})" if runners else "call build() before execute, or use run"
+            message = f"{f'plan {index!r}' if runners else 'the graph'} is not built; {remedy}"
+            raise FrontendError(message, error_code_t.GRAPH_EXECUTION_FAILED)
+        runners[index].execute(variant_pack, workspace, self._stream(handle))
+        return self
+
+    # Engines, for convolutions and matmuls
+
+    def get_engines(self) -> list[EngineInfo]:
+        """Every engine, with what it needs for this graph, or why it declined."""
+        return self._choices().engines()
+
+    def select_engines(self, names: Sequence[str]) -> Self:
+        return self._select(engines=engines_named(_listed(names, str, "select_engines")))
+
+    def deselect_engines(self, names: Sequence[str]) -> Self:
+        more = engines_named(_listed(names, str, "deselect_engines"))
+        return self._select(without_engines=self._selection.without_engines | more)
+
+    def select_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+        more = _listed(notes, NumericalNote_t, "select_numeric_notes")
+        return self._select(notes=self._selection.notes.union(more))
+
+    def deselect_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+        more = _listed(notes, NumericalNote_t, "deselect_numeric_notes")
+        return self._select(without_notes=self._selection.without_notes.union(more))
+
+    def deselect_workspace_greater_than(self, size: int) -> Self:
+        if not isinstance(size, Integral) or size < 0:
+            raise FrontendError(f"a workspace limit is a number of bytes, not {size!r}")
+        return self._select(workspace_limit=int(size))
 
     @property
     def _progress(self) -> _Progress:
@@ -213,9 +191,12 @@ class Graph:
             self._latest = _Progress(self._declared.revision)
         return self._latest
 
-    def _set(self, **fields: object) -> Self:
-        self._declared.will_change()
-        self._declared.attributes._set(**fields)
+    def _select(self, **changes: Any) -> Self:
+        selection, progress = replace(self._selection, **changes), self._progress
+        if selection != self._selection:
+            if progress.runners:
+                raise FrontendError("the graph is built with other modes, engines or limits; declare a new Graph")
+            self._selection, progress.choices, progress.plans = selection, None, []
         return self
 
     def _lowered(self) -> Lowered:
@@ -241,8 +222,16 @@ class Graph:
         self._latest = _Progress(self._declared.revision, lowered, graph)
         return graph
 
+    def _choices(self) -> Choices:
+        graph, progress = self._operation_graph(), self._progress
+        backend = graph.handle._backend
+        progress.choices = progress.choices or Choices(backend, backend.groups(graph.nodes), self._selection)
+        return progress.choices
+
     def _plans(self) -> list[Plan]:
-        return self._progress.plans or self.create_plans()._progress.plans
+        choices, progress = self._choices(), self._progress
+        progress.plans = progress.plans or choices.plans()
+        return progress.plans
 
     def _plan_at(self, index: int) -> Plan:
         plans = self._plans()
@@ -264,3 +253,9 @@ class Graph:
     def _stream(self, handle: Handle | None) -> int | None:
         own = self._operation_graph(handle).handle
         return (handle or own).get_stream()
+
+
+def _listed(items: Sequence[T], kind: type[T], method: str) -> Sequence[T]:
+    if isinstance(items, str) or not isinstance(items, Sequence) or not all(isinstance(item, kind) for item in items):
+        raise FrontendError(f"{method} takes a list of {kind.__name__}, not {items!r}")
+    return items

@@ -34,7 +34,7 @@ class Value:
     role: Role = Role.VIRTUAL
     alignment: int = 16
     free_layout: bool = False  # the planner may change the strides
-    data: Array | None = field(default=None, repr=False)  # of a constant
+    data: Array | None = field(default=None, repr=False)  # of a constant, unless a kernel derives it from others
     base: Value | None = None  # the owner of the memory, if this is a view
 
     @property
@@ -98,6 +98,7 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     compute: DataType_t
+    allows_tf32: bool = False
 
     @property
     def arithmetic(self) -> DataType_t:

@@ -49,7 +49,7 @@ def lower(graph: Declaration) -> Lowered:
                 values[tensor] = _value(tensor, op.dims, op.output_order(inputs), dtype or compute, role)
             outputs = tuple(values[tensor] for tensor in declared.outputs)
             op.check_outputs(outputs)
-        nodes.append(Node(declared.name, op, inputs, outputs, compute))
+        nodes.append(Node(declared.name, op, inputs, outputs, compute, defaults.allow_tf32))
     return Lowered(nodes, values)
 
 

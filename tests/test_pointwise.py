@@ -112,6 +112,8 @@ def test_activations_do_not_overflow(handle):
     x, dy = net.exact(X, DY)
     cases = {f"{name}_FWD": (net.op(f"{name}_FWD", X), f(x)) for name, f in ACTIVATIONS.items()}
     cases |= {f"{name}_BWD": (net.op(f"{name}_BWD", DY, X), gradient(f, dy, x)) for name, f in ACTIVATIONS.items()}
+    # PyTorch's s * (1 - s) cancels to 0 for large x, even in float64.
+    cases["SIGMOID_BWD"] = cases["SIGMOID_BWD"][0], x.sigmoid() * (-x).sigmoid()
     check(net, handle, cases)
 
 

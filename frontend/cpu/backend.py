@@ -1,30 +1,40 @@
 """Plans and runs a graph node by node."""
 
-from collections.abc import Mapping, Sequence
+import platform
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
+from time import perf_counter
 
 from .. import memory
-from ..backend import Backend, Executable, Plan
-from ..enums import HeurMode_t
+from ..backend import Backend, Candidate, Engine, Executable, Pick, Plan
+from ..enums import NumericalNote_t
 from ..ir import Node, Role, Value
+from ..planning.explicit_gemm import explicit_gemm
+from ..planning.fuse import Group
+from ..planning.winograd import NOTES, winograd
 from .evaluate import evaluate
 
 
 @dataclass(frozen=True)
 class CpuPlan(Plan):
-    nodes: tuple[Node, ...]
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for pick in self.picks for node in pick.candidate.steps]
 
-    def describe(self) -> list[str]:
-        return [f"{node.op.label} -> {', '.join(repr(v.name) for v in node.outputs)}  [numpy]" for node in self.nodes]
+    @property
+    def workspace_size(self) -> int:
+        return 0  # NumPy allocates for itself
 
     def may_share(self, source: Value, output: Value) -> bool:
         return True  # outputs are written last
 
     def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> None:
-        last_reader = {value: node for node in self.nodes for value in node.inputs}
+        nodes = self.nodes
+        last_reader = {value: node for node in nodes for value in node.inputs}
         arrays = {value: memory.view(value, address) for value, address in addresses.items()}
         results = {}
-        for node in self.nodes:
+        for node in nodes:
             inputs = [arrays[value] if value.data is None else value.data for value in node.inputs]
             arrays.update(zip(node.outputs, evaluate(node, inputs), strict=True))
             # Copied, as a result can be a view of an input that another output overwrites.
@@ -36,12 +46,56 @@ class CpuPlan(Plan):
             memory.view(value, addresses[value])[...] = result
 
 
+def _engine(name: str, rewrite: Callable[[Node], list[Node]], notes: frozenset[NumericalNote_t]) -> Engine:
+    def candidates(group: Group) -> list[Candidate]:
+        nodes = rewrite(group.nodes[0])
+        return [Candidate((name,), "", len(nodes), lambda: nodes, notes)]  # the plainest ranks first
+
+    return candidates
+
+
+_ENGINES = {
+    "direct": _engine("direct", lambda node: [node], frozenset()),
+    "explicit_gemm": _engine("explicit_gemm", explicit_gemm, frozenset()),
+    "winograd": _engine("winograd", winograd, NOTES),
+}
+
+
 @dataclass(frozen=True)
 class CpuBackend(Backend[CpuPlan]):
     name: str = "cpu"
 
-    def plans(self, nodes: Sequence[Node], modes: Sequence[HeurMode_t]) -> list[CpuPlan]:
-        return [CpuPlan("numpy", 0, tuple(nodes))]
+    @property
+    def model(self) -> str:
+        return f"cpu {platform.machine()}"
+
+    def groups(self, nodes: Sequence[Node]) -> list[Group]:
+        return [Group.of(node) for node in nodes]
+
+    def engines(self, group: Group) -> Mapping[str, Engine]:
+        return _ENGINES if group.is_product else {"direct": _ENGINES["direct"]}
+
+    def plan(self, picks: Sequence[Pick]) -> CpuPlan:
+        return CpuPlan(tuple(picks))
 
     def build(self, plans: Sequence[CpuPlan]) -> list[Executable]:
         return list(plans)
+
+    def time(self, plans: Sequence[CpuPlan]) -> list[float]:
+        return [_microseconds(plan) for plan in plans]
+
+
+def _microseconds(plan: CpuPlan) -> float:
+    bound = {value for group, _ in plan.picks for node in group.nodes for value in (*node.inputs, *node.outputs)}
+    try:
+        arrays = {value: memory.allocate(value) for value in bound}
+        for array in arrays.values():
+            array[...] = 1
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 1:
+            start = perf_counter()
+            plan({value: array.ctypes.data for value, array in arrays.items()}, 0, 0)
+            times.append(perf_counter() - start)
+    except MemoryError:
+        return inf
+    return min(times) * 1e6

@@ -1,25 +1,24 @@
-"""Convolution."""
+"""The attributes and shape rules of the three convolutions. `conv_passes.py` has their meaning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import replace
 from typing import Self
 
-import numpy as np
-
-from ..dtypes import Array
+from ..attributes import Offsets, Positive
 from ..enums import ConvolutionMode_t
-from ..errors import bad_shape
+from ..errors import bad_shape, not_set
 from ..ir import Operation
 from ..layout import Dims
-from .matmul import Product
-from .window import Axis, WindowAttributes, taps
+from .conv_passes import Dgrad, Fprop, Geometry, Wgrad
+from .window import Axis, WindowAttributes
 
 
 class Conv_attributes(WindowAttributes):
-    """Stride and dilation default to 1, padding to 0. The number of groups follows from the shapes."""
+    """Stride and dilation default to 1, padding to 0. The number of groups follows from the shapes where it can."""
 
     convolution_mode: ConvolutionMode_t = ConvolutionMode_t.CROSS_CORRELATION
+    output_padding: Offsets | None = None
+    group_count: Positive | None = None
 
     def set_padding(self, padding: Sequence[int]) -> Self:
         return self._set(pre_padding=padding, post_padding=padding)
@@ -27,41 +26,68 @@ class Conv_attributes(WindowAttributes):
     def set_convolution_mode(self, mode: ConvolutionMode_t) -> Self:
         return self._set(convolution_mode=mode)
 
+    def set_output_padding(self, padding: Sequence[int]) -> Self:
+        """Enlarges the size that conv_dgrad infers for its result, as in a transposed convolution."""
+        return self._set(output_padding=padding)
+
+    def set_group_count(self, count: int) -> Self:
+        return self._set(group_count=count)
+
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        x, w = inputs
-        if len(x) != len(w):
-            raise bad_shape(f"the input {x} and the filter {w} differ in rank")
-        axes = self._axes(x, w[2:], default_stride=(1,) * len(w[2:]))
+        geometry = self._geometry(*inputs)
+        return Fprop(geometry.y, geometry)
+
+    def _dgrad(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        dy, w = inputs
+        geometry = self._geometry(output or self._transposed_dims(dy, w), w, dy)
+        return Dgrad(geometry.x, geometry)
+
+    def _wgrad(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        dy, x = inputs
+        geometry = self._geometry(x, output or self._filter_dims(dy, x), dy)
+        return Wgrad(geometry.w, geometry)
+
+    def _geometry(self, x: Dims, w: Dims, dy: Dims | None = None) -> Geometry:
+        axes = self._filter_axes(x, w)
         groups, extra = divmod(x[1], w[1])
-        if extra:
+        if extra or self.group_count not in (None, groups):
             raise bad_shape(
-                f"the input {x} has {x[1]} channels and the filter {w} has {w[1]}; "
-                "the input's must be the filter's times the number of groups"
+                f"the input {x} has {x[1]} channels and the filter {w} has {w[1]}; the input's must be the filter's "
+                f"times the number of groups{f', {self.group_count}' if self.group_count else ''}"
             )
         if w[0] % groups:
             raise bad_shape(
                 f"the input's {x[1]} channels and the filter's {w[1]} make {groups} groups, "
                 f"which cannot share {w[0]} filters equally"
             )
-        dims = (x[0], w[0], *(axis.positions for axis in axes))
-        return Conv(dims, axes, groups, flipped=self.convolution_mode is ConvolutionMode_t.CONVOLUTION)
+        flipped = self.convolution_mode is ConvolutionMode_t.CONVOLUTION
+        geometry = Geometry(x[0], groups, w[1], w[0] // groups, self._checked(axes), flipped)
+        if dy not in (None, geometry.y):
+            raise bad_shape(f"the gradient is {dy}, but convolving {x} with the filter {w} gives {geometry.y}")
+        return geometry
 
+    def _filter_axes(self, x: Dims, w: Dims) -> tuple[Axis, ...]:
+        if len(x) != len(w):
+            raise bad_shape(f"{x} and {w} differ in rank")
+        return self._axes(x, w[2:], default_stride=(1,) * len(w[2:]))
 
-@dataclass(frozen=True)
-class Conv(Product):
-    axes: tuple[Axis, ...]
-    groups: int
-    flipped: bool
+    def _transposed_dims(self, dy: Dims, w: Dims) -> Dims:
+        axes = self._filter_axes(dy, w)
+        extras = self.output_padding or (0,) * len(axes)
+        if len(extras) != len(axes) or any(extra >= axis.stride for extra, axis in zip(extras, axes, strict=True)):
+            strides = tuple(axis.stride for axis in axes)
+            raise bad_shape(f"output_padding is {extras}, but must be less than the stride {strides} along each axis")
+        sizes = [(a.size - 1) * a.stride + a.reach - a.pre - a.post + n for a, n in zip(axes, extras, strict=True)]
+        if min(sizes) < 1:
+            raise bad_shape(f"the padding leaves nothing of the result, whose image would be {tuple(sizes)}")
+        return (dy[0], w[1] * (self.group_count or 1), *sizes)
 
-    label = "conv_fprop"
-
-    def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        x, w = inputs
-        if self.flipped:
-            w = np.flip(w, range(2, w.ndim))  # type: ignore[call-overload]
-        batch, filters, pixels = self.dims[0], self.dims[1] // self.groups, prod(self.dims[2:])
-        y = np.zeros((batch, self.groups, filters, pixels), x.dtype)
-        for cell, seen in taps(x, self.axes, fill=0):
-            weights = np.ascontiguousarray(w[(..., *cell)]).reshape(self.groups, filters, -1)
-            y += weights @ np.ascontiguousarray(seen).reshape(batch, self.groups, -1, pixels)
-        return [y.reshape(self.dims)]
+    def _filter_dims(self, dy: Dims, x: Dims) -> Dims:
+        windows = []
+        for axis in self._filter_axes(x, dy):
+            positions, room = axis.window, axis.padded - (axis.window - 1) * axis.stride
+            largest = max(1, (room - 1) // axis.dilation + 1)
+            if largest > 1 and replace(axis, window=largest - 1).positions == positions:
+                raise not_set("filters of several sizes fit these shapes; call set_dim on the result")
+            windows.append(largest)
+        return (dy[1], max(1, x[1] // (self.group_count or 1)), *windows)

@@ -40,7 +40,8 @@ def _erf(x: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
+    small = np.exp(-np.abs(x))  # cannot overflow
+    return np.where(x >= 0, 1, small) / (1 + small)
 
 
 def _normal_cdf(x: Array) -> Any:
@@ -109,7 +110,9 @@ FUNCTIONS = {
     Mode.TANH_BWD: Function(2, lambda dy, x: dy * (1 - np.tanh(x) ** 2), "{0} * (1 - tanh({1}) * tanh({1}))"),
     Mode.SIGMOID_FWD: Function(1, _sigmoid, "sigmoid({0})"),
     Mode.SIGMOID_BWD: Function(2, lambda dy, x: dy * _sigmoid(x) * _sigmoid(-x), "{0} * sigmoid({1}) * sigmoid(-{1})"),
-    Mode.ELU_FWD: Function(1, lambda x, a: np.where(x > 0, x, a * np.expm1(x)), "{0} > 0 ? {0} : {1} * expm1({0})", _ELU),
+    Mode.ELU_FWD: Function(
+        1, lambda x, a: np.where(x > 0, x, a * np.expm1(x)), "{0} > 0 ? {0} : {1} * expm1({0})", _ELU
+    ),
     Mode.ELU_BWD: Function(
         2, lambda dy, x, a: np.where(x > 0, dy, dy * a * np.exp(x)), "{1} > 0 ? {0} : {0} * {2} * exp({1})", _ELU
     ),

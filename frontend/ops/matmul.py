@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..attributes import NodeAttributes
-from ..dtypes import TYPES, Array, promote
-from ..enums import DataType_t
+from ..dtypes import Array
 from ..errors import bad_shape
 from ..ir import Operation, Value
 from ..layout import Dims
+from ..loops import Loop, Nest, axis_loops
+from .product import Product
 
 
 class Matmul_attributes(NodeAttributes):
@@ -26,22 +27,26 @@ class Matmul_attributes(NodeAttributes):
             batch = np.broadcast_shapes(a[:-2], b[:-2])
         except ValueError:
             raise bad_shape(f"the batch dimensions of A {a} and B {b} must be equal or 1") from None
-        return Matmul((*batch, a[-2], b[-1]))
-
-
-@dataclass(frozen=True)
-class Product(Operation):
-    """An operation that sums products of its two inputs."""
-
-    wants_io_type = True
-
-    def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
-        return requested or TYPES[promote(inputs)].arithmetic
+        return Matmul((*batch, a[-2], b[-1]), a, b)
 
 
 @dataclass(frozen=True)
 class Matmul(Product):
+    a: Dims
+    b: Dims
+
     label = "matmul"
+
+    @property
+    def nest(self) -> Nest:
+        batch = axis_loops(self.dims[:-2])
+        m, n, k = Loop("m", self.dims[-2], is_dynamic=True), Loop("n", self.dims[-1]), Loop("k", self.a[-1])
+
+        def broadcast(dims: Dims) -> list[Loop | int]:
+            return [loop if dim > 1 else 0 for dim, loop in zip(dims[-3::-1], batch[::-1], strict=False)][::-1]
+
+        inputs = [[*broadcast(self.a), m, k], [*broadcast(self.b), k, n]]
+        return Nest.of(inputs, [*batch, m, n], batch, [m], [n], [k])
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return [np.matmul(*inputs)]

@@ -14,6 +14,7 @@ from ..enums import DataType_t, PaddingMode_t, ResampleMode_t
 from ..errors import FrontendError, GraphNotSupportedError, not_set
 from ..ir import Operation, Value
 from ..layout import Dims
+from ..loops import Nest, axis_loops
 from .window import Axis, WindowAttributes, taps
 
 _INDEX_TYPES = (DataType_t.INT8, DataType_t.UINT8, DataType_t.INT32, DataType_t.INT64)
@@ -56,7 +57,7 @@ class Resample_attributes(WindowAttributes):
             raise not_set("there is no mode; call set_resampling_mode")
         if self.window is None:
             raise not_set("there is no window; call set_window")
-        axes = self._axes(x, self.window, default_stride=self.window, ceil_mode=self.ceil_mode)
+        axes = self._checked(self._axes(x, self.window, default_stride=self.window, ceil_mode=self.ceil_mode))
         natural = PaddingMode_t.NEG_INF_PAD if mode is ResampleMode_t.MAXPOOL else PaddingMode_t.ZERO_PAD
         if self.padding_mode not in (PaddingMode_t.NOT_SET, natural) and any(a.pre or a.post for a in axes):
             raise GraphNotSupportedError(f"{mode.name} pads with {natural.name}, not {self.padding_mode.name}")
@@ -78,6 +79,15 @@ class Pool(Operation):
     @property
     def label(self) -> str:
         return "maxpool" if self.is_max else "avgpool"
+
+    @property
+    def nest(self) -> Nest:
+        image, channel, *positions = free = axis_loops(self.dims, fixed=[1])
+        cells = axis_loops([axis.window for axis in self.axes], "cell", fixed=range(len(self.axes)))
+        seen = [
+            p * a.stride + cell * a.dilation - a.pre for a, p, cell in zip(self.axes, positions, cells, strict=True)
+        ]
+        return Nest.of([[image, channel, *seen]], free, column=free, depth=cells)
 
     @property
     def keeps_type(self) -> bool:
@@ -105,18 +115,18 @@ class Pool(Operation):
 
     def _maximum(self, x: Array) -> list[Array]:
         lowest = cast(np.array(-np.inf), from_library(x.dtype))
-        y = reduce(np.maximum, (seen for _, seen in taps(x, self.axes, lowest)))
+        y = reduce(np.maximum, taps(x, self.axes, lowest))
         if not self.has_index:
             return [y]
         index = np.full(self.dims, -1, np.int32)
         real_cells = taps(np.ones((1, 1, *x.shape[2:]), bool), self.axes, False)
-        for position, ((_, seen), (_, real)) in enumerate(zip(taps(x, self.axes, lowest), real_cells, strict=True)):
+        for position, (seen, real) in enumerate(zip(taps(x, self.axes, lowest), real_cells, strict=True)):
             index[(index < 0) & real & ((seen == y) | (seen != seen))] = position
         return [y, index.clip(0)]
 
     def _average(self, x: Array) -> Array:
         total = np.zeros(self.dims, x.dtype)
-        for _, seen in taps(x, self.axes, 0):
+        for seen in taps(x, self.axes, 0):
             total += seen
         counts = reduce(np.multiply.outer, map(self._counted_cells, self.axes))
         return np.asarray(total / counts.clip(1).astype(x.dtype))

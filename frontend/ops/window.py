@@ -1,7 +1,7 @@
 """The sliding window that convolution and pooling share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
@@ -77,7 +77,11 @@ class WindowAttributes(NodeAttributes):
                 raise bad_shape(f"{name} is {values}, but the input {x} has {rank} spatial dimensions")
             if max(values) > MAX_GEOMETRY:
                 raise bad_shape(f"{name} is {values}, but the limit is {MAX_GEOMETRY}")
-        axes = tuple(Axis(x[2 + i], *(v[i] for v in settings.values()), ceil_mode=ceil_mode) for i in range(rank))  # type: ignore[misc,arg-type]
+        paths = zip(x[2:], *settings.values(), strict=True)
+        return tuple(replace(Axis(*path), ceil_mode=ceil_mode) for path in paths)
+
+    @staticmethod
+    def _checked(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
         for index, axis in enumerate(axes):
             if axis.positions < 1:
                 raise bad_shape(
@@ -87,11 +91,18 @@ class WindowAttributes(NodeAttributes):
         return axes
 
 
-def taps(x: Array, axes: Sequence[Axis], fill: object) -> Iterator[tuple[Dims, Array]]:
-    """For each cell of the window, in row-major order: its coordinates, and what it sees at every position."""
+def padded(x: Array, axes: Sequence[Axis], fill: object) -> Array:
     widths = [(a.pre, max(0, (a.positions - 1) * a.stride + a.reach - a.pre - a.size)) for a in axes]
-    padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
+    return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
+
+
+def windows(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:
+    """For each cell of the window, in row-major order, a view of what it sees at every position."""
     for cell in product(*(range(axis.window) for axis in axes)):
         starts = (tap * axis.dilation for tap, axis in zip(cell, axes, strict=True))
         slices = (slice(at, at + a.positions * a.stride, a.stride) for at, a in zip(starts, axes, strict=True))
-        yield cell, padded[(..., *slices)]
+        yield padded[(..., *slices)]
+
+
+def taps(x: Array, axes: Sequence[Axis], fill: object) -> Iterator[Array]:
+    return windows(padded(x, axes, fill), axes)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from ..ir import Node, Role, Value
 from ..layout import Dims
 from ..ops.pointwise import Pointwise
+from ..ops.product import Product
 
-# These keep a kernel's arguments under CUDA's 4 KB, and its compilation short.
+# These keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 64
-MAX_OPERANDS = 16
+MAX_OPERANDS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,19 +24,28 @@ class Group:
     anchor: Node | None
     epilogue: tuple[Node, ...]
     stores: tuple[Value, ...]  # the results that must reach memory
+    prologue: Group | None = None  # pointwise work whose one result is read only as a product's first input
+
+    @staticmethod
+    def of(anchor: Node) -> Group:
+        return Group(anchor, (), anchor.outputs)
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return (self.anchor, *self.epilogue) if self.anchor else self.epilogue
+        return (*(self.prologue.nodes if self.prologue else ()), *filter(None, [self.anchor]), *self.epilogue)
 
     @property
     def dims(self) -> Dims:
-        return self.nodes[0].op.dims
+        return self.nodes[-1].op.dims
+
+    @property
+    def is_product(self) -> bool:
+        return self.anchor is not None and isinstance(self.anchor.op, Product)
 
     @property
     def loads(self) -> tuple[Value, ...]:
         """What the epilogue reads from memory."""
-        own = {value for node in self.nodes for value in node.outputs}
+        own = {value for node in (self.anchor, *self.epilogue) if node for value in node.outputs}
         return tuple(dict.fromkeys(value for node in self.epilogue for value in node.inputs if value not in own))
 
 
@@ -65,7 +76,23 @@ def fuse(nodes: Sequence[Node]) -> list[Group]:
 
     drafts = sorted(set(makers.values()), key=lambda draft: draft.time)
     shared = {v.storage for d in drafts for node in d.nodes for v in node.inputs if makers.get(v) is not d}
-    return [_finish(draft, shared) for draft in drafts]
+    return _attach_prologues([_finish(draft, shared) for draft in drafts])
+
+
+def _attach_prologues(groups: list[Group]) -> list[Group]:
+    readers = Counter(value.storage for group in groups for node in group.nodes for value in node.inputs)
+    prologues = {
+        group.stores[0]: group
+        for group in groups
+        if not group.anchor and [(value.role, readers[value]) for value in group.stores] == [(Role.VIRTUAL, 1)]
+    }
+    groups = [replace(g, prologue=prologues[g.nodes[0].inputs[0]]) if _takes(g, prologues) else g for g in groups]
+    attached = {group.prologue for group in groups}
+    return [group for group in groups if group not in attached]
+
+
+def _takes(group: Group, prologues: dict[Value, Group]) -> bool:
+    return group.is_product and group.nodes[0].inputs[0] in prologues
 
 
 def _partners(node: Node, sources: list[_Draft], makers: dict[Value, _Draft]) -> list[_Draft]:
@@ -86,7 +113,8 @@ def _partners(node: Node, sources: list[_Draft], makers: dict[Value, _Draft]) ->
 
 def _fits(nodes: list[Node]) -> bool:
     loads = {value for node in nodes for value in node.inputs} - {value for node in nodes for value in node.outputs}
-    return len(nodes) <= MAX_NODES and len(loads) <= MAX_OPERANDS
+    outputs = [value for node in nodes for value in node.outputs if value.role is Role.OUTPUT]
+    return len(nodes) <= MAX_NODES and len(loads) + len(outputs) <= MAX_OPERANDS
 
 
 def _finish(draft: _Draft, shared: set[Value]) -> Group:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from .. import layout
 from ..ir import Node, Role, Value
 from ..layout import Dims
-from ..ops.conv import Conv
+from ..ops.conv_passes import Convolution
 from ..ops.pointwise import Pointwise, copy_node
 
 
@@ -27,7 +27,7 @@ def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _best_order(node: Node) -> Dims | None:
-    if isinstance(node.op, Conv):
+    if isinstance(node.op, Convolution):
         return layout.channels_last(len(node.op.dims))  # what tensor cores write, and read next
     if isinstance(node.op, Pointwise):
         return node.op.output_order(sorted(node.inputs, key=lambda value: not value.free_layout))

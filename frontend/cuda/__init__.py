@@ -1,0 +1,1 @@
+"""The back end that generates, compiles and launches CUDA kernels."""

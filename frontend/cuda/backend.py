@@ -1,0 +1,98 @@
+"""Joins the engines, the compiler and a device into a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from math import inf
+
+from ..backend import Backend, Engine, Executable, Pick
+from ..errors import FrontendError, GraphNotSupportedError, error_code_t
+from ..ir import ALIGNMENT, Node, Role
+from ..layout import ceil_div, round_up
+from ..planning.fuse import Group, fuse
+from ..planning.layouts import choose_layouts
+from .engines import engines_for
+from .plan import CudaPlan
+from .program import Device, Program
+from .target import Target, typical_target
+
+MAX_BLOCKS = 2**31 - 1
+# Timing rotates through copies of the operands, so that L2 does not serve them.
+ROTATED_BYTES, TIMED_CALLS = 200_000_000, 8
+
+
+def offline_backend(architecture: int) -> "CudaBackend":
+    return CudaBackend(f"sm_{architecture}", typical_target(architecture), None)
+
+
+@dataclass(frozen=True)
+class CudaBackend(Backend[CudaPlan]):
+    name: str
+    target: Target
+    device: Device | None  # without one, it only plans and compiles
+
+    @property
+    def gpu(self) -> int | None:
+        return self._device.ordinal
+
+    @property
+    def model(self) -> str:
+        return self._device.model
+
+    def check_support(self, plan: CudaPlan) -> None:
+        from .compiler import check_architecture
+
+        check_architecture(self.target)
+        for kernel in plan.all_kernels:
+            if kernel.blocks > MAX_BLOCKS:
+                raise GraphNotSupportedError(f"{kernel.name} needs {kernel.blocks:,} blocks, which CUDA cannot launch")
+
+    def check_runnable(self) -> None:
+        _ = self._device
+
+    def groups(self, nodes: Sequence[Node]) -> list[Group]:
+        return fuse(choose_layouts(nodes))
+
+    def engines(self, group: Group) -> Mapping[str, Engine]:
+        return {name: partial(engine, target=self.target) for name, engine in engines_for(group).items()}
+
+    def plan(self, picks: Sequence[Pick]) -> CudaPlan:
+        return CudaPlan(tuple(picks))
+
+    def build(self, plans: Sequence[CudaPlan]) -> list[Executable]:
+        from .compiler import cubins
+
+        kernels = [kernel for plan in plans for kernel in plan.all_kernels]
+        if self.device is None:
+            cubins((kernel.source for kernel in kernels), self.target)
+            return [lambda *_: self.check_runnable()] * len(plans)
+        self.device.load(kernels)
+        return [Program(self.device, plan) for plan in plans]
+
+    def time(self, plans: Sequence[CudaPlan]) -> list[float]:
+        self._device.load([kernel for plan in plans for kernel in plan.all_kernels])
+        return [self._microseconds(plan) for plan in plans]
+
+    def _microseconds(self, plan: CudaPlan) -> float:
+        touched = (value for kernel in plan.kernels for value in kernel.tensors)
+        bound = list(dict.fromkeys(value for value in touched if value.role in (Role.INPUT, Role.OUTPUT)))
+        sizes = [round_up(size, ALIGNMENT) for size in (plan.workspace_size, *(value.nbytes for value in bound))]
+        *offsets, size = accumulate(sizes)
+        copies = min(TIMED_CALLS, ceil_div(ROTATED_BYTES, size))
+        try:
+            program, scratch = Program(self._device, plan), self._device.allocate(copies * size)
+        except MemoryError:
+            return inf
+
+        def launcher(start: int) -> Callable[[int], None]:
+            return partial(program, {value: start + at for value, at in zip(bound, offsets, strict=True)}, start)
+
+        return self._device.microseconds([launcher(scratch.address + n % copies * size) for n in range(TIMED_CALLS)])
+
+    @property
+    def _device(self) -> Device:
+        if self.device is None:
+            message = f"a handle for {self.name} only plans and compiles; build with create_handle('cuda') to run"
+            raise FrontendError(message, error_code_t.HANDLE_ERROR)
+        return self.device

@@ -1,0 +1,175 @@
+"""A real GPU, through the driver."""
+
+import ctypes
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import cupy
+from cuda.bindings import driver
+
+from ..dtypes import TYPES, Array
+from ..enums import DataType_t
+from ..errors import FrontendError, error_code_t
+from . import compiler
+from .backend import CudaBackend
+from .kernel import Kernel, TensorMap
+from .program import Allocation, Device, Launch
+from .target import typical_target
+
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # the last rounds floats as it copies them
+_PARAMETER_ALIGNMENT = 64
+_NOISE = 0x2C5AB13D  # small and finite in every floating type
+_REPLAYS = 5
+
+
+def gpu_backend(ordinal: int | None) -> CudaBackend:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+        ordinal = cupy.cuda.runtime.getDevice() if ordinal is None else ordinal
+    except RuntimeError as error:
+        raise FrontendError(f"CUDA finds no GPU: {error}", error_code_t.INVALID_CUDA_DEVICE) from error
+    if ordinal >= count:
+        raise FrontendError(f"there is no cuda:{ordinal}; CUDA finds {count} GPU(s)", error_code_t.INVALID_CUDA_DEVICE)
+    gpu = _gpu(ordinal)
+    return CudaBackend(f"cuda:{ordinal}", gpu.target, gpu)
+
+
+class _Context:
+    """Makes a GPU current for a while, in any thread, and leaves the caller's own as it was."""
+
+    def __init__(self, device: Any) -> None:
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *error: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+class Gpu(Device):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        _checked(driver.cuInit(0))
+        device = _checked(driver.cuDeviceGet(ordinal))
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(driver.cuDeviceGetAttribute(key, device)))
+
+        typical = typical_target(10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"))
+        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.target = replace(typical, sms=attribute("MULTIPROCESSOR_COUNT"), shared_bytes=shared_bytes)
+        self.model = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        self.ordinal, self._current = ordinal, _Context(device)
+        # Never unloaded: a CUDA graph that captured a launch may outlive our plan.
+        self._functions: dict[str, Any] = {}
+
+    def load(self, kernels: Sequence[Kernel]) -> None:
+        missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._functions}
+        shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._current:
+            for source, cubin in compiler.cubins(missing, self.target).items():
+                module = _checked(driver.cuModuleLoadData(cubin))
+                function = _checked(driver.cuModuleGetFunction(module, missing[source].name.encode()))
+                _checked(driver.cuFuncSetAttribute(function, shared_limit, self.target.shared_bytes))
+                self._functions[source] = function
+
+    def allocate(self, size: int, content: Array | None = None) -> Allocation:
+        with self._current:
+            try:
+                # Not from a pool, which could hand it out again while kernels on other streams still read it.
+                memory = cupy.cuda.Memory(size + 3)
+            except RuntimeError as error:
+                raise MemoryError(f"cuda:{self.ordinal} has no room for {size:,} bytes: {error}") from error
+            if content is None:
+                _checked(driver.cuMemsetD32(memory.ptr, _NOISE, (size + 3) // 4))
+            else:
+                _checked(driver.cuMemcpyHtoD(memory.ptr, content.ctypes.data, size))
+        return Allocation(memory.ptr, memory)
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        dtype, box = tensor_map.value.dtype, tensor_map.box
+        size, rank = TYPES[dtype].size, len(tensor_map.dims)
+        assert size < 4 or dtype is DataType_t.FLOAT
+        tensor = (
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[size]}"),
+            rank,
+            address,
+            list(map(driver.cuuint64_t, tensor_map.dims)),
+            list(map(driver.cuuint64_t, tensor_map.byte_strides)),
+        )
+        options = (
+            list(map(driver.cuuint32_t, (1, *tensor_map.steps, 1) if tensor_map.steps else (1,) * rank)),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0] * size}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        with self._current:
+            if tensor_map.steps:
+                corners = list(tensor_map.lower), list(tensor_map.upper)
+                encoded = _checked(driver.cuTensorMapEncodeIm2col(*tensor, *corners, *box, *options))
+            else:
+                encoded = _checked(driver.cuTensorMapEncodeTiled(*tensor, list(map(driver.cuuint32_t, box)), *options))
+        return ctypes.string_at(encoded.getPtr(), 128)
+
+    def prepare(self, calls: Sequence[tuple[Kernel, bytes]], stream: int) -> Launch:
+        launches = []
+        for kernel, packed in calls:
+            parameter = ctypes.create_string_buffer(packed, len(packed) + _PARAMETER_ALIGNMENT)  # for the tail padding
+            pointer = ctypes.pointer(parameter)
+            arguments = (self._config(kernel, stream), self._functions[kernel.source], ctypes.addressof(pointer), 0)
+            launches.append((arguments, pointer))
+
+        def launch() -> None:
+            with self._current:
+                for arguments, _ in launches:
+                    _checked(driver.cuLaunchKernelEx(*arguments))
+
+        return launch
+
+    def synchronize(self) -> None:
+        with self._current:
+            _checked(driver.cuStreamSynchronize(0))
+
+    def microseconds(self, launchers: Sequence[Callable[[int], None]]) -> float:
+        self.synchronize()
+        with self._current, cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                for launcher in launchers:
+                    launcher(stream.ptr)
+            finally:
+                graph = stream.end_capture()
+            events = []
+            for _ in range(1 + _REPLAYS):
+                graph.launch(stream)
+                events.append(stream.record())
+            stream.synchronize()
+            milliseconds = statistics.median(map(cupy.cuda.get_elapsed_time, events, events[1:]))
+        return float(1000 * milliseconds / len(launchers))
+
+    def _config(self, kernel: Kernel, stream: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = kernel.blocks, kernel.threads, kernel.shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream = stream
+        if self.target.architecture >= 90:  # see await_previous_kernel
+            early = driver.CUlaunchAttribute()
+            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+
+_gpu = cache(Gpu)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise FrontendError(f"the CUDA driver failed with {result[0].name}", error_code_t.CUDA_API_FAILED)
+    return result[-1]

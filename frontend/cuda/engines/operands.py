@@ -1,0 +1,175 @@
+"""Brings the operands of a product into forms that tiled kernels read well. Each form is a route that they may take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from ...backend import Candidate, Declined
+from ...dtypes import TYPES
+from ...ir import Node, Value
+from ...layout import channels_last, reshaped_strides, round_up
+from ...loops import Loop, Loops, Nest, Side, Walk, axis_loops
+from ...ops.conv_passes import Fprop
+from ...ops.matmul import Matmul
+from ...ops.nested import Contract, remap, temporary
+from ...ops.product import Product
+from ...ops.window import Axis
+from ...planning.fuse import Group
+from ..access import VECTOR_BYTES, Access
+from ..target import Target
+from . import threads
+
+MAX_PHASES = 64  # each is a launch
+FEW_CHANNEL_BYTES = 32
+OUTER_SIDES = (Side.ROW, Side.COLUMN)
+
+
+@dataclass(frozen=True)
+class Route:
+    label: str
+    before: tuple[Candidate, ...]
+    group: Group  # its anchor reads the prepared operands
+    nests: tuple[Nest, ...]
+    along: tuple[Side, ...]  # for each operand, the side that is contiguous in memory, or nearest to that
+
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor
+        return self.group.anchor
+
+
+def as_given(group: Group) -> Route:
+    anchor = group.anchor
+    assert anchor and isinstance(anchor.op, Product)
+    if anchor.op.phase_count > MAX_PHASES:
+        raise Declined(f"it would take a launch for each of the stride's {anchor.op.phase_count} phases")
+    if not group.prologue:
+        anchor = _with_batch_as_rows(anchor)
+    assert isinstance(anchor.op, Product)
+    nests = tuple(anchor.op.phases)
+    along = tuple(map(_nearest_side, anchor.inputs, nests[0].inputs, OUTER_SIDES))
+    return Route("", (), replace(group, anchor=anchor), nests, along)
+
+
+def aligned_routes(group: Group, target: Target) -> list[Route]:
+    """The routes on which both operands come in whole 16-byte pieces."""
+    routes = [_aligned(as_given(group), target)]
+    if folded := _with_taps_as_channels(group, target):
+        routes.append(_aligned(folded, target))
+    return routes
+
+
+def repack(value: Value, inner_axis: int, target: Target) -> tuple[Candidate, Value]:
+    """A copy that is contiguous along an axis, which zeros lengthen to a multiple of 16 bytes."""
+    dims = list(value.dims)
+    dims[inner_axis] = round_up(dims[inner_axis], _unit(value))
+    order = (*(axis for axis in value.order if axis != inner_axis), inner_axis)
+    result, loops = temporary(tuple(dims), value.dtype, order, source=value), axis_loops(dims, fixed=[inner_axis])
+    return threads.copy(remap("repack", value, result, Nest.of([loops], loops, column=loops)), target), result
+
+
+def is_pixels(loops: Loops) -> bool:
+    return len(loops) > 1 and loops[-1].is_dynamic
+
+
+def with_depth_padded(nest: Nest, multiple: int) -> Nest:
+    """Lengthens the innermost sum, if both operands read as zero past its end. Between groups they do not."""
+    *outer, inner = nest.sides[Side.DEPTH]
+    for walk in nest.inputs:
+        if any(loop.extent > 1 and loop != inner and walk.axes(loop) == walk.axes(inner) for loop in walk.loops):
+            return nest
+    return nest.with_input_side(Side.DEPTH, [*outer, replace(inner, extent=round_up(inner.extent, multiple))])
+
+
+def _unit(value: Value) -> int:
+    return VECTOR_BYTES // TYPES[value.dtype].size
+
+
+def _nearest_side(value: Value, walk: Walk, outer: Side) -> Side:
+    def nearest(side: Side) -> float:
+        found = Access(value, walk).digits[side]
+        return abs(found[0].moves[0]) if found and found[0].moves[0] else float("inf")
+
+    return min((Side.DEPTH, outer), key=nearest)
+
+
+def _aligned(route: Route, target: Target) -> Route:
+    before, inputs, along = list(route.before), [], []
+    for value, walk, outer in zip(route.anchor.inputs, route.nests[0].inputs, OUTER_SIDES, strict=True):
+        # Tensor cores read only 16-bit operands transposed.
+        sides = [side for side in (Side.DEPTH, outer) if not is_pixels(walk.sides[side])]
+        sides = sides if TYPES[value.dtype].size == 2 else sides[:1]
+        ready = [side for side in sides if _lies_along(value, walk, walk.sides[side][-1])]
+        if not ready:
+            copy, value = repack(value, walk.axes(walk.sides[sides[0]][-1])[0], target)
+            before.append(copy)
+        inputs.append(value)
+        along.append((ready or sides)[0])
+    nests = [n if is_pixels(n.sides[Side.DEPTH]) else with_depth_padded(n, _unit(inputs[0])) for n in route.nests]
+    label = route.label or ("repacked" if before else "")
+    group = replace(route.group, anchor=replace(route.anchor, inputs=tuple(inputs)))
+    return Route(label, tuple(before), group, tuple(nests), tuple(along))
+
+
+def _lies_along(value: Value, walk: Walk, loop: Loop) -> bool:
+    (inner,) = walk.axes(loop)
+    batch_axes = {axis for batch in walk.sides[Side.BATCH] for axis in walk.axes(batch)}
+    tiled_axes = {axis for side in walk.sides[Side.ROW :] for other in side for axis in walk.axes(other)}
+    others = [axis for axis, dim in enumerate(value.dims) if dim > 1 and axis != inner]
+    return (
+        value.alignment >= VECTOR_BYTES
+        and walk.indices[inner].step(loop) == 1
+        and (value.strides[inner] == 1 or value.dims[inner] == 1)
+        and all(value.strides[axis] % _unit(value) == 0 for axis in others)
+        and all(value.strides[axis] or axis in batch_axes - tiled_axes for axis in others)
+    )
+
+
+def _with_batch_as_rows(anchor: Node) -> Node:
+    """A batch of matrices times one shared matrix is a single, taller product, which fills its tiles better."""
+    op, (a, b) = anchor.op, anchor.inputs
+    if not isinstance(op, Matmul) or prod(op.b[:-2]) > 1 or prod(op.a[:-2]) == 1:
+        return anchor
+    dims = (prod(op.a[:-1]), op.a[-1])
+    strides = reshaped_strides(a.dims, a.strides, dims)
+    if strides is None:
+        return anchor
+    output = op.nest.output
+    output = output.with_side(Side.ROW, (*output.sides[Side.BATCH], *output.sides[Side.ROW])).with_side(Side.BATCH, ())
+    tall = Matmul((dims[0], op.b[-1]), dims, op.b[-2:]).nest
+    inputs = (a.viewed(dims, strides), b.viewed(b.dims[-2:], b.strides[-2:]))
+    return replace(anchor, op=Contract(op.dims, replace(tall, output=output)), inputs=inputs)
+
+
+def _with_taps_as_channels(group: Group, target: Target) -> Route | None:
+    """For few channels, as in a photograph. In a padded copy, the pixels under one row of the filter are one stretch
+    of memory, so a view whose pixels overlap shows them as the channels of a filter that is one tap wide."""
+    anchor = group.anchor
+    if not anchor or not isinstance(anchor.op, Fprop):
+        return None
+    conv, (x, w) = anchor.op.geometry, anchor.inputs
+    *outer_axes, last = conv.axes
+    if conv.groups > 1 or last.dilation > 1 or last.window == 1:
+        return None
+    if conv.channels * TYPES[x.dtype].size > FEW_CHANNEL_BYTES:
+        return None
+    channels = round_up(conv.channels, _unit(x) // gcd(_unit(x), last.stride))
+    length = round_up((last.positions - 1) * last.stride + last.window, _unit(x) // gcd(_unit(x), channels))
+    folded = replace(conv, channels=last.window * channels, axes=(*outer_axes, Axis(last.positions)), flipped=False)
+    n, _, _, k = conv.loops
+    c, along = Loop("c", channels), Loop("along", length, is_dynamic=True)
+
+    lines = temporary((*x.dims[:1], *x.dims[2:-1], length * channels), x.dtype, source=x)
+    pixels = conv.pixels[:-1]
+    x_nest = Nest.of(
+        [[n, c, *pixels, along * 1 - last.pre]], [n, *pixels, along * channels + c], column=[n, *pixels, along, c]
+    )
+    filters = temporary(folded.w, w.dtype, channels_last(len(w.dims)), source=w)
+    w_at = [k, conv.taps[-1] * channels + c, *conv.taps[:-1], 0]
+    w_nest = Nest.of([[k, c, *conv.w_at(conv.taps)[2:]]], w_at, column=[k, *conv.taps, c])
+
+    before = [remap("repack", x, lines, x_nest), remap("repack", w, filters, w_nest)]
+    view = lines.viewed(folded.x, (lines.strides[0], 1, *lines.strides[1:-1], last.stride * channels))
+    route = as_given(replace(group, anchor=replace(anchor, op=Fprop(folded.y, folded), inputs=(view, filters))))
+    return replace(route, label="taps as channels", before=tuple(threads.copy(node, target) for node in before))

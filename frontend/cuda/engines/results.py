@@ -1,0 +1,82 @@
+"""Decides how each operand of an epilogue travels in a tensor-core kernel; see kernels/fragments.cuh."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ...ir import Value
+from ...layout import ceil_div
+from ...loops import Side, Walk, count
+from ...planning.fuse import Group
+from ..access import Access
+from ..fused import define_epilogue
+from ..source import Source
+
+CHUNK_COLUMNS, CHUNK_BYTES = 64, 2048
+COLUMN_REGISTERS = 16
+DIRECT_ACCESS_INSTRUCTIONS = 8  # a guess that includes the wait for half-used sectors
+
+
+def staging_bytes(has_staged_input: bool, slabs: int, columns: int) -> int:
+    """For one warp."""
+    return CHUNK_BYTES * (slabs * ceil_div(columns, CHUNK_COLUMNS) if has_staged_input else 1)
+
+
+@dataclass(frozen=True)
+class Results:
+    group: Group
+    walk: Walk
+
+    @property
+    def width(self) -> int:
+        return 2 - count(self.walk.sides[Side.COLUMN]) % 2
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return [Access.broadcast(value, self.walk) for value in self.group.loads]
+
+    @cached_property
+    def stores(self) -> list[Access]:
+        return [Access(value, self.walk) for value in self.group.stores]
+
+    @cached_property
+    def per_column(self) -> list[Access]:
+        return [access for access in self.loads if self.width == 2 and not access.moves_with(Side.ROW)]
+
+    @cached_property
+    def staged_input(self) -> Value | None:
+        return _first_to_stage(access for access in self.loads if access.moves_with(Side.ROW))
+
+    @cached_property
+    def staged_output(self) -> Value | None:
+        return _first_to_stage(self.stores)
+
+    @property
+    def access_instructions(self) -> float:
+        """For each result."""
+        staged = sum(value is not None for value in (self.staged_input, self.staged_output))
+        direct = len(self.loads) + len(self.stores) - len(self.per_column) - staged
+        return len(self.per_column) + 1.5 * staged + DIRECT_ACCESS_INSTRUCTIONS * direct
+
+    def define(self, source: Source, slabs: int, slab_step: int, columns: int) -> None:
+        loads = {
+            access.value: _kind("STAGED" if access.value is self.staged_input else "DIRECT") for access in self.loads
+        }
+        words = 0
+        for access in self.per_column:
+            needed = ceil_div(2 * access.size, 4)
+            if (words + needed) * ceil_div(columns, CHUNK_COLUMNS) <= COLUMN_REGISTERS:
+                loads[access.value] = f"{_kind('PER_COLUMN')} static constexpr int WORD = {words};"
+                words += needed
+        stores = {value: _kind("STAGED" if value is self.staged_output else "DIRECT") for value in self.group.stores}
+        source.constants(SLABS=slabs, SLAB_STEP=slab_step, WARP_COLUMNS=columns, WIDTH=self.width)
+        source.constants(COLUMN_WORDS=words, HAS_STAGED_INPUT=self.staged_input is not None)
+        define_epilogue(source, self.group, self.walk, loads, stores)
+
+
+def _kind(name: str) -> str:
+    return f"static constexpr Kind KIND = {name};"
+
+
+def _first_to_stage(accesses: Iterable[Access]) -> Value | None:
+    return next((a.value for a in accesses if a.size == 2 and a.vector(Side.COLUMN) == 8 and not a.checked_axes), None)

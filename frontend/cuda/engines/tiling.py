@@ -1,0 +1,218 @@
+"""What the tiled engines share: ranking tiles, splitting the depth, and dealing tiles to blocks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from ...backend import Candidate
+from ...dtypes import TYPES
+from ...enums import DataType_t, NumericalNote_t
+from ...ir import Node
+from ...layout import ceil_div
+from ...loops import Loop, Nest, Side, count, flat
+from ...ops.nested import Remap, temporary
+from ...planning.fuse import Group
+from ..access import Access
+from ..fused import instructions
+from ..kernel import Kernel
+from ..source import Source
+from ..target import Target
+from . import threads
+from .operands import Route
+from .results import Results
+
+BAND_COLUMNS = 2048
+MIN_BLOCKS_PER_SPLIT, MAX_SPLITS = 4, 256
+CANDIDATES = 16  # of one engine on one route
+L2_BYTES_PER_SM_CYCLE = 14  # for partial sums, each way
+
+
+class Work(NamedTuple):
+    """All that the cost of a tile depends on."""
+
+    sizes: tuple[int, ...]  # by Side
+    element_bytes: int
+    memory_microseconds: float
+    loads: tuple[float, ...]  # instructions that a thread spends to fetch an element of each operand
+    epilogue: float  # instructions for each result
+    has_staged_input: bool
+    needs_partials: bool
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """One launch's product. The operands' columns may be padded, and then the result goes through partial sums."""
+
+    group: Group
+    nest: Nest
+    along: tuple[Side, ...]
+    sum_type: DataType_t
+
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor
+        return self.group.anchor
+
+    @cached_property
+    def operands(self) -> list[Access]:
+        return list(map(Access, self.anchor.inputs, self.nest.inputs))
+
+    @cached_property
+    def results(self) -> Results:
+        return Results(self.group, self.nest.output)
+
+    def work(self, target: Target, loads: tuple[float, ...], share: int) -> Work:
+        """`share` launches divide the memory traffic."""
+        memory = threads.memory_microseconds([*self.anchor.inputs, *self.group.loads, *self.group.stores], target)
+        epilogue = instructions(self.group.epilogue) + self.results.access_instructions
+        is_padded = self.nest.sizes[Side.COLUMN] > count(self.nest.output.sides[Side.COLUMN])
+        staged = self.results.staged_input is not None
+        return Work(self.nest.sizes, self.operands[0].size, memory / share, loads, epilogue, staged, is_padded)
+
+
+class Schedule(NamedTuple):
+    batches: int
+    row_tiles: int
+    column_tiles: int
+    blocks: int  # of the whole depth
+    blocks_per_split: int
+
+    @property
+    def splits(self) -> int:
+        return ceil_div(self.blocks, self.blocks_per_split)
+
+    @property
+    def tiles(self) -> int:
+        return self.splits * self.batches * self.row_tiles * self.column_tiles
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """One configuration of a tiled kernel."""
+
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth}"
+
+    @abstractmethod
+    def resident(self, work: Work, target: Target) -> int:
+        """How many blocks an SM holds at once; 0 if one does not fit."""
+
+    @abstractmethod
+    def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float: ...
+
+    @abstractmethod
+    def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel: ...
+
+
+def soft_maximum(a: float, b: float) -> float:
+    """Two limits that are close to each other hinder more than either does alone."""
+    return float((a**4 + b**4) ** 0.25)
+
+
+def candidates(
+    engine: str,
+    route: Route,
+    gemms: Sequence[Gemm],
+    tiles: Iterable[Tile],
+    target: Target,
+    loads: tuple[float, ...] = (),
+    notes: frozenset[NumericalNote_t] = frozenset(),
+) -> list[Candidate]:
+    # A phase that no tap reaches is all zeros, but still needs its epilogue.
+    empty = [threads.summation(g.group, g.nest, target) for g in gemms if not g.nest.sizes[Side.DEPTH]]
+    gemms = [gemm for gemm in gemms if gemm.nest.sizes[Side.DEPTH]]
+    works = tuple(gemm.work(target, loads, len(gemms)) for gemm in gemms)
+
+    def candidate(microseconds: float, tile: Tile, schedules: tuple[Schedule, ...]) -> Candidate:
+        splits = max((schedule.splits for schedule in schedules), default=1)
+        config = ", ".join(filter(None, [tile.name, f"split {splits}" if splits > 1 else "", route.label]))
+
+        def kernels() -> list[Kernel]:
+            launches = zip(gemms, works, schedules, strict=True)
+            return [kernel for launch in launches for kernel in _kernels(engine, tile, *launch, target)]
+
+        return Candidate((engine,), config, microseconds, kernels, notes).between(route.before, empty)
+
+    return [candidate(*option) for option in _ranked(works, tuple(tiles), target)]
+
+
+@lru_cache(maxsize=1024)
+def _ranked(
+    works: tuple[Work, ...], tiles: tuple[Tile, ...], target: Target
+) -> list[tuple[float, Tile, tuple[Schedule, ...]]]:
+    """Each tile with its best split and with none. One that needs no workspace always stays in the list."""
+    whole, split = [], []
+    for tile in tiles:
+        if all(tile.resident(work, target) for work in works):
+            options = [[(_microseconds(tile, w, s, target), s) for s in _schedules(tile, w, target)] for w in works]
+            first, best = [option[0] for option in options], [min(option) for option in options]
+            whole.append((sum(time for time, _ in first), tile, tuple(schedule for _, schedule in first)))
+            if best != first:
+                split.append((sum(time for time, _ in best), tile, tuple(schedule for _, schedule in best)))
+    whole.sort(key=lambda option: option[0])
+    return whole[:1] + sorted(whole[1:] + split, key=lambda option: option[0])[: CANDIDATES - 1]
+
+
+def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
+    """No split, then those that come closest to filling a few whole waves."""
+    batches, rows, columns, depth = work.sizes
+    blocks = ceil_div(depth, tile.depth)
+    whole = Schedule(batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns), blocks, blocks)
+    wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, blocks // MIN_BLOCKS_PER_SPLIT)
+    splits = {min(most, waves * wave // (2 * whole.tiles)) for waves in (1, 2, 4, 6, 8)}
+    return [whole, *(whole._replace(blocks_per_split=ceil_div(blocks, n)) for n in sorted(splits) if n > 1)]
+
+
+def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) -> float:
+    if schedule.splits == 1 and not work.needs_partials:
+        return tile.microseconds(work, schedule, target)
+    batches, rows, columns, _ = work.sizes
+    partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
+    passing = partial_bytes / (L2_BYTES_PER_SM_CYCLE * target.sms * target.megahertz)
+    summing = threads.LAUNCH_MICROSECONDS + threads.LOAD_MICROSECONDS * (1 + schedule.splits / 16) + passing
+    return tile.microseconds(work._replace(epilogue=2, has_staged_input=False), schedule, target) + passing + summing
+
+
+def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule, target: Target) -> list[Kernel]:
+    after: list[Kernel] = []
+    if schedule.splits > 1 or work.needs_partials:
+        gemm, after = _through_partials(gemm, schedule.splits, target)
+    source = Source(f"{gemm.anchor.op.label}_{engine.removeprefix('implicit_gemm_')}")
+    band = max(n for n in range(1, BAND_COLUMNS // tile.columns + 1) if schedule.column_tiles % n == 0)
+    source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=tile.depth, BAND=band)
+    source.define(f"using Sum = {TYPES[gemm.sum_type].cuda};\n")
+    for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("depth", Side.DEPTH)):
+        source.size(name, gemm.nest.sides[side])
+    source.divisor("row_tiles", schedule.row_tiles)
+    source.divisor("bands", schedule.column_tiles // band, is_dynamic=schedule.column_tiles > band)
+    source.divisor("batches", schedule.batches, is_dynamic=schedule.batches > 1)
+    for name in ("tiles", "blocks", "blocks_per_split"):
+        source.integer(name, getattr(schedule, name))
+    return [tile.kernel(source, gemm, schedule, target), *after]
+
+
+def _through_partials(gemm: Gemm, splits: int, target: Target) -> tuple[Gemm, list[Kernel]]:
+    """A product that writes each split's sums to memory, and the kernel that adds them up, always in one order."""
+    batches, rows, columns, _ = gemm.nest.sizes
+    partials = temporary((splits * batches, rows, columns), gemm.sum_type)
+    loops = Loop("partial", splits * batches, True), Loop("row", rows, True), Loop("column", columns)
+    nest = replace(gemm.nest, output=Nest.of([], loops, *([loop] for loop in loops)).output)
+    product = replace(gemm.anchor, outputs=(partials,))
+
+    batch, row, column, _ = gemm.nest.output.sides
+    padded = gemm.nest.sides[Side.COLUMN]
+    split, is_same = Loop("split", splits), [loop.name for loop in padded] == [loop.name for loop in column]
+    indices = [flat([split, *batch]), flat(row), flat(padded if is_same else column)]
+    adding = Nest.of([indices], gemm.nest.output.indices, batch, row, column, [split])
+    total = replace(gemm.anchor, op=Remap(gemm.group.dims, adding, "sum_of_splits"), inputs=(partials,))
+    after = threads.moved(replace(gemm.group, anchor=total, prologue=None), target).steps
+    return replace(gemm, group=Group(product, (), (partials,), gemm.group.prologue), nest=nest), after

@@ -1,0 +1,56 @@
+// Conversions between element types: to nearest even, saturating for integers and FP8. They match dtypes.cast.
+#pragma once
+
+DEVICE float infinity() { return reinterpret<float>(0x7F800000u); }
+
+template <class T> DEVICE T lowest() {
+  if constexpr (is_float<T>) return -infinity();
+  else return same<T, u8> ? T(0) : T(~0ull << (8 * sizeof(T) - 1));
+}
+
+DEVICE float widen(bf16 x) { return reinterpret<float>(u32(x.bits) << 16); }
+DEVICE float widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
+DEVICE float widen(e4m3 x) {
+  const int size = x.bits & 0x7F;
+  return 256 * widen(f16{u16((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7FFF : size << 7))});
+}
+
+// An FP8 number is the leading bits of an f16 whose exponent has been shifted to the same bias.
+template <int MANTISSA, int BIAS> DEVICE u8 to_fp8(float x, float largest) {
+  const float size = minimum(fabs(x), largest);
+  const u32 exponent = reinterpret<u32>(maximum(size, 2.f / (1 << BIAS))) & 0x7F800000;
+  const float rounder = reinterpret<float>(exponent + ((23 - MANTISSA) << 23));
+  f16 exact;
+  narrow(add(add(size, rounder), -rounder) / (1 << (15 - BIAS)), exact);
+  return x != x ? 0x7F : (reinterpret<u32>(x) >> 24 & 0x80) | exact.bits >> (10 - MANTISSA);
+}
+DEVICE void narrow(float x, e4m3& to) { to.bits = to_fp8<3, 7>(x, 448); }
+DEVICE void narrow(float x, e5m2& to) { to.bits = to_fp8<2, 15>(x, 57344); }
+
+template <class To, class From> DEVICE To cast(From x) {
+  if constexpr (same<To, From>) {
+    return x;
+  } else if constexpr (is_narrow_float<From>) {
+    return cast<To>(widen(x));
+  } else if constexpr (is_narrow_float<To>) {
+    To result;
+    narrow(float(x), result);
+    return result;
+  } else if constexpr (same<From, bool> || same<To, bool> || is_float<To>) {
+    return To(x);
+  } else if constexpr (same<From, float> && !same<To, i64>) {
+    return cast<To>(nearest_int(x));
+  } else if constexpr (is_float<From>) {
+    return cast<To>(x == x ? nearest_i64(x) : 0);
+  } else {
+    const To least = lowest<To>(), greatest = To(~least);
+    return x < least ? least : x > greatest ? greatest : To(x);
+  }
+}
+
+template <class To, class From, int N> DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
+  Vec<To, N> to;
+#pragma unroll
+  for (int i = 0; i < N; ++i) to[i] = cast<To>(from[i]);
+  return to;
+}

@@ -1,0 +1,42 @@
+// Products in the exact arithmetic of any type. Each thread keeps OWN_ROWS by OWN_COLUMNS sums in registers.
+#include "multistage.cuh"
+
+constexpr int ACROSS = TILE_COLUMNS / OWN_COLUMNS, DOWN = TILE_ROWS / OWN_ROWS, HEIGHT = 4;
+
+// A thread's elements come in runs, between which lie those of the other threads.
+template <class T, int RUN, int COUNT, int SPACING> DEVICE Vec<Sum, COUNT> load_runs(u32 first) {
+  using Type = typename T::Type;
+  constexpr int PIECE = smaller<int>(RUN, 16 / sizeof(Type));
+  Vec<Vec<Sum, PIECE>, COUNT / PIECE> pieces;
+#pragma unroll
+  for (int i = 0; i < COUNT; i += PIECE)
+    pieces[i / PIECE] = cast<Sum>(read<Vec<Type, PIECE>>(shared(first + (i / RUN * SPACING + i % RUN) * sizeof(Type))));
+  return reinterpret<Vec<Sum, COUNT>>(pieces);
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM) {
+  const Job job = job_at(p, block_index());
+  const int row = thread_index() / ACROSS * HEIGHT, column = thread_index() % ACROSS * WIDTH;
+
+  Vec<Sum, WIDTH> sums[OWN_ROWS][OWN_COLUMNS / WIDTH]{};
+  each_block(p, job, [&](u32 a_tile, u32 b_tile) {
+#pragma unroll
+    for (int depth = 0; depth < TILE_DEPTH; ++depth) {
+      const auto a = load_runs<A, HEIGHT, OWN_ROWS, DOWN * HEIGHT>(a_tile + LoaderA::offset(row, depth));
+      const auto b = load_runs<B, WIDTH, OWN_COLUMNS, ACROSS * WIDTH>(b_tile + LoaderB::offset(column, depth));
+#pragma unroll
+      for (int i = 0; i < OWN_ROWS; ++i)
+#pragma unroll
+        for (int j = 0; j < OWN_COLUMNS; ++j) sums[i][j / WIDTH][j % WIDTH] += a[i] * b[j];
+    }
+  });
+
+#pragma unroll
+  for (int j = 0; j < OWN_COLUMNS / WIDTH; ++j)
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS; ++i) {
+      const Index down = row + i / HEIGHT * DOWN * HEIGHT + i % HEIGHT, across = column + j * ACROSS * WIDTH;
+      const Point at{job.result_batch, job.corner[ROW] + down, job.corner[COLUMN] + across, 0};
+      epilogue(Memory<WIDTH>{p, at, at[ROW] < p.rows && at[COLUMN] < p.columns}, sums[i][j]);
+    }
+}

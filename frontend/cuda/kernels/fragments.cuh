@@ -1,0 +1,121 @@
+// Runs the epilogue on the sums that tensor cores leave in a warp: SLABS slabs of 16 rows by WARP_COLUMNS.
+// Of each 8 columns, a lane holds a pair in row lane / 4, and the pair 8 rows below it.
+//
+// An operand's KIND says how it travels:
+//   PER_COLUMN  is the same in every row. It waits in registers, spread over the lanes.
+//   STAGED      passes through shared memory, so that global memory sees whole lines. It is 16 bits wide.
+//   DIRECT      is accessed in place.
+#pragma once
+
+constexpr int CHUNKS = ceil_div(WARP_COLUMNS, 64), CHUNK_BYTES = 16 * 128;
+// A staged input is fetched whole, and the result takes its place. Otherwise one chunk is used over and over.
+constexpr int WARP_STAGING_BYTES = (HAS_STAGED_INPUT ? SLABS * CHUNKS : 1) * CHUNK_BYTES;
+
+using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
+
+struct Fragment : Memory<WIDTH> {
+  const ColumnWords& columns;
+  u32 cell;
+
+  template <class T> DEVICE auto get() const {
+    using Values = Vec<typename T::Type, WIDTH>;
+    if constexpr (T::KIND == PER_COLUMN) {
+      Values values;
+      memcpy(&values, &columns[T::WORD], sizeof(values));
+      return values;
+    } else if constexpr (T::KIND == STAGED) {
+      return read<Values>(shared(cell));
+    } else {
+      return Memory::get<T>();
+    }
+  }
+
+  template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
+    if constexpr (T::KIND == STAGED) write(shared(cell), values);
+    else Memory::put<T>(values);
+  }
+};
+
+struct WarpEpilogue {
+  const Params& p;
+  Index batch, first_row, first_column;
+  u32 staging;
+  int lane = thread_index() % 32;
+  ColumnWords columns[CHUNKS];
+
+  // Pieces of 16 bytes are swizzled, so that rows and columns are both free of bank conflicts.
+  DEVICE u32 piece_at(int slab, int chunk, int row, int piece) const {
+    return staging + (HAS_STAGED_INPUT ? slab * CHUNKS + chunk : 0) * CHUNK_BYTES + row * 128 + (piece ^ row % 8) * 16;
+  }
+
+  // Visits this lane's pieces of a chunk. Eight lanes make a line of 128 bytes.
+  template <class T, class Visit> DEVICE void each_line(int slab, int chunk, Visit visit) const {
+    const int piece = lane % 8, column = chunk * 64 + piece * 8;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + lane / 8;
+      const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
+      const bool is_inside = column < WARP_COLUMNS && at[ROW] < p.rows && at[COLUMN] < p.columns;
+      visit(piece_at(slab, chunk, row, piece), T::address(p, locate<T>(p, at)), is_inside);
+    }
+  }
+
+  // Starts the loads, which can then overlap the products.
+  DEVICE void fetch() {
+    each_input([&]<class T>(T) {
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        if constexpr (T::KIND == PER_COLUMN) {
+          const Index column = smaller<Index>(first_column + chunk * 64 + 2 * lane, p.columns - 2);
+          const auto pair = load<T, 2>(p, {batch, 0, column, 0});
+          memcpy(&columns[chunk][T::WORD], &pair, sizeof(pair));
+        } else if constexpr (T::KIND == STAGED) {
+#pragma unroll
+          for (int slab = 0; slab < SLABS; ++slab) each_line<T>(slab, chunk, copy_async<16>);
+        }
+      }
+    });
+    if (HAS_STAGED_INPUT) commit_copies();
+  }
+
+  DEVICE void finish(const Sum (&sums)[SLABS][WARP_COLUMNS / 2]) const {
+    if (HAS_STAGED_INPUT) await_copies<0>(), sync_warp();
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+#pragma unroll
+        for (int piece = 0; piece < 8; ++piece)
+          if (chunk * 64 + piece * 8 < WARP_COLUMNS) finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4]);
+        each_output([&]<class T>(T) {
+          if constexpr (T::KIND == STAGED) drain<T>(slab, chunk);
+        });
+      }
+    sync_warp();
+  }
+
+  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums) const {
+    ColumnWords own;
+#pragma unroll
+    for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[chunk][word], piece * 4 + lane % 4);
+#pragma unroll
+    for (int i = 0; i < 4; i += WIDTH) {
+      const int row = lane / 4 + i / 2 * 8, column = chunk * 64 + piece * 8 + lane % 4 * 2 + i % 2;
+      const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
+      Vec<Sum, WIDTH> values;
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) values[j] = sums[i + j];
+      const bool is_inside = at[ROW] < p.rows && at[COLUMN] < p.columns;
+      epilogue(Fragment{{p, at, is_inside}, own, piece_at(slab, chunk, row, piece) + lane % 4 * 4}, values);
+    }
+  }
+
+  template <class T> DEVICE void drain(int slab, int chunk) const {
+    sync_warp();
+    each_line<T>(slab, chunk, [](u32 from, void* to, bool is_inside) {
+      const auto line = read<Bits<16>>(shared(from));
+      if (is_inside) write(to, line);
+    });
+    if (!HAS_STAGED_INPUT) sync_warp();
+  }
+};

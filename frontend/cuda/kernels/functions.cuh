@@ -1,0 +1,67 @@
+// The helpers that the expressions of ops/functions.py name. T is float, double, int or i64.
+#pragma once
+
+// Integers wrap around, as in NumPy.
+template <class T> DEVICE T add(T a, T b) { return T(u64(a) + u64(b)); }
+template <class T> DEVICE T multiply(T a, T b) { return T(u64(a) * u64(b)); }
+template <class T> DEVICE T negate(T a) {
+  if constexpr (is_float<T>) return -a;
+  else return T(0 - u64(a));
+}
+template <class T> DEVICE T divide(T a, T b) {
+  if constexpr (is_float<T>) return a / b;
+  else return b == 0 ? 0 : b == -1 ? negate(a) : a / b;
+}
+template <class T> DEVICE T modulo(T a, T b) {
+  if constexpr (is_float<T>) return fmod(a, b);
+  else return b == 0 || b == -1 ? 0 : a % b;
+}
+template <class T> DEVICE T magnitude(T a) {
+  if constexpr (is_float<T>) return fabs(a);
+  else return a < 0 ? negate(a) : a;
+}
+template <class T> DEVICE T round_up(T a) {
+  if constexpr (is_float<T>) return ceil(a);
+  else return a;
+}
+template <class T> DEVICE T round_down(T a) {
+  if constexpr (is_float<T>) return floor(a);
+  else return a;
+}
+
+// NaN wins.
+template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> DEVICE bool is_infinity(T a) { return is_float<T> && a == infinity(); }
+
+template <class T> DEVICE T relu(T x, T lower, T upper, T slope) {
+  const T y = slope == 0 ? maximum(x, lower) : x < lower ? lower + slope * (x - lower) : x;
+  return is_infinity(upper) ? y : minimum(y, upper);
+}
+template <class T> DEVICE T relu_backward(T dy, T x, T lower, T upper, T slope) {
+  return x <= lower ? (slope == 0 ? 0 : dy * slope) : x >= upper && !is_infinity(upper) ? 0 : dy;
+}
+
+DEVICE double reciprocal_near_one(double x) { return 1 / x; }
+
+template <class T> DEVICE T sigmoid(T x) {
+  const T small = exp(-fabs(x));  // cannot overflow
+  return (x >= 0 ? 1 : small) * reciprocal_near_one(1 + small);
+}
+template <class T> DEVICE T softplus(T x) { return maximum(x, T(0)) + log1p(exp(-fabs(x))); }
+template <class T> DEVICE T swish_backward(T dy, T x, T beta) {
+  const T gate = sigmoid(beta * x);
+  return dy * gate * (1 + beta * x * (1 - gate));
+}
+
+template <class T> DEVICE T normal_cdf(T x) { return T(0.5) + T(0.5) * erf(x * T(0.7071067811865476)); }
+template <class T> DEVICE T gelu_backward(T dy, T x) {
+  return dy * (normal_cdf(x) + x * exp(T(-0.5) * x * x) * T(0.3989422804014327));
+}
+
+constexpr double ROOT_OF_8_OVER_PI = 1.5957691216057308, GELU_CUBIC = 0.044715;
+template <class T> DEVICE T gelu_gate(T x) { return sigmoid(T(ROOT_OF_8_OVER_PI) * (x + T(GELU_CUBIC) * x * x * x)); }
+template <class T> DEVICE T gelu_tanh_backward(T dy, T x) {
+  const T gate = gelu_gate(x);
+  return dy * (gate + x * gate * (1 - gate) * T(ROOT_OF_8_OVER_PI) * (1 + T(3 * GELU_CUBIC) * x * x));
+}

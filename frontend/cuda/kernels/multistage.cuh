@@ -1,0 +1,91 @@
+// The pipeline of the tiled kernels that every card runs: all threads copy, STAGES - 1 blocks ahead of their products.
+#pragma once
+
+#include "schedule.cuh"
+
+// Copies one operand's part of each block to shared memory, in lines of T::PITCH bytes that run along T::LINE.
+template <class T, Side OUTER, int SIZE> struct Loader {
+  using Type = typename T::Type;
+  using Place = decltype(T::origin(*static_cast<const Params*>(nullptr)));
+  static constexpr int BYTES = (T::LINE == DEPTH ? SIZE : TILE_DEPTH) * T::PITCH;
+
+  // Neighbouring threads follow T::ALONG, which is how the tensor lies in global memory.
+  static constexpr bool IS_DEEP = T::ALONG == DEPTH;
+  static constexpr int NEAR = IS_DEEP ? smaller(TILE_DEPTH / T::VECTOR, 8) : smaller(SIZE / T::VECTOR, 32);
+  static constexpr int OUTER_STEP = IS_DEEP ? THREADS / NEAR : NEAR * T::VECTOR;
+  static constexpr int DEPTH_STEP = IS_DEEP ? NEAR * T::VECTOR : THREADS / NEAR;
+  static constexpr int LINES = ceil_div(SIZE, OUTER_STEP);
+
+  const Params& p;
+  Point corner;
+  int outer, depth;
+  Place places[LINES];
+
+  DEVICE Loader(const Params& p, const Point& corner) : p(p), corner(corner) {
+    const int near = u32(thread_index()) % NEAR * T::VECTOR, far = u32(thread_index()) / NEAR;
+    outer = IS_DEEP ? far : near, depth = IS_DEEP ? near : far;
+#pragma unroll
+    for (int i = 0; i < LINES; ++i)
+      places[i] = T::origin(p).plus(T::batch(p, corner[BATCH])).plus(move<T, OUTER>(p, outer_index(i)));
+  }
+
+  // What lies past the edge repeats the last line: its results are dropped.
+  DEVICE Index outer_index(int i) const {
+    const Index size = OUTER == ROW ? Index(p.rows) : Index(p.columns);
+    return smaller<Index>(corner[OUTER] + outer + i * OUTER_STEP, size - (IS_DEEP ? 1 : T::VECTOR));
+  }
+
+  static DEVICE u32 offset(int outer, int depth) {
+    return T::LINE == DEPTH ? outer * T::PITCH + depth * sizeof(Type) : depth * T::PITCH + outer * sizeof(Type);
+  }
+
+  DEVICE void fetch(u32 to, int block) const {
+    using Values = Vec<Type, T::VECTOR>;
+#pragma unroll
+    for (int d = 0; d < TILE_DEPTH; d += DEPTH_STEP) {
+      if (TILE_DEPTH % DEPTH_STEP && depth + d >= TILE_DEPTH) break;
+      const Index k = corner[DEPTH] + Index(block) * TILE_DEPTH + depth + d;
+      const Place deep = T::depth(p, k);
+#pragma unroll
+      for (int i = 0; i < LINES; ++i) {
+        if (SIZE % OUTER_STEP && outer + i * OUTER_STEP >= SIZE) break;
+        const Place place = places[i].plus(deep);
+        const bool is_valid = k < p.depth && T::contains(p, place);
+        const u32 cell = to + offset(outer, depth) + offset(i * OUTER_STEP, d);
+        if constexpr (T::IS_COMPUTED) {
+          const Values values = prologue(Memory<T::VECTOR>{p, {corner[BATCH], outer_index(i), 0, k}, is_valid});
+          write(shared(cell), is_valid ? values : Values{});
+        } else if constexpr (sizeof(Values) >= 4) {
+          copy_async<sizeof(Values)>(cell, T::address(p, place), is_valid);
+        } else {
+          write(shared(cell), is_valid ? read<Values>(T::address(p, place)) : Values{});
+        }
+      }
+    }
+  }
+};
+
+using LoaderA = Loader<A, ROW, TILE_ROWS>;
+using LoaderB = Loader<B, COLUMN, TILE_COLUMNS>;
+constexpr int STAGE_BYTES = LoaderA::BYTES + LoaderB::BYTES;
+
+// Calls multiply with the two operands of each block in turn.
+template <class Multiply> DEVICE void each_block(const Params& p, const Job& job, Multiply multiply) {
+  const LoaderA a(p, job.corner);
+  const LoaderB b(p, job.corner);
+  const auto fetch = [&](int block, int stage) {
+    if (block < job.blocks) a.fetch(stage * STAGE_BYTES, block), b.fetch(stage * STAGE_BYTES + LoaderA::BYTES, block);
+    commit_copies();
+  };
+  await_previous_kernel();
+#pragma unroll 1
+  for (int block = 0; block < STAGES - 1; ++block) fetch(block, block);
+#pragma unroll 1
+  for (int block = 0, stage = 0, idle = STAGES - 1; block < job.blocks; ++block) {
+    await_copies<STAGES - 2>();
+    sync_block();
+    fetch(block + STAGES - 1, idle);
+    multiply(stage * STAGE_BYTES, stage * STAGE_BYTES + LoaderA::BYTES);
+    idle = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
+  }
+}

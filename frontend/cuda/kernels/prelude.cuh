@@ -1,0 +1,104 @@
+// Everything that a portable kernel needs from the GPU. The tests swap this file for a twin that runs on the host.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, blocks_per_sm) \
+  extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void KERNEL_NAME(const __grid_constant__ Params p)
+
+#include "types.cuh"
+
+// Threads
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+DEVICE int block_count() { return gridDim.x; }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// A kernel starts while the one before it still runs, so it must call this before it touches global memory.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Arithmetic
+
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+
+// These never merge into a fused multiply-add, which would skip the rounding of the tensor between them.
+DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
+DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
+
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float reciprocal_near_one(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+DEVICE void narrow(float x, f16& to) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+DEVICE void narrow(float x, bf16& to) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+DEVICE int nearest_int(float x) { return __float2int_rn(x); }
+DEVICE i64 nearest_i64(double x) { return __double2ll_rn(x); }
+DEVICE u32 round_to_tf32(u32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// Shared memory, by the offset from its start
+
+extern __shared__ __align__(1024) char shared_memory[];
+DEVICE char* shared(u32 offset) { return shared_memory + offset; }
+DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
+
+// Copies in the background, or fills with zeros.
+template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_valid) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(is_valid ? BYTES : 0) : "memory");
+  }
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Tensor cores
+
+// Four matrices of 8 lines of 16 bytes. Each lane names one line, and gets 4 bytes of each matrix.
+template <bool TRANSPOSED> DEVICE Vec<u32, 4> load_matrices(u32 line) {
+  Vec<u32, 4> m;
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(line)) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(line)) : "memory");
+  }
+  return m;
+}
+
+#ifdef MMA_INSTRUCTION
+// Adds the product of 16 rows and 8 columns, 32 bytes deep.
+template <class A, class B, class Sum> DEVICE void mma(Sum* sum, const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  asm(MMA_INSTRUCTION " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : SUM_REGISTER(sum[0]), SUM_REGISTER(sum[1]), SUM_REGISTER(sum[2]), SUM_REGISTER(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif

@@ -1,0 +1,162 @@
+// Products on Hopper's tensor cores. One persistent block runs on each SM. Its first warpgroup has the copy engine fill
+// a ring of stages. The others multiply: either all share each tile, or two take turns, so that one's epilogue hides
+// behind the other's products.
+#include "fragments.cuh"
+#include "hopper_prelude.cuh"
+#include "schedule.cuh"
+
+constexpr int LINE_BYTES = TILE_DEPTH * sizeof(A::Type), STEP_DEPTH = 32 / sizeof(A::Type);
+constexpr int A_BYTES = TILE_ROWS * LINE_BYTES, B_BYTES = TILE_COLUMNS * LINE_BYTES;
+constexpr int STAGE_BYTES = ceil_div(A_BYTES + B_BYTES, 1024) * 1024;
+constexpr u32 STAGING = STAGES * STAGE_BYTES;
+constexpr u32 FULL = STAGING + 4 * CONSUMERS * WARP_STAGING_BYTES, EMPTY = FULL + 8 * STAGES, TURN = EMPTY + 8 * STAGES;
+
+using Sums = Sum[SLABS][TILE_COLUMNS / 2];
+
+// A place in the ring, with the parity of the lap.
+struct Slot {
+  u32 stage = 0, lap = 0;
+  DEVICE void next() {
+    if (++stage == STAGES) stage = 0, lap ^= 1;
+  }
+  DEVICE void skip(u32 blocks) { stage += blocks, lap ^= stage / STAGES % 2, stage %= STAGES; }
+};
+
+// T gives coordinates in a tensor map. Where that is of pixels, T::Taps gives the shift of the window's cell.
+template <class T, Side OUTER, int SIZE> DEVICE void fetch_tile(const Params& p, u32 to, u32 barrier, const Point& corner) {
+#pragma unroll
+  for (int outer = 0; outer < SIZE; outer += T::BOX) {
+    Point at = corner;
+    // A box wholly past the edge repeats the last one, to keep its coordinates in range.
+    if (outer) at[OUTER] = smaller<Index>(at[OUTER] + outer, ((OUTER == ROW ? p.rows : p.columns) - 1) / T::BOX * T::BOX);
+    const auto place = locate<T>(p, at);
+    Vec<int, T::RANK> coordinates;
+#pragma unroll
+    for (int axis = 0; axis < T::RANK; ++axis) coordinates[axis] = place.position[axis];
+    if constexpr (same<typename T::Taps, void>) {
+      copy_box(to + outer * LINE_BYTES, T::map(p), barrier, coordinates);
+    } else {
+      const auto shift = locate<typename T::Taps>(p, at);
+      Vec<u16, T::RANK - 2> tap;
+#pragma unroll
+      for (int axis = 0; axis < T::RANK - 2; ++axis) tap[axis] = shift.position[axis];
+      copy_pixels(to + outer * LINE_BYTES, T::map(p), barrier, coordinates, tap);
+    }
+  }
+}
+
+// Each of four warps looks after its own stages, as one thread alone cannot keep up with small tiles.
+DEVICE void produce(const Params& p, int warp) {
+  Slot slot;
+  for (Index tile = block_index(); tile < p.tiles; tile += block_count()) {
+    Job job = job_at(p, tile);
+#pragma unroll 1
+    for (int block = 0; block < job.blocks; ++block, job.corner[DEPTH] += TILE_DEPTH, slot.next()) {
+      if (slot.stage % 4 != warp) continue;
+      const u32 a = slot.stage * STAGE_BYTES, full = FULL + 8 * slot.stage;
+      await_phase(EMPTY + 8 * slot.stage, slot.lap ^ 1);
+      arrive_expecting(full, A_BYTES + B_BYTES);
+      fetch_tile<A, ROW, TILE_ROWS>(p, a, full, job.corner);
+      fetch_tile<B, COLUMN, TILE_COLUMNS>(p, a + A_BYTES, full, job.corner);
+    }
+  }
+}
+
+// Describes STEP_DEPTH of a tile to the tensor cores. The tile is made of swizzled lines that run along T::LINE.
+template <class T> DEVICE u64 descriptor(u32 tile, int outer, int depth) {
+  constexpr u64 SWIZZLE = T::LINE == DEPTH ? LINE_BYTES : T::BOX * sizeof(typename T::Type);
+  constexpr u64 MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
+  constexpr u64 NEXT_BOX = T::LINE == DEPTH ? 16 : SWIZZLE * TILE_DEPTH, NEXT_8_LINES = 8 * SWIZZLE;
+  const u32 start = outer * LINE_BYTES + depth * (T::LINE == DEPTH ? sizeof(typename T::Type) : SWIZZLE);
+  const u32 low = (shared_address(tile) >> 4 & 0x3FFF) + (start >> 4) + u32(NEXT_BOX >> 4 << 16);
+  return low | NEXT_8_LINES >> 4 << 32 | MODE << 62;
+}
+
+DEVICE void start_products(Sums& sums, u32 stage, int first_row, bool accumulate) {
+  const u32 a = stage * STAGE_BYTES + first_row * LINE_BYTES, b = stage * STAGE_BYTES + A_BYTES;
+  begin_products();
+#pragma unroll
+  for (int depth = 0; depth < TILE_DEPTH; depth += STEP_DEPTH)
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab)
+      wgmma<A, B>(sums[slab], descriptor<A>(a, 64 * slab, depth), descriptor<B>(b, 0, depth), accumulate || depth);
+  commit_products();
+}
+
+template <class Visit> DEVICE void each_sum(Visit visit) {
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+    for (int i = 0; i < TILE_COLUMNS / 2; ++i) visit(slab, i);
+}
+
+DEVICE void signal(u32 barrier) {
+  if (thread_index() % 32 == 0) arrive(barrier);
+}
+
+// Leaves the last block's products in progress, and returns its stage.
+DEVICE u32 multiply_blocks(Sums& sums, Slot& slot, int blocks, int first_row) {
+  u32 previous = 0;
+  if (PROMOTE) each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+#pragma unroll 1
+  for (int block = 0; block < blocks; ++block, previous = slot.stage, slot.next()) {
+    await_phase(FULL + 8 * slot.stage, slot.lap);
+    if constexpr (PROMOTE) {  // FP8 products lose low bits of what they add to, so each block starts afresh
+      Sums part;
+      start_products(part, slot.stage, first_row, false);
+      if (block) signal(EMPTY + 8 * previous);
+      await_products<0>();
+      each_sum([&](int slab, int i) { pin(part[slab][i]), sums[slab][i] += part[slab][i]; });
+    } else {
+      start_products(sums, slot.stage, first_row, block);
+      await_products<1>();
+      if (block) signal(EMPTY + 8 * previous);
+    }
+  }
+  return previous;
+}
+
+DEVICE void consume(const Params& p, int warp) {
+  const int group = warp / 4, first_row = TAKE_TURNS ? 0 : group * SLABS * 64;
+  Slot slot;
+  int round = 0;
+  for (Index tile = block_index(); tile < p.tiles; tile += block_count(), ++round) {
+    const Job job = job_at(p, tile);
+    if (TAKE_TURNS && round % 2 != group) {
+      slot.skip(job.blocks);
+      continue;
+    }
+    const Index row = job.corner[ROW] + first_row + warp % 4 * 16;
+    WarpEpilogue results{p, job.result_batch, row, job.corner[COLUMN], STAGING + warp * WARP_STAGING_BYTES};
+    results.fetch();
+
+    if (TAKE_TURNS && round) await_phase(TURN + 8 * group, (round - 1) / 2 % 2);
+    Sums sums;
+    const u32 last = multiply_blocks(sums, slot, job.blocks, first_row);
+    if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
+    await_products<0>();
+    each_sum([&](int slab, int i) { pin(sums[slab][i]); });
+    signal(EMPTY + 8 * last);
+    results.finish(sums);
+  }
+}
+
+KERNEL(128 * (1 + CONSUMERS), 1) {
+  const int warp = shuffle(thread_index() / 32, 0);  // which tells the compiler that a warp agrees on it
+  if (thread_index() < STAGES) {
+    create_barrier(FULL + 8 * thread_index(), 1);
+    create_barrier(EMPTY + 8 * thread_index(), TAKE_TURNS ? 4 : 4 * CONSUMERS);
+  }
+  if (thread_index() == 32) create_barrier(TURN, 4), create_barrier(TURN + 8, 4);
+  if (thread_index() == 64) prefetch_map(A::map(p)), prefetch_map(B::map(p));
+  sync_block();
+  await_previous_kernel();
+
+  if (warp < 4) {
+    give_up_registers<CONSUMERS == 2 ? 56 : 32>();
+    if (thread_index() % 32 == 0) produce(p, warp);
+  } else {
+    claim_registers<CONSUMERS == 2 ? 224 : 160>();
+    consume(p, warp - 4);
+  }
+}

@@ -1,0 +1,93 @@
+"""Loads plans onto a device, and launches them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from .. import memory
+from ..dtypes import Array
+from ..ir import Role, Value
+from .kernel import Argument, Kernel, TensorMap
+from .plan import CudaPlan
+from .target import Target
+
+Launch = Callable[[], None]
+
+
+class Allocation(NamedTuple):
+    address: int
+    owner: Any  # the memory lives as long as this does
+
+
+class Device(ABC):
+    """The driver's part. The tests have a second one, which runs kernels on the host."""
+
+    target: Target
+    model: str
+    ordinal: int | None
+
+    def __init__(self) -> None:
+        self.constants: WeakKeyDictionary[Value, Allocation] = WeakKeyDictionary()  # which plans share
+
+    @abstractmethod
+    def load(self, kernels: Sequence[Kernel]) -> None: ...
+
+    @abstractmethod
+    def allocate(self, size: int, content: Array | None = None) -> Allocation:
+        """Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes: ...
+
+    @abstractmethod
+    def prepare(self, calls: Sequence[tuple[Kernel, bytes]], stream: int) -> Launch:
+        """Does beforehand all that launching these kernels in order allows."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def microseconds(self, launchers: Sequence[Callable[[int], None]]) -> float:
+        """The mean time of these functions, each of which launches on the stream that it is given."""
+
+
+class Program:
+    """A plan whose kernels are loaded."""
+
+    def __init__(self, device: Device, plan: CudaPlan) -> None:
+        self._device, self._plan = device, plan
+        self._constants = {
+            value: device.constants.get(value) or self._place(value)
+            for kernel in plan.all_kernels
+            for value in kernel.tensors
+            if value.role is Role.CONSTANT
+        }
+        if self._constants:
+            device.synchronize()
+            self._prepare(plan.setup, {}, 0, 0)()
+            device.synchronize()
+        self._prepared = lru_cache(maxsize=64)(lambda bound, *rest: self._prepare(plan.kernels, dict(bound), *rest))
+
+    def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> None:
+        self._prepared(tuple(addresses.items()), workspace, stream)()
+
+    def _place(self, value: Value) -> Allocation:
+        content = None if value.data is None else memory.to_bytes(value, value.data)
+        return self._device.constants.setdefault(value, self._device.allocate(value.nbytes, content))
+
+    def _prepare(self, kernels: Sequence[Kernel], bound: dict[Value, int], workspace: int, stream: int) -> Launch:
+        addresses = bound | {value: workspace + offset for value, offset in self._plan.workspace[0].items()}
+        addresses |= {value: allocation.address for value, allocation in self._constants.items()}
+
+        def packed(argument: Argument) -> bytes:
+            if isinstance(argument, Value):
+                return addresses[argument.storage].to_bytes(8, "little")
+            if isinstance(argument, TensorMap):
+                return self._device.encode(argument, addresses[argument.value.storage])
+            return argument
+
+        return self._device.prepare([(kernel, b"".join(map(packed, kernel.arguments))) for kernel in kernels], stream)

@@ -1,0 +1,36 @@
+"""Files that save work in a later process. Nothing fails if they are missing or cannot be written."""
+
+import hashlib
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+
+def folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("FRONTEND_CACHE_DIR") or Path(caches, "opgraph-frontend"))
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def read(name: str) -> bytes:
+    """An entry's content; empty if there is none."""
+    with suppress(OSError):
+        return (folder() / name).read_bytes()
+    return b""
+
+
+def write(name: str, content: bytes) -> None:
+    """Other processes see the whole entry, or none of it."""
+    path = folder() / name
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    with suppress(OSError):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,150 @@
+"""Loop nests: operations written as sums over indices, which is the form that kernels are generated from.
+
+A convolution, for one, is  y[n, k, p] = sum over r, c of  x[n, c, p * stride + r - padding] * w[k, c, r].
+An index outside a tensor reads as zero, and is not written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from math import prod
+
+
+@dataclass(frozen=True)
+class Affine:
+    """(offset + the sum of step * loop) / divisor. Where the division leaves a remainder, it is outside."""
+
+    steps: tuple[tuple[str, int], ...] = ()  # by the loop's name
+    offset: int = 0
+    divisor: int = 1
+
+    def __add__(self, other: Affine | Loop | int) -> Affine:
+        other = affine(other)
+        return Affine(self.steps + other.steps, self.offset + other.offset)
+
+    def __sub__(self, other: int) -> Affine:
+        return self + -other
+
+    def __mul__(self, factor: int) -> Affine:
+        return Affine(tuple((name, step * factor) for name, step in self.steps), self.offset * factor)
+
+    def __truediv__(self, divisor: int) -> Affine:
+        return replace(self, divisor=divisor)
+
+    def step(self, loop: Loop) -> int:
+        return sum(step for name, step in self.steps if name == loop.name)
+
+    def extremes(self, loops: Iterable[Loop]) -> tuple[int, int]:
+        """The least and the greatest value, before the division."""
+        moves = [self.step(loop) * (loop.extent - 1) for loop in loops]
+        return self.offset + sum(m for m in moves if m < 0), self.offset + sum(m for m in moves if m > 0)
+
+    def substitute(self, values: Mapping[Loop, Affine | Loop | int]) -> Affine:
+        names = {loop.name for loop in values}
+        rest = Affine(tuple(term for term in self.steps if term[0] not in names), self.offset)
+        return sum((affine(value) * self.step(loop) for loop, value in values.items()), rest) / self.divisor
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    extent: int
+    is_dynamic: bool = False  # a batch, a number of rows or an image size: kernels take these as arguments
+
+    def __mul__(self, step: int) -> Affine:
+        return Affine(((self.name, step),))
+
+
+Loops = tuple[Loop, ...]  # from outermost to innermost
+
+
+def affine(index: Affine | Loop | int) -> Affine:
+    return index * 1 if isinstance(index, Loop) else Affine((), index) if isinstance(index, int) else index
+
+
+def count(loops: Iterable[Loop]) -> int:
+    return prod(loop.extent for loop in loops)
+
+
+def flat(loops: Iterable[Loop]) -> Affine:
+    """The index that counts the iterations of nested loops."""
+    index = Affine()
+    for loop in loops:
+        index = index * loop.extent + loop
+    return index
+
+
+class Side(IntEnum):
+    """The roles that loops play in a batched matrix product. DEPTH is summed over."""
+
+    BATCH = 0
+    ROW = 1
+    COLUMN = 2
+    DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How the loops of each side move through one tensor."""
+
+    sides: tuple[Loops, ...]  # by Side
+    indices: tuple[Affine, ...]  # by axis
+
+    @property
+    def loops(self) -> Loops:
+        return tuple(loop for side in self.sides for loop in side)
+
+    def axes(self, loop: Loop) -> list[int]:
+        return [axis for axis, index in enumerate(self.indices) if index.step(loop)]
+
+    def with_side(self, side: Side, loops: Sequence[Loop]) -> Walk:
+        return replace(self, sides=(*self.sides[:side], tuple(loops), *self.sides[side + 1 :]))
+
+    def transposed(self) -> Walk:
+        return self.with_side(Side.ROW, self.sides[Side.COLUMN]).with_side(Side.COLUMN, self.sides[Side.ROW])
+
+
+@dataclass(frozen=True)
+class Nest:
+    """output[batch, row, column] = the sum over the depth of the product of the inputs.
+
+    The walks agree in how many iterations each side has, though not always in how it is cut into loops.
+    """
+
+    inputs: tuple[Walk, ...]
+    output: Walk
+
+    @staticmethod
+    def of(
+        inputs: Sequence[Sequence[Affine | Loop | int]],
+        output: Sequence[Affine | Loop | int],
+        batch: Sequence[Loop] = (),
+        row: Sequence[Loop] = (),
+        column: Sequence[Loop] = (),
+        depth: Sequence[Loop] = (),
+    ) -> Nest:
+        sides = (tuple(batch), tuple(row), tuple(column), tuple(depth))
+        *read, written = (Walk(sides, tuple(map(affine, indices))) for indices in (*inputs, output))
+        return Nest(tuple(read), written.with_side(Side.DEPTH, ()))
+
+    @property
+    def sides(self) -> tuple[Loops, ...]:
+        return (self.inputs or [self.output])[0].sides
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(count, self.sides))
+
+    def with_sides(self, *sides: Sequence[Loop]) -> Nest:
+        """Deals the loops to other sides. All the walks must have the same loops."""
+        return Nest.of([walk.indices for walk in self.inputs], self.output.indices, *sides)
+
+    def with_input_side(self, side: Side, loops: Sequence[Loop]) -> Nest:
+        return replace(self, inputs=tuple(walk.with_side(side, loops) for walk in self.inputs))
+
+
+def axis_loops(dims: Sequence[int], name: str = "axis", fixed: Sequence[int] = ()) -> Loops:
+    """One loop for each dimension, dynamic but for the axes in `fixed`."""
+    return tuple(Loop(f"{name}{axis}", dim, axis not in fixed) for axis, dim in enumerate(dims))

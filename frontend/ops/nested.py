@@ -1,0 +1,99 @@
+"""Operations that are given as a loop nest. Users declare none: algorithms and engines are built from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ..dtypes import TYPES, Array
+from ..enums import DataType_t
+from ..ir import Node, Operation, Role, Value
+from ..layout import Dims, packed, round_up
+from ..loops import Nest, Side, Walk, count
+from .product import Product
+
+
+@dataclass(frozen=True)
+class Remap(Operation):
+    """Moves elements, and sums those that differ only in depth."""
+
+    nest: Nest
+    purpose: str
+
+    @property
+    def label(self) -> str:
+        return self.purpose
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        (x,) = inputs
+        return [_write(_read(x, self.nest.inputs[0]).sum(Side.DEPTH, x.dtype), self.nest.output, self.dims)]
+
+
+@dataclass(frozen=True)
+class Transform(Operation):
+    """Multiplies square tiles by a matrix from both sides. The depth runs over a tile, and the rows over its image."""
+
+    nest: Nest
+    matrix: tuple[tuple[float, ...], ...]
+
+    label = "winograd_transform"
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        tiles = _read(inputs[0], self.nest.inputs[0].with_side(Side.ROW, ())).reshape(self.nest.sizes[Side.COLUMN], -1)
+        return [_write(np.kron(self.matrix, self.matrix).astype(tiles.dtype) @ tiles.T, self.nest.output, self.dims)]
+
+
+@dataclass(frozen=True)
+class Contract(Product):
+    given: Nest
+
+    label = "matmul"
+
+    @property
+    def nest(self) -> Nest:
+        return self.given
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        a = _read(inputs[0], self.nest.inputs[0].with_side(Side.COLUMN, ()))[:, :, 0]
+        b = _read(inputs[1], self.nest.inputs[1].with_side(Side.ROW, ()))[:, 0]
+        return [_write(a @ b.swapaxes(1, 2), self.nest.output, self.dims)]
+
+
+def temporary(dims: Dims, dtype: DataType_t, order: Dims | None = None, source: Value | None = None) -> Value:
+    """A tensor inside an algorithm. Its lines start on 16 bytes. One made from a constant is computed only once."""
+    inner = order[-1] if order else len(dims) - 1
+    pitch = round_up(dims[inner], 16 // TYPES[dtype].size)
+    role = Role.CONSTANT if source and source.role is Role.CONSTANT else Role.VIRTUAL
+    return Value("temporary", dims, packed((*dims[:inner], pitch, *dims[inner + 1 :]), order), dtype, role)
+
+
+def remap(purpose: str, source: Value, target: Value, nest: Nest) -> Node:
+    return Node(purpose, Remap(target.dims, nest, purpose), (source,), (target,), source.dtype)
+
+
+def _read(array: Array, walk: Walk) -> Array:
+    """The elements by batch, row, column and depth."""
+    canvas, inside, walked = _canvas(array.shape, array.dtype, walk)
+    canvas[inside] = array
+    return walked.reshape([count(side) for side in walk.sides])
+
+
+def _write(values: Array, walk: Walk, dims: Dims) -> Array:
+    canvas, inside, walked = _canvas(dims, values.dtype, walk)
+    walked[...] = values.reshape(walked.shape)
+    return canvas[inside]
+
+
+def _canvas(dims: Dims, dtype: np.dtype[np.generic], walk: Walk) -> tuple[Array, tuple[slice, ...], Array]:
+    """Zeros wherever a walk goes; the place of the tensor among them; and a view with an axis for each loop."""
+    shape, inside, start = [], [], []
+    for dim, index in zip(dims, walk.indices, strict=True):
+        least, greatest = index.extremes(walk.loops)
+        before, length = max(0, -least), (dim - 1) * index.divisor + 1
+        shape.append(before + max(length, greatest + 1))
+        inside.append(slice(before, before + length, index.divisor))
+        start.append(slice(before + index.offset, None))
+    canvas = np.zeros(shape, dtype)
+    strides = [sum(i.step(loop) * s for i, s in zip(walk.indices, canvas.strides, strict=True)) for loop in walk.loops]
+    return canvas, tuple(inside), as_strided(canvas[tuple(start)], [loop.extent for loop in walk.loops], strides)

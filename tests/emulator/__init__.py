@@ -1,0 +1,138 @@
+"""A device that runs our kernels on the host.
+
+It builds each with g++, against twins of the two preludes in which threads are fibers. Nothing else differs from a
+GPU: the planner, the generated source and the packed arguments are the real ones.
+"""
+
+import ctypes
+import functools
+import os
+import shutil
+import struct
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import frontend as fe
+from frontend import disk_cache, memory
+from frontend.cuda import backend, program, target
+from frontend.dtypes import TYPES
+from frontend.ir import Role
+
+KERNELS = Path(backend.__file__).with_name("kernels")
+GUARD_BYTES, POISON = 4096, 0xFF  # which is NaN in every floating type
+
+
+def create_handle(architecture=90):
+    device = _device(architecture)
+    return fe.Handle(GuardedBackend("emulator", device.target, device))
+
+
+class GuardedBackend(backend.CudaBackend):
+    """Runs each plan on copies of the arrays that lie between guard bands, with poison in every gap."""
+
+    def build(self, plans):
+        programs = super().build(plans)
+        return [functools.partial(_run_guarded, *pair) for pair in zip(plans, programs, strict=True)]
+
+
+def _run_guarded(plan, run, addresses, workspace, stream):
+    blocks, copies = {}, {}
+    for value, address in addresses.items():
+        # Tensors that start at one address share a block, so that working in place stays so.
+        size = max(other.nbytes for other, at in addresses.items() if at == address)
+        block = blocks.setdefault(address, _guarded(size, address % 256))
+        copies[value] = memory.typed(value, block[GUARD_BYTES:])
+        if value.role is Role.INPUT:
+            copies[value][...] = memory.view(value, address)
+    before = {address: block.copy() for address, block in blocks.items()}
+    scratch = _guarded(plan.workspace_size, workspace % 256)
+
+    run({value: copy.ctypes.data for value, copy in copies.items()}, scratch.ctypes.data + GUARD_BYTES, stream)
+
+    for value, address in addresses.items():
+        if value.role is Role.OUTPUT:
+            memory.view(value, address)[...] = copies[value]
+            bits = f"u{TYPES[value.dtype].size}"
+            memory.typed(value, before[address][GUARD_BYTES:]).view(bits)[...] = copies[value].view(bits)
+    assert all(np.array_equal(before[at], block) for at, block in blocks.items()), "a kernel wrote outside its output"
+    assert (scratch[:GUARD_BYTES] == POISON).all() and (scratch[-GUARD_BYTES:] == POISON).all(), "workspace overrun"
+
+
+def _guarded(size, misalignment=0):
+    block = np.full(size + 2 * GUARD_BYTES + 256, POISON, np.uint8)
+    return block[(misalignment - block.ctypes.data) % 256 :][: size + 2 * GUARD_BYTES]
+
+
+class Emulator(program.Device):
+    model, ordinal = "emulator", None
+
+    def __init__(self, architecture):
+        super().__init__()
+        self.target = replace(target.typical_target(architecture), sms=3)  # so that small problems take several waves
+        self._folder = tempfile.TemporaryDirectory(prefix="frontend-emulator-")
+        self._libraries = {}
+        for header in (*KERNELS.glob("*.cuh"), *Path(__file__).parent.glob("*.cuh")):  # the twins come last, and win
+            shutil.copy(header, self._folder.name)
+
+    def load(self, kernels):
+        missing = list({kernel.source for kernel in kernels} - self._libraries.keys())
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self._libraries.update(zip(missing, pool.map(self._build, missing), strict=True))
+
+    def _build(self, source):
+        path = Path(self._folder.name, disk_cache.digest(source))
+        path.with_suffix(".cpp").write_text(f'{source}\n#include "launch.cuh"\n')
+        options = "-std=c++20 -O0 -w -fwrapv -fno-strict-aliasing -fno-exceptions -shared -fPIC -fvisibility=hidden"
+        checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+        command = ["g++", *options.split(), *checks.split(), f"{path}.cpp", "-o", f"{path}.so"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[:4000]
+        return ctypes.PyDLL(f"{path}.so")  # keeps the interpreter's lock, as a kernel's state is global
+
+    def allocate(self, size, content=None):
+        block = _guarded(size)
+        if content is not None:
+            block[GUARD_BYTES:-GUARD_BYTES] = content
+        return program.Allocation(block.ctypes.data + GUARD_BYTES, block)
+
+    def encode(self, tensor_map, address):
+        """Checks the driver's rules, and packs the struct Map of hopper_prelude.cuh."""
+        size, rank = TYPES[tensor_map.value.dtype].size, len(tensor_map.dims)
+        assert address % 16 == 0 and all(stride % 16 == 0 and stride > 0 for stride in tensor_map.byte_strides)
+        assert tensor_map.box[0] * size in (32, 64, 128) and tensor_map.box[1] <= 256 and 2 <= rank <= 5
+
+        def filled(values, length):
+            return (*values, *(0,) * (length - len(values)))
+
+        window = (filled(part, 3) for part in (tensor_map.lower, tensor_map.upper, tensor_map.steps))
+        fields = (*filled(tensor_map.byte_strides, 4), size, *filled(tensor_map.dims, 5), *tensor_map.box[:2])
+        return struct.pack("5q17i20x", address, *fields, *(number for part in window for number in part))
+
+    def prepare(self, calls, stream):
+        def launch():
+            for kernel, packed in calls:
+                assert kernel.shared_bytes <= self.target.shared_bytes
+                shape = kernel.blocks, kernel.threads, kernel.shared_bytes
+                library = self._libraries[kernel.source]
+                library.launch.restype = ctypes.c_char_p
+                failure = library.launch(packed, len(packed), *shape)
+                assert not failure, f"{kernel.name}: {failure.decode()}"
+
+        return launch
+
+    def synchronize(self):
+        pass
+
+    def microseconds(self, launchers):
+        start = time.perf_counter()
+        launchers[0](0)
+        return (time.perf_counter() - start) * 1e6
+
+
+_device = functools.cache(Emulator)

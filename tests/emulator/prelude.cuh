@@ -1,0 +1,131 @@
+// The host's twin of kernels/prelude.cuh. A block's threads are fibers, which switch only where they wait.
+#pragma once
+
+#define DEVICE inline
+#define KERNEL(threads, blocks_per_sm) void kernel(const Params& p)
+#define memcpy __builtin_memcpy
+
+#include "types.cuh"
+
+#define UNARY(name) \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+#define BINARY(name) \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log1p)
+UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
+
+// Threads
+
+constexpr int MAX_THREADS = 512, MAX_COPIES = 1024;
+struct Copy { u32 to, bytes, group; const void* from; };
+struct Thread { Copy copies[MAX_COPIES]; u32 issued, landed, groups; };
+struct Barrier { int arrived, generation; };
+
+inline struct State {
+  int thread, threads, block, blocks, shared_bytes;
+  bool has_progressed;
+  const char* failure;
+  Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+  u32 exchange[MAX_THREADS][6];
+  Thread each[MAX_THREADS];
+  alignas(1024) char shared[256 * 1024];
+} state;
+
+void yield();  // see launch.cuh
+
+inline int thread_index() { return state.thread; }
+inline int block_index() { return state.block; }
+inline int block_count() { return state.blocks; }
+inline void await_previous_kernel() {}
+
+inline void meet(Barrier& barrier, int threads) {
+  const int generation = barrier.generation;
+  state.has_progressed = true;
+  if (++barrier.arrived == threads) barrier = {0, generation + 1};
+  while (barrier.generation == generation) yield();
+}
+inline void sync_block() { meet(state.block_barrier, state.threads); }
+inline void sync_warp() { meet(state.warp_barriers[state.thread / 32], 32); }
+
+// Shows each lane's words to the whole warp while `use` runs.
+template <class Words, class Use> auto with_warp(const Words& own, Use use) {
+  memcpy(state.exchange[state.thread], &own, sizeof(own));
+  sync_warp();
+  const auto result = use(&state.exchange[state.thread / 32 * 32], state.thread % 32);
+  sync_warp();
+  return result;
+}
+inline u32 shuffle(u32 value, int from) { return with_warp(value, [&](auto lanes, int) { return lanes[from][0]; }); }
+
+// Arithmetic
+
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline float add(float a, float b) { return a + b; }
+inline double add(double a, double b) { return a + b; }
+inline float multiply(float a, float b) { return a * b; }
+inline double multiply(double a, double b) { return a * b; }
+inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
+inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
+inline float reciprocal_near_one(float x) { return 1 / x; }
+
+inline float widen(f16 x) { return reinterpret<_Float16>(x); }
+inline void narrow(float x, f16& to) { to = reinterpret<f16>(_Float16(x)); }
+inline void narrow(float x, bf16& to) {
+  const u32 bits = reinterpret<u32>(x);
+  to.bits = x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+inline i64 nearest_i64(double x) { return x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p63 ? 1ull << 63 : __builtin_llrint(x); }
+inline int nearest_int(float x) { return x != x ? 0 : x >= 0x1p31 ? ~0u >> 1 : x <= -0x1p31 ? 1u << 31 : nearest_i64(x); }
+inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
+
+// Shared memory. A background copy lands only when it is awaited, so that a missing wait shows.
+
+inline char* shared(u32 offset) {
+  if (offset >= state.shared_bytes) state.failure = "it went outside its shared memory", offset = 0;
+  return state.shared + offset;
+}
+inline u32 shared_address(u32 offset) { return offset; }
+
+template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {
+  Thread& self = state.each[state.thread];
+  if (to % BYTES || (is_valid && u64(from) % BYTES)) state.failure = "a copy was misaligned";
+  self.copies[self.issued++ % MAX_COPIES] = {to, BYTES, self.groups, is_valid ? from : nullptr};
+}
+inline void commit_copies() { ++state.each[state.thread].groups; }
+template <int PENDING> void await_copies() {
+  Thread& self = state.each[state.thread];
+  for (; self.landed < self.issued && self.copies[self.landed % MAX_COPIES].group + PENDING < self.groups; ++self.landed) {
+    const Copy& copy = self.copies[self.landed % MAX_COPIES];
+    copy.from ? memcpy(shared(copy.to), copy.from, copy.bytes) : __builtin_memset(shared(copy.to), 0, copy.bytes);
+  }
+}
+
+// Tensor cores
+
+template <class To, class From> To cast(From x);
+
+template <bool TRANSPOSED> Vec<u32, 4> load_matrices(u32 line) {
+  if (line % 16) state.failure = "a matrix was misaligned";
+  return with_warp(line, [](auto lanes, int lane) {
+    Vec<u16, 8> halves;
+    for (int i = 0; i < 8; ++i) {
+      const int row = lane / 4, column = lane % 4 * 2 + i % 2;
+      halves[i] = read<u16>(shared(lanes[i / 2 * 8 + (TRANSPOSED ? column : row)][0] + 2 * (TRANSPOSED ? row : column)));
+    }
+    return reinterpret<Vec<u32, 4>>(halves);
+  });
+}
+
+template <class A, class B, class Sum> void mma(Sum* sum, const Vec<u32, 4>& a, u32 b0, u32 b1) {
+  with_warp(Vec<u32, 6>{a[0], a[1], a[2], a[3], b0, b1}, [&](auto lanes, int lane) {
+    for (int i = 0; i < 4; ++i)
+      for (int word = 0; word < 8; ++word) {
+        const A* x = (const A*)&lanes[lane / 4 * 4 + word % 4][i / 2 + word / 4 * 2];
+        const B* y = (const B*)&lanes[(lane % 4 * 2 + i % 2) * 4 + word % 4][4 + word / 4];
+        for (int k = 0; k < 4 / sizeof(A); ++k) sum[i] += cast<Sum>(x[k]) * cast<Sum>(y[k]);
+      }
+    return 0;
+  });
+}
