@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from . import binding, memory
-from .arrays import CUPY, NUMPY, PYTORCH, Library, adopt
+from .arrays import CUPY, NUMPY, PYTORCH, Buffer, Library, adopt
 from .backend import Backend, Executable, Plan
 from .binding import Pack, Signature
 from .dtypes import Array
-from .errors import bad_buffer
+from .errors import FrontendError, bad_buffer
 from .ir import Role, Value
 
 
@@ -34,8 +34,8 @@ class Runner:
         if outputs := [value.name for value in given if value.role is Role.OUTPUT]:
             raise bad_buffer(f"run allocates output {outputs[0]!r} itself; use execute to fill an array of your own")
         originals = [given[value] for value in self._signature.inputs]
-        adopted = {value: adopt(given[value]) for value in self._signature.inputs}
-        resident = [library for library, array in adopted.values() if library.describe(array).gpu == gpu]
+        adopted = {value: _examined(value.name, given[value]) for value in self._signature.inputs}
+        resident = [library for library, _, buffer in adopted.values() if buffer.gpu == gpu]
         home = self._home(resident)
         stream = self._stream(home, stream)
         with home.working_on(gpu, stream):
@@ -58,8 +58,7 @@ class Runner:
             if binding.is_address(arrays[value]):
                 addresses.append(int(arrays[value]))
                 continue
-            library, array = adopt(arrays[value])
-            buffer = library.describe(array)
+            library, _, buffer = _examined(value.name, arrays[value])
             binding.check_buffer(value, buffer, gpu)
             addresses.append(buffer.address)
             libraries.append(library)
@@ -79,8 +78,7 @@ class Runner:
     def _workspace_address(self, workspace: Any) -> int:
         if binding.is_address(workspace):
             return int(workspace)
-        library, array = adopt(workspace)
-        buffer = library.describe(array)
+        *_, buffer = _examined("workspace", workspace)
         binding.check_workspace(buffer, self._plan.workspace_size, self._backend.gpu)
         return buffer.address
 
@@ -93,9 +91,9 @@ class Runner:
             return 0
         return home.current_stream(self._backend.gpu) if chosen is None else chosen
 
-    def _staged(self, value: Value, library: Library, array: Any, stream: int) -> Any:
+    def _staged(self, value: Value, library: Library, array: Any, buffer: Buffer, stream: int) -> Any:
         """The array, or a copy of it with the tensor's device, strides and alignment."""
-        gpu, buffer = self._backend.gpu, library.describe(array)
+        gpu = self._backend.gpu
         binding.check_contents(value, buffer)
         if buffer.dims != value.dims:  # plain storage, which is copied as it lies
             value = Value(value.name, buffer.dims, (1,), value.dtype, alignment=value.alignment)
@@ -127,6 +125,14 @@ class _DeviceBytes:
 
     def download(self) -> Array:
         return memory.typed(self._value, self._bytes.get())
+
+
+def _examined(name: str, array: Any) -> tuple[Library, Any, Buffer]:
+    try:
+        library, array = adopt(array)
+        return library, array, library.describe(array)
+    except FrontendError as error:
+        raise bad_buffer(f"the buffer for {name!r} cannot be used: {error}") from error
 
 
 def _like(original: Any, result: Any) -> Any:
