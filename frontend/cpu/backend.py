@@ -8,6 +8,7 @@ from time import perf_counter
 
 from .. import memory
 from ..backend import Backend, Candidate, Engine, Executable, Pick, Plan
+from ..dtypes import Array
 from ..enums import NumericalNote_t
 from ..ir import Node, Role, Value
 from ..planning.explicit_gemm import explicit_gemm
@@ -33,7 +34,7 @@ class CpuPlan(Plan):
         nodes = self.nodes
         last_reader = {value: node for node in nodes for value in node.inputs}
         arrays = {value: memory.view(value, address) for value, address in addresses.items()}
-        results = {}
+        results: dict[Value, Array] = {}
         for node in nodes:
             inputs = [arrays[value] if value.data is None else value.data for value in node.inputs]
             arrays.update(zip(node.outputs, evaluate(node, inputs), strict=True))
