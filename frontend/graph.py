@@ -112,7 +112,7 @@ class Graph(Builder):
 
     def explain(self) -> str:
         """Describes the plan: each step, what is fused into it, and the engine that runs it."""
-        plan = self._plan_at(self._progress.chosen)
+        plan = self._chosen_plan()
         steps = plan.describe()
         device = self._operation_graph().handle.device
         heading = f"Plan on {device}: {len(steps)} step(s), workspace of {plan.workspace_size:,} bytes"
@@ -239,6 +239,9 @@ class Graph(Builder):
             raise FrontendError(f"there is no plan {index!r}; the graph has {len(plans)}, numbered from 0")
         return plans[index]
 
+    def _chosen_plan(self) -> Plan:
+        return self._plan_at(self._progress.chosen)
+
     def _build(self, indices: Sequence[int]) -> None:
         plans, graph, runners = self._plans(), self._operation_graph(), self._progress.runners
         backend, missing = graph.handle._backend, [index for index in indices if index not in runners]
@@ -249,6 +252,10 @@ class Graph(Builder):
         for index, executable in zip(missing, backend.build([plans[index] for index in missing]), strict=True):
             runners[index] = Runner(backend, graph.signature, plans[index], executable)
         self._declared.is_frozen = True
+
+    def _microseconds(self) -> float:
+        """The time of the plan that runs, on scratch buffers; infinite if those do not fit."""
+        return self._operation_graph().handle._backend.time([self._chosen_plan()])[0]
 
     def _stream(self, handle: Handle | None) -> int | None:
         own = self._operation_graph(handle).handle

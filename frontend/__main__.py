@@ -1,0 +1,5 @@
+"""`python -m frontend`."""
+
+from .cli import app
+
+app(prog_name="frontend")

@@ -1,0 +1,42 @@
+"""The `frontend` command. Each subcommand has a file of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from .. import FrontendError, __version__
+from .demo import demo
+from .find_conv import find_conv
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except (FrontendError, MemoryError) as error:
+        typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
+        raise typer.Exit(1) from error
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"frontend {__version__}")
+        raise typer.Exit
+
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_find = typer.Typer(no_args_is_help=True, help="Find the fastest algorithm for an operation.")
+app.command("demo")(_without_traceback()(demo))
+_find.command("conv")(_without_traceback()(find_conv))
+app.add_typer(_find, name="find")
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Run graphs of deep-learning operations on generated CUDA kernels, or on NumPy."""

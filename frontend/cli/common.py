@@ -1,0 +1,17 @@
+"""What the commands share."""
+
+from typing import Annotated
+
+import typer
+
+from ..handle import Handle
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.", show_default="the GPU, else the CPU")]
+
+
+def describe_device(handle: Handle) -> str:
+    return handle.device if handle.device == "cpu" else f"{handle.device} ({handle._backend.model})"
+
+
+def describe_time(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"
