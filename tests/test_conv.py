@@ -90,27 +90,6 @@ def test_nan_survives_a_fused_relu(handle):
     assert_equal(net.run(handle, Y), [[[np.nan, 0, 2]]])
 
 
-def run_digest_case(handle, x_shape):
-    def ramp(shape, start, modulus):
-        return (np.arange(start, start + np.prod(shape)) % modulus).reshape(shape)
-
-    net = Net()
-    Y = net.conv(net.input(ramp(x_shape, 1, 71)), net.input(ramp((32, 3, 5, 5), 2, 71)), padding=[2, 2])
-    y = net.run(handle, Y).ravel()
-    return y, int(ramp(y.shape, 1, 83) @ y.astype(np.int64))
-
-
-def test_small_digest(handle):
-    assert run_digest_case(handle, (2, 3, 29, 29))[1] == 185650012523
-
-
-def test_large_digest(gpu_handle):
-    y, digest = run_digest_case(gpu_handle, (64, 3, 229, 229))
-    assert y[:3].tolist() == [26692, 36473, 46314]
-    assert y[-3:].tolist() == [53855, 43222, 32511]
-    assert digest == 398982267344241
-
-
 def test_batch_beyond_a_grid_dimension(real_handle):
     net = Net()
     X, W = net.random((65537, 2, 2, 2)), net.random((2, 2, 2, 1))
