@@ -10,6 +10,7 @@ import frontend as fe
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, bfloat16, np.float32, np.float64]
 TYPE_NAMES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "bool": "BOOLEAN"}
+TYPE_NAMES |= {"float8_e4m3fn": "FP8_E4M3", "float8_e5m2": "FP8_E5M2"}
 MAX, AVG_INCLUDE, AVG_EXCLUDE = POOLING_MODES = ["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING"]
 
 
@@ -77,6 +78,10 @@ class Net:
     def random(self, shape, layout=row_major, scale=1.0, dtype=None):
         return self.input(self.rng.standard_normal(shape) * scale, layout, dtype)
 
+    def integers(self, shape, layout=row_major, dtype=None):
+        """So small that sums of their products are exact in every type and order."""
+        return self.input(self.rng.integers(-2, 3, shape), layout, dtype)
+
     def exact(self, *tensors):
         return [exact(self.feeds[tensor]) for tensor in tensors]
 
@@ -86,6 +91,12 @@ class Net:
 
     def conv(self, x, w, **settings):
         return self.graph.conv_fprop(x, w, configure(fe.Conv_attributes(), **settings))
+
+    def dgrad(self, dy, w, **settings):
+        return self.graph.conv_dgrad(dy, w, configure(fe.Conv_attributes(), **settings))
+
+    def wgrad(self, dy, x, **settings):
+        return self.graph.conv_wgrad(dy, x, configure(fe.Conv_attributes(), **settings))
 
     def pool(self, x, mode=MAX, **settings):
         attributes = configure(fe.Resample_attributes(), resampling_mode=fe.ResampleMode_t[mode], **settings)
@@ -103,6 +114,24 @@ class Net:
             tensor.set_output(True)
         results = self.graph.run(self.feeds, handle)
         return results[outputs[0]] if len(outputs) == 1 else [results[tensor] for tensor in outputs]
+
+    def each_plan(self, handle, *outputs):
+        """Runs every plan, and yields its index with its results by tensor."""
+        for tensor in outputs:
+            tensor.set_output(True)
+        graph = self.graph.build_operation_graph(handle).build_plans(fe.BuildPlanPolicy_t.ALL)
+        for index in range(graph.get_execution_plan_count()):
+            if handle.device.startswith("cuda"):
+                dirty_the_memory_pool(sum(8 * np.prod(tensor.get_dim()) for tensor in outputs))
+            yield index, graph.build_plan_at_index(index).run(self.feeds, handle)
+
+
+def dirty_the_memory_pool(size):
+    """Otherwise a plan that skips a tile would find the last plan's right answer there."""
+    import cupy
+
+    cupy.get_default_memory_pool().free_all_blocks()
+    cupy.full(int(size) + 2**24, 0xFF, "uint8")
 
 
 def exact(array):

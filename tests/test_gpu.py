@@ -81,24 +81,9 @@ def check_every_plan(handle, net, Y, y, epilogue, layout, channel):
         return tensor, *net.exact(tensor)
 
     expected = epilogue(net, Y, y, operand, channel)
-    for tensor in expected:
-        tensor.set_output(True)
-    graph = net.graph.build(handle).build_plans(fe.BuildPlanPolicy_t.ALL)
-    assert graph.get_execution_plan_count() > 0
-    for index in range(graph.get_execution_plan_count()):
-        graph.build_plan_at_index(index)
-        dirty_the_memory_pool(2 * 4 * y.numel())
-        results = graph.run(net.feeds, handle)
+    for index, results in net.each_plan(handle, *expected):
         for tensor, values in expected.items():
-            assert_close(results[tensor], values, label=f"plan {index}:\n{graph.explain()}")
-
-
-def dirty_the_memory_pool(size):
-    """Otherwise a plan that skips a tile would find the last plan's right answer there."""
-    import cupy
-
-    cupy.get_default_memory_pool().free_all_blocks()
-    cupy.full(size + 2**24, 0xFF, "uint8")
+            assert_close(results[tensor], values, label=f"plan {index}:\n{net.graph.explain()}")
 
 
 SAME = dict(padding=[1, 1])

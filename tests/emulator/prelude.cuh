@@ -61,6 +61,7 @@ inline u32 shuffle(u32 value, int from) { return with_warp(value, [&](auto lanes
 
 // Arithmetic
 
+inline u32 opaque(u32 word) { return word; }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float add(float a, float b) { return a + b; }
 inline double add(double a, double b) { return a + b; }
@@ -115,6 +116,13 @@ template <bool TRANSPOSED> Vec<u32, 4> load_matrices(u32 line) {
       halves[i] = read<u16>(shared(lanes[i / 2 * 8 + (TRANSPOSED ? column : row)][0] + 2 * (TRANSPOSED ? row : column)));
     }
     return reinterpret<Vec<u32, 4>>(halves);
+  });
+}
+
+inline void store_matrices(u32 line, const Vec<u32, 4>& m) {
+  with_warp(line, [&](auto lanes, int lane) {
+    for (int i = 0; i < 4; ++i) write(shared(lanes[8 * i + lane / 4][0] + lane % 4 * 4), m[i]);
+    return 0;
   });
 }
 

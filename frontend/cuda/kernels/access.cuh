@@ -80,6 +80,9 @@ template <class T, int N> DEVICE auto load(const Params& p, const Point& at, boo
   Vec<Piece, N / smaller(N, T::VECTOR)> pieces{};
   each_piece<T, N>(p, at, [&](int piece, const void* address, bool is_inside) {
     if (is_wanted && is_inside) pieces[piece] = read<Piece>(address);
+    if constexpr (sizeof(Piece) >= 4 && sizeof(typename T::Type) < 4)
+#pragma unroll
+      for (u32& word : pieces[piece].words) word = opaque(word);
   });
   return reinterpret<Vec<typename T::Type, N>>(pieces);
 }

@@ -12,10 +12,11 @@ constexpr int CHUNKS = ceil_div(WARP_COLUMNS, 64), CHUNK_BYTES = 16 * 128;
 constexpr int WARP_STAGING_BYTES = (HAS_STAGED_INPUT ? SLABS * CHUNKS : 1) * CHUNK_BYTES;
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
+using Squares = Vec<Vec<u32, 4>, 4>;  // a lane's pairs of a staged chunk
 
 struct Fragment : Memory<WIDTH> {
   const ColumnWords& columns;
-  u32 cell;
+  u32& staged;  // the input's pair, and then the output's
 
   template <class T> DEVICE auto get() const {
     using Values = Vec<typename T::Type, WIDTH>;
@@ -24,14 +25,14 @@ struct Fragment : Memory<WIDTH> {
       memcpy(&values, &columns[T::WORD], sizeof(values));
       return values;
     } else if constexpr (T::KIND == STAGED) {
-      return read<Values>(shared(cell));
+      return reinterpret<Values>(staged);
     } else {
       return Memory::get<T>();
     }
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-    if constexpr (T::KIND == STAGED) write(shared(cell), values);
+    if constexpr (T::KIND == STAGED) staged = reinterpret<u32>(values);
     else Memory::put<T>(values);
   }
 };
@@ -60,6 +61,13 @@ struct WarpEpilogue {
     }
   }
 
+  // Visits each 16 columns of a chunk, with the line that this lane names when they move as matrices.
+  template <class Visit> DEVICE void each_square(int slab, int chunk, Visit visit) const {
+#pragma unroll
+    for (int square = 0; square < smaller(4, WARP_COLUMNS / 16 - 4 * chunk); ++square)
+      visit(square, piece_at(slab, chunk, lane % 16, 2 * square + lane / 16));
+  }
+
   // Starts the loads, which can then overlap the products.
   DEVICE void fetch() {
     each_input([&]<class T>(T) {
@@ -84,17 +92,21 @@ struct WarpEpilogue {
     for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        const int pieces = smaller(8, WARP_COLUMNS / 8 - 8 * chunk);
+        Squares squares;
+        if (HAS_STAGED_INPUT)
+          each_square(slab, chunk, [&](int square, u32 line) { squares[square] = load_matrices<false>(line); });
 #pragma unroll
-        for (int piece = 0; piece < 8; ++piece)
-          if (chunk * 64 + piece * 8 < WARP_COLUMNS) finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4]);
+        for (int piece = 0; piece < pieces; ++piece)
+          finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4], &squares[piece / 2][piece % 2 * 2]);
         each_output([&]<class T>(T) {
-          if constexpr (T::KIND == STAGED) drain<T>(slab, chunk);
+          if constexpr (T::KIND == STAGED) drain<T>(slab, chunk, squares);
         });
       }
     sync_warp();
   }
 
-  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums) const {
+  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums, u32* staged) const {
     ColumnWords own;
 #pragma unroll
     for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[chunk][word], piece * 4 + lane % 4);
@@ -106,11 +118,12 @@ struct WarpEpilogue {
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) values[j] = sums[i + j];
       const bool is_inside = at[ROW] < p.rows && at[COLUMN] < p.columns;
-      epilogue(Fragment{{p, at, is_inside}, own, piece_at(slab, chunk, row, piece) + lane % 4 * 4}, values);
+      epilogue(Fragment{{p, at, is_inside}, own, staged[i / 2]}, values);
     }
   }
 
-  template <class T> DEVICE void drain(int slab, int chunk) const {
+  template <class T> DEVICE void drain(int slab, int chunk, const Squares& squares) const {
+    each_square(slab, chunk, [&](int square, u32 line) { store_matrices(line, squares[square]); });
     sync_warp();
     each_line<T>(slab, chunk, [](u32 from, void* to, bool is_inside) {
       const auto line = read<Bits<16>>(shared(from));

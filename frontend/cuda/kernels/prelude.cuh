@@ -25,6 +25,12 @@ DEVICE void await_previous_kernel() {
 
 // Arithmetic
 
+// Hides where a word came from, so that the compiler neither splits it up nor computes its uses ahead of time.
+DEVICE u32 opaque(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 
 // These never merge into a fused multiply-add, which would skip the rounding of the tensor between them.
@@ -92,6 +98,17 @@ template <bool TRANSPOSED> DEVICE Vec<u32, 4> load_matrices(u32 line) {
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(line)) : "memory");
   }
   return m;
+}
+
+DEVICE void store_matrices(u32 line, const Vec<u32, 4>& m) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(line)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]) : "memory");
+#else
+  const int lane = thread_index() % 32;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) write(shared(shuffle(line, 8 * i + lane / 4) + lane % 4 * 4), m[i]);
+#endif
 }
 
 #ifdef MMA_INSTRUCTION
