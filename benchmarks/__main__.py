@@ -16,6 +16,8 @@ from benchmarks.timing import count_launches
 
 PROBLEMS = {
     "conv_fprop": layers.convolution,
+    "conv_dgrad": layers.convolution_gradient,
+    "conv_wgrad": layers.convolution_gradient,
     "matmul": layers.matmul,
     "maxpool": layers.pooling,
     "avgpool": layers.pooling,
@@ -23,7 +25,9 @@ PROBLEMS = {
 }
 
 
-def measure(row: Workload, handle: fe.Handle, peers: bool, all_plans: bool) -> tuple[report.Result, bool]:
+def measure(
+    row: Workload, handle: fe.Handle, peers: bool, autotune: bool, all_plans: bool, without: list[str]
+) -> tuple[report.Result, bool]:
     """A row's result, and whether everything of ours that it ran was right."""
     result = report.Result(row["name"], row["family"])
     try:
@@ -35,17 +39,20 @@ def measure(row: Workload, handle: fe.Handle, peers: bool, all_plans: bool) -> t
         problem = PROBLEMS[row["op"]](row)
 
         start = time.perf_counter()
-        problem.graph.build(handle)
+        problem.graph.deselect_engines(without).build(handle)
         build_seconds = time.perf_counter() - start
-        result.ours = ours.time_current_plan(problem, handle)
-
-        if peers:
-            torch.backends.cudnn.benchmark = True
-            result.peers = time_peers(row, problem)
+        result.ours["Ours"] = ours.time_current_plan(problem, handle)
         if row["family"] == "network":
             kernels = count_launches(ours.launcher(problem, handle), problem.operands)
             megabytes = problem.graph.get_workspace_size() / 1e6
             result.note = f"{kernels} kernels, {megabytes:.1f} MB of workspace, built in {build_seconds:.1f} s"
+        if autotune:
+            problem.graph.autotune()
+            result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
+
+        if peers:
+            torch.backends.cudnn.benchmark = True
+            result.peers = time_peers(row, problem)
         return result, not all_plans or ours.print_all_plans(problem, handle)
     except Exception as error:
         report.print_failure(row["name"], error)
@@ -55,6 +62,8 @@ def measure(row: Workload, handle: fe.Handle, peers: bool, all_plans: bool) -> t
 def main(
     pattern: Annotated[str, typer.Argument(help="Run the rows whose name or family this regex matches.")] = "",
     peers: Annotated[bool, typer.Option(help="Time cuDNN, PyTorch and torch.compile too.")] = True,
+    autotune: Annotated[bool, typer.Option(help="Time the autotuned plan too.")] = True,
+    without: Annotated[list[str] | None, typer.Option(help="Deselect this engine.")] = None,
     all_plans: Annotated[bool, typer.Option("--all-plans", help="Check and time every candidate plan.")] = False,
     write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None,
 ) -> None:
@@ -80,7 +89,7 @@ def main(
     print(*lines, sep="\n", flush=True)
     results, all_right = [], True
     for row in rows:
-        result, right = measure(row, handle, peers, all_plans)
+        result, right = measure(row, handle, peers, autotune, all_plans, without or [])
         results.append(result)
         all_right &= right
         lines.append(report.table_row(result, PEERS))

@@ -54,7 +54,7 @@ def declare(row: Workload, operands: list[torch.Tensor]) -> tuple[cudnn.pygraph,
     *inputs, output = operands
     tensors = [graph.tensor(dim=list(x.shape), stride=list(x.stride()), data_type=TYPES[x.dtype]) for x in inputs]
     a, b, *addends = tensors
-    y = graph.conv_fprop(image=a, weight=b, **geometry) if row["op"] == "conv_fprop" else graph.matmul(A=a, B=b)
+    y = getattr(graph, row["op"])(a, b, **geometry)
     shape, strides = list(output.shape), list(output.stride())
     for step in row["epilogue"]:
         y.set_dim(shape).set_stride(strides)  # Left alone, a convolution's result is channels last even for NCHW.

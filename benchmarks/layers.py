@@ -39,6 +39,27 @@ def convolution(row: Workload) -> Problem:
     return layer(row, [x, w], pytorch, lambda graph, x, w: graph.conv_fprop(x, w, attributes), bias_axis=1)
 
 
+def convolution_gradient(row: Workload) -> Problem:
+    dtype, is_dgrad = TYPES[row["dtype"]][0], row["op"] == "conv_dgrad"
+    x, w = (random_tensor(row[name], dtype, row["layout"]) for name in "xw")
+    w /= math.sqrt(w[0].numel())
+    stride, padding, dilation = row["stride"], row["padding"], row["dilation"]
+    geometry = (stride, padding, dilation, False, [0] * len(stride), x.shape[1] // w.shape[1])
+    dy = random_tensor(list(torch.convolution(x, w, None, *geometry).shape), dtype, row["layout"])
+
+    def pytorch(dy: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+        unread = torch.empty_like(x if is_dgrad else w, dtype=dy.dtype)
+        forward = (unread, other) if is_dgrad else (other, unread)
+        gradients = torch.ops.aten.convolution_backward(dy, *forward, None, *geometry, [is_dgrad, not is_dgrad, False])
+        return gradients[0 if is_dgrad else 1]
+
+    def ours(graph: fe.Graph, *inputs: fe.Tensor_attributes) -> fe.Tensor_attributes:
+        attributes = fe.Conv_attributes().set_stride(stride).set_padding(padding).set_dilation(dilation)
+        return getattr(graph, row["op"])(*inputs, attributes).set_dim(row["x" if is_dgrad else "w"])
+
+    return layer(row, [dy, w if is_dgrad else x], pytorch, ours)
+
+
 def matmul(row: Workload) -> Problem:
     dtype = TYPES[row["dtype"]][0]
     batch, m, n, k = row["batch"], row["m"], row["n"], row["k"]

@@ -10,7 +10,7 @@ from benchmarks.timing import microseconds
 
 
 def time_cudnn(row: Workload, problem: Problem) -> float | None:
-    if row["op"] not in ("conv_fprop", "matmul"):  # Its Python API has no pooling, and so no whole ResNet.
+    if not row["op"].startswith(("conv_", "matmul")):  # Its Python API has no pooling, and so no whole ResNet.
         return None
     from benchmarks.cudnn_peer import time_best_plan  # Late, so that a missing cuDNN costs only its column.
 
@@ -21,7 +21,9 @@ def time_eager(row: Workload, problem: Problem) -> float:
     return time_pytorch(problem.pytorch, row, problem)
 
 
-def time_compiled(row: Workload, problem: Problem) -> float:
+def time_compiled(row: Workload, problem: Problem) -> float | None:
+    if row.get("epilogue") == []:  # With nothing to fuse, it makes the same call as eager PyTorch.
+        return None
     torch.compiler.reset()  # Rows share code, and after a few recompilations Dynamo falls back to eager.
     return time_pytorch(torch.compile(problem.pytorch, dynamic=False), row, problem)
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 START, END = "<!-- table -->", "<!-- /table -->"
+OURS = ("Ours", "Autotuned")
 
 
 @dataclass
 class Result:
     name: str
     family: str
-    ours: float | None = None  # Microseconds; None if it failed.
+    ours: dict[str, float] = field(default_factory=dict)  # Microseconds, by the names in OURS.
     peers: dict[str, float] = field(default_factory=dict)
     note: str = ""
 
-    @property
-    def ratio(self) -> float | None:
+    def ratio(self, plan: str) -> float | None:
         """The fastest peer's time over ours."""
-        return min(self.peers.values()) / self.ours if self.ours and self.peers else None
+        return min(self.peers.values()) / self.ours[plan] if plan in self.ours and self.peers else None
 
 
 def line(*cells: object) -> str:
@@ -27,27 +27,27 @@ def line(*cells: object) -> str:
 
 
 def header(peers: Iterable[str]) -> str:
-    numbers = [f"{name} (µs)" for name in ("Ours", *peers)] + ["Ratio"]
+    numbers = [f"{name} (µs)" for name in (*OURS, *peers)] + ["Ratio", "Autotuned"]
     return line("Workload", "Family", *numbers) + "\n" + line("---", "---", *["---:"] * len(numbers))
 
 
 def table_row(result: Result, peers: Iterable[str]) -> str:
+    times = result.ours | result.peers
     return line(
         result.name,
         result.family,
-        f"{result.ours:.1f}" if result.ours else "failed",
-        *(f"{result.peers[name]:.1f}" if name in result.peers else "" for name in peers),
-        f"{result.ratio:.2f}" if result.ratio else "",
+        *(f"{times[name]:.1f}" if name in times else "" for name in (*OURS, *peers)),
+        *(f"{ratio:.2f}" if ratio else "" for ratio in map(result.ratio, OURS)),
     )
 
 
 def summary(results: list[Result]) -> str:
-    lines = [line("Family", "Rows compared", "Geometric mean of ratios"), line("---", "---:", "---:")]
+    lines = [line("Family", "Rows compared", "Ratio", "Autotuned"), line("---", *["---:"] * 3)]
     for family in dict.fromkeys(result.family for result in results):
         members = [result for result in results if result.family == family]
-        ratios = [result.ratio for result in members if result.ratio]
-        mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
-        lines.append(line(family, f"{len(ratios)} of {len(members)}", mean))
+        ratios = [[ratio for result in members if (ratio := result.ratio(plan))] for plan in OURS]
+        means = (f"{statistics.geometric_mean(column):.2f}" if column else "" for column in ratios)
+        lines.append(line(family, f"{len(ratios[0])} of {len(members)}", *means))
     notes = [f"- {result.name}: {result.note}" for result in results if result.note]
     return "\n".join([*lines, "", *notes]).strip()
 

@@ -22,7 +22,8 @@ def _with_prologue_apart(engine: Engine) -> Engine:
 
 def _mma(group: Group, target: Target) -> list[Candidate]:
     apart = _with_prologue_apart(mma.candidates)(group, target)
-    return [*apart, *mma.candidates(group, target)] if group.prologue else apart
+    fused = mma.candidates(group, target) if group.prologue else []
+    return [*apart, *(replace(candidate, config=f"{candidate.config}, prologue fused") for candidate in fused)]
 
 
 _FOR_PRODUCTS: Mapping[str, Engine] = {
