@@ -46,7 +46,8 @@ def to_numpy(dtype: DataType_t) -> np.dtype[Any]:
     if dtype in (*FP8, DataType_t.BFLOAT16):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, TYPES[dtype].name))
+        scalar: type[np.generic] = getattr(ml_dtypes, TYPES[dtype].name)
+        return np.dtype(scalar)
     return np.dtype(TYPES[dtype].name)
 
 

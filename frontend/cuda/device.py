@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import cupy
+import numpy as np
 from cuda.bindings import driver
 
 from ..dtypes import TYPES, Array
@@ -21,7 +22,7 @@ from .target import typical_target
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # the last rounds floats as it copies them
 _PARAMETER_ALIGNMENT = 64
-_NOISE = 0x2C5AB13D  # small and finite in every floating type
+_NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # small and finite in every floating type
 _REPLAYS = 5
 
 
@@ -82,13 +83,14 @@ class Gpu(Device):
         with self._current:
             try:
                 # Not from a pool, which could hand it out again while kernels on other streams still read it.
-                memory = cupy.cuda.Memory(size + 3)
+                memory = cupy.cuda.Memory(size)
             except RuntimeError as error:
                 raise MemoryError(f"cuda:{self.ordinal} has no room for {size:,} bytes: {error}") from error
-            if content is None:
-                _checked(driver.cuMemsetD32(memory.ptr, _NOISE, (size + 3) // 4))
-            else:
-                _checked(driver.cuMemcpyHtoD(memory.ptr, content.ctypes.data, size))
+            content = _noise()[:size] if content is None else content
+            _checked(driver.cuMemcpyHtoD(memory.ptr, content.ctypes.data, filled := content.nbytes))
+            while filled < size:
+                _checked(driver.cuMemcpyDtoD(memory.ptr + filled, memory.ptr, min(filled, size - filled)))
+                filled *= 2
         return Allocation(memory.ptr, memory)
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
@@ -167,6 +169,12 @@ class Gpu(Device):
 
 
 _gpu = cache(Gpu)
+
+
+@cache
+def _noise() -> Array:
+    """Random data draws the power that real data does, and so gives true times."""
+    return np.asarray(np.random.default_rng(0).integers(0, 256, _NOISE_BYTES, np.uint8) & _NOISE_MASK)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

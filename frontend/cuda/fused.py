@@ -70,7 +70,7 @@ def _define_loads(
 
 
 def _function(head: str, group: Group, loads: dict[Value, str], stores: dict[Value, str], ending: list[str]) -> str:
-    names, steps = {value: f"{name.lower()}[i]" for value, name in loads.items()}, []
+    names, steps = {value: f"{name.lower()}[i]" for value, name in loads.items()}, list[str]()
 
     def compute(value: Value, expression: str) -> None:
         """Every tensor is rounded to its type, even if it is never stored."""

@@ -101,7 +101,7 @@ def windows(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:
     for cell in product(*(range(axis.window) for axis in axes)):
         starts = (tap * axis.dilation for tap, axis in zip(cell, axes, strict=True))
         slices = (slice(at, at + a.positions * a.stride, a.stride) for at, a in zip(starts, axes, strict=True))
-        yield padded[(..., *slices)]
+        yield padded[(slice(None), slice(None), *slices)]
 
 
 def taps(x: Array, axes: Sequence[Axis], fill: object) -> Iterator[Array]:

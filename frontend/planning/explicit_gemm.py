@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..backend import Declined
 from ..ir import Node, Value
 from ..loops import Loop, Nest, Side, Walk, count, flat
-from ..ops.conv_passes import Convolution, Dgrad, Geometry, Wgrad
+from ..ops.conv_passes import Convolution, Dgrad, Geometry
 from ..ops.nested import Contract, Remap, remap, temporary
 
 
@@ -18,9 +18,8 @@ def explicit_gemm(node: Node) -> list[Node]:
 def _im2col_then_matmul(node: Node) -> list[Node]:
     assert isinstance(node.op, Convolution)
     nest = node.op.nest
-    order = (0, 2, 1) if isinstance(node.op, Wgrad) else None  # channels stay innermost
     copies = [
-        _as_matrices(value, walk, side, order)
+        _as_matrices(value, walk, side)
         for value, walk, side in zip(node.inputs, nest.inputs, (Side.ROW, Side.COLUMN), strict=True)
     ]
     batch, row, column, depth = (Loop(side.name, nest.sizes[side], is_dynamic=side is Side.ROW) for side in Side)
@@ -29,9 +28,11 @@ def _im2col_then_matmul(node: Node) -> list[Node]:
     return [*copies, replace(node, op=product, inputs=tuple(copy.outputs[0] for copy in copies))]
 
 
-def _as_matrices(value: Value, walk: Walk, outer: Side, order: tuple[int, ...] | None) -> Node:
+def _as_matrices(value: Value, walk: Walk, outer: Side) -> Node:
+    """The side along which the tensor is contiguous stays so."""
+    is_deep = any(value.order[-1] in walk.axes(loop) for loop in walk.sides[Side.DEPTH][-1:])
     sides = [walk.sides[side] for side in (Side.BATCH, outer, Side.DEPTH)]
-    matrices = temporary(tuple(map(count, sides)), value.dtype, order, source=value)
+    matrices = temporary(tuple(map(count, sides)), value.dtype, None if is_deep else (0, 2, 1), source=value)
     nest = Nest.of([walk.indices], [flat(side) for side in sides], column=[loop for side in sides for loop in side])
     return remap("im2col", value, matrices, nest)
 

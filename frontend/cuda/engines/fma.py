@@ -75,7 +75,7 @@ class FmaTile(MultistageTile):
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         width = Access(gemm.group.stores[0], gemm.nest.output).contiguous(Side.COLUMN, 4)
-        source.constants(OWN_ROWS=self.own_rows, OWN_COLUMNS=self.own_columns, WIDTH=width, BLOCKS_PER_SM=1)
+        source.constants(OWN_ROWS=self.own_rows, OWN_COLUMNS=self.own_columns, WIDTH=width)
         shared_bytes = self.define_operands(source, gemm, OUTER_SIDES)
         define_epilogue(source, gemm.group, gemm.nest.output)
         return source.kernel("fma.cuh", schedule.tiles, self.threads, shared_bytes)

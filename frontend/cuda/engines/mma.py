@@ -88,7 +88,6 @@ class MmaTile(MultistageTile):
         total, operands = tensor_cores.spell(source, gemm.anchor, gemm.sum_type)
         depth, slabs = tensor_cores.STEP_BYTES // gemm.operands[0].size, self.warp_rows // 16
         source.macro("MMA_INSTRUCTION", f'"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{operands}.{total}"')
-        source.constants(BLOCKS_PER_SM=1)
         pipeline = self.define_operands(source, gemm, _lines(gemm))
         gemm.results.define(source, slabs, 16, self.warp_columns)
         staging = self.threads // 32 * staging_bytes(gemm.results.staged_input is not None, slabs, self.warp_columns)

@@ -10,7 +10,7 @@ from ...dtypes import TYPES
 from ...ir import Node, Value
 from ...layout import channels_last, reshaped_strides, round_up
 from ...loops import Loop, Loops, Nest, Side, Walk, axis_loops
-from ...ops.conv_passes import Fprop
+from ...ops.conv_passes import Fprop, Indices
 from ...ops.matmul import Matmul
 from ...ops.nested import Contract, remap, temporary
 from ...ops.product import Product
@@ -166,7 +166,7 @@ def _with_taps_as_channels(group: Group, target: Target) -> Route | None:
         [[n, c, *pixels, along * 1 - last.pre]], [n, *pixels, along * channels + c], column=[n, *pixels, along, c]
     )
     filters = temporary(folded.w, w.dtype, channels_last(len(w.dims)), source=w)
-    w_at = [k, conv.taps[-1] * channels + c, *conv.taps[:-1], 0]
+    w_at: Indices = [k, conv.taps[-1] * channels + c, *conv.taps[:-1], 0]
     w_nest = Nest.of([[k, c, *conv.w_at(conv.taps)[2:]]], w_at, column=[k, *conv.taps, c])
 
     before = [remap("repack", x, lines, x_nest), remap("repack", w, filters, w_nest)]

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import gcd
 
 from ...backend import Candidate
 from ...dtypes import TYPES
 from ...enums import ResampleMode_t
 from ...ir import Node, Role, Value
-from ...layout import ceil_div
+from ...layout import ceil_div, round_up
 from ...loops import Loop, Nest, Side, axis_loops, count
 from ...ops.nested import Remap, Transform
 from ...ops.product import Product
@@ -159,10 +158,13 @@ class _Work:
         rows, depth = () if self.owns_rows else nest.sides[Side.ROW], nest.sizes[Side.DEPTH]
         vectors = nest.sizes[Side.COLUMN] // width
         sector = max(1, SECTOR_BYTES // (width * TYPES[self.group.stores[0].dtype].size))
+        lanes = min(vectors, sector) if rows else 1
+        total = count(rows) * round_up(vectors, lanes)
         is_short = 0 < depth <= FULL_UNROLL // len(self.operands or [0]) ** 2
-        source.constants(THREADS=THREADS, WIDTH=width, LANES=gcd(vectors, sector) if rows else 1)
+        source.constants(THREADS=THREADS, WIDTH=width, LANES=lanes)
         source.constants(UNROLL=depth if is_short else PARTIAL_UNROLL)
-        source.integer("threads", count(rows) * vectors)
+        source.integer("threads", total)
+        source.integer("vectors", vectors)
         source.size("rows", rows)
         source.size("depth", nest.sides[Side.DEPTH])
         if anchor:
@@ -171,4 +173,4 @@ class _Work:
             access.define_input(source, name, Side.COLUMN, width)
         configure(source)
         define_epilogue(source, self.group, nest.output)
-        return source.kernel(f"{self.header}.cuh", ceil_div(count(rows) * vectors, THREADS), THREADS)
+        return source.kernel(f"{self.header}.cuh", ceil_div(total, THREADS), THREADS)

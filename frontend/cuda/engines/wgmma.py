@@ -25,10 +25,11 @@ MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 
 
 class Model:
-    """In cycles, fitted to the times of all candidates on an H100."""
+    """In cycles, fitted to the times of all candidates on Hopper."""
 
-    SM_BYTES = 60.0  # that one SM can fetch in a cycle
-    L2_BYTES = 4200.0  # that all can together
+    FETCHED_BYTES = 70.0  # that an SM can fetch in a cycle
+    LINE_BYTES = 96.0  # a shorter line costs as much
+    SHARED_BYTES = 128.0  # that shared memory moves in a cycle
     LATENCY = 1100.0
     BLOCK = 20.0
     INSTRUCTION = 0.65  # of the epilogue, for 64 rows of one column
@@ -133,11 +134,11 @@ class WgmmaTile(Tile):
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
         stages, _ = self._memory(work.element_bytes, work.has_staged_input, target)
         line, rounds = self.depth * work.element_bytes, ceil_div(schedule.tiles, target.sms)
-        # An instruction takes half a cycle for each column, unless reading its operands takes longer.
-        products = self.rows // 64 * line / tensor_cores.STEP_BYTES * max(self.columns / 2, 16 + self.columns / 4)
-        rate = min(Model.SM_BYTES, Model.L2_BYTES * rounds / schedule.tiles)
-        copies = (self.rows + self.columns) * max(line, 96) / rate
-        block = max(soft_maximum(products + Model.BLOCK, copies), Model.LATENCY / (stages - 1))
+        instructions, lines = self.rows // 64 * line / tensor_cores.STEP_BYTES, self.rows + self.columns
+        products = instructions * self.columns / 2
+        traffic = (instructions * (64 + self.columns) * tensor_cores.STEP_BYTES + lines * line) / Model.SHARED_BYTES
+        copies = lines * max(line, Model.LINE_BYTES) / Model.FETCHED_BYTES
+        block = max(soft_maximum(max(products, traffic) + Model.BLOCK, copies), Model.LATENCY / (stages - 1))
         main = schedule.blocks_per_split * block
         epilogue = self.slabs * self.columns * (work.epilogue + 2) * Model.INSTRUCTION
         if self.sharers == 1:

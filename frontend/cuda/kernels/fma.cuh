@@ -14,21 +14,18 @@ template <class T, int RUN, int COUNT, int SPACING> DEVICE Vec<Sum, COUNT> load_
   return reinterpret<Vec<Sum, COUNT>>(pieces);
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) {
+KERNEL(THREADS, 1) {
   const Job job = job_at(p, block_index());
   const int row = thread_index() / ACROSS * HEIGHT, column = thread_index() % ACROSS * WIDTH;
 
   Vec<Sum, WIDTH> sums[OWN_ROWS][OWN_COLUMNS / WIDTH]{};
-  each_block(p, job, [&](u32 a_tile, u32 b_tile) {
+  each_block<1>(p, job, [&](u32 a_tile, u32 b_tile, int depth) {
+    const auto a = load_runs<A, HEIGHT, OWN_ROWS, DOWN * HEIGHT>(a_tile + LoaderA::offset(row, depth));
+    const auto b = load_runs<B, WIDTH, OWN_COLUMNS, ACROSS * WIDTH>(b_tile + LoaderB::offset(column, depth));
 #pragma unroll
-    for (int depth = 0; depth < TILE_DEPTH; ++depth) {
-      const auto a = load_runs<A, HEIGHT, OWN_ROWS, DOWN * HEIGHT>(a_tile + LoaderA::offset(row, depth));
-      const auto b = load_runs<B, WIDTH, OWN_COLUMNS, ACROSS * WIDTH>(b_tile + LoaderB::offset(column, depth));
+    for (int i = 0; i < OWN_ROWS; ++i)
 #pragma unroll
-      for (int i = 0; i < OWN_ROWS; ++i)
-#pragma unroll
-        for (int j = 0; j < OWN_COLUMNS; ++j) sums[i][j / WIDTH][j % WIDTH] += a[i] * b[j];
-    }
+      for (int j = 0; j < OWN_COLUMNS; ++j) sums[i][j / WIDTH][j % WIDTH] += a[i] * b[j];
   });
 
 #pragma unroll

@@ -22,11 +22,9 @@ DEVICE void arrive_expecting(u32 barrier, int bytes) {
                ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 DEVICE void await_phase(u32 barrier, u32 parity) {
-  for (u32 is_done = 0, spins = 0; !is_done; ++spins) {
+  for (u32 is_done = 0; !is_done;)
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(is_done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
-    if (spins > 1u << 18) asm volatile("trap;");
-  }
 }
 
 // The copy engine. Coordinates run from the innermost axis outwards.

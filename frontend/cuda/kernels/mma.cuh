@@ -16,31 +16,28 @@ template <class T, class Loader> DEVICE Vec<u32, 4> load_fragments(u32 tile, int
   return fragments;
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM) {
+KERNEL(THREADS, 1) {
   const Job job = job_at(p, block_index());
   const int warp = thread_index() / 32, warps_across = TILE_COLUMNS / WARP_COLUMNS;
   const int row = warp / warps_across * SLABS * 16, column = warp % warps_across * WARP_COLUMNS;
 
   Sum sums[SLABS][WARP_COLUMNS / 2]{};
-  each_block(p, job, [&](u32 a_tile, u32 b_tile) {
+  each_block<STEP_DEPTH>(p, job, [&](u32 a_tile, u32 b_tile, int depth) {
+    Vec<u32, 4> a[SLABS];
 #pragma unroll
-    for (int depth = 0; depth < TILE_DEPTH; depth += STEP_DEPTH) {
-      Vec<u32, 4> a[SLABS];
+    for (int i = 0; i < SLABS; ++i) a[i] = load_fragments<A, LoaderA>(a_tile, row + 16 * i, depth);
 #pragma unroll
-      for (int i = 0; i < SLABS; ++i) a[i] = load_fragments<A, LoaderA>(a_tile, row + 16 * i, depth);
+    for (int j = 0; j < WARP_COLUMNS; j += 16) {
+      const auto b = load_fragments<B, LoaderB>(b_tile, column + j, depth);
 #pragma unroll
-      for (int j = 0; j < WARP_COLUMNS; j += 16) {
-        const auto b = load_fragments<B, LoaderB>(b_tile, column + j, depth);
-#pragma unroll
-        for (int i = 0; i < SLABS; ++i) {
-          mma<A::Type, B::Type>(&sums[i][j / 2], a[i], b[0], b[1]);
-          mma<A::Type, B::Type>(&sums[i][j / 2 + 4], a[i], b[2], b[3]);
-        }
+      for (int i = 0; i < SLABS; ++i) {
+        mma<A::Type, B::Type>(&sums[i][j / 2], a[i], b[0], b[1]);
+        mma<A::Type, B::Type>(&sums[i][j / 2 + 4], a[i], b[2], b[3]);
       }
     }
   });
 
-  sync_block();  // the epilogue stages its data where the operands were
+  await_copies<0>(), sync_block();  // the epilogue stages its data where the operands were
   WarpEpilogue results{p, job.result_batch, job.corner[ROW] + row, job.corner[COLUMN] + column, u32(warp * WARP_STAGING_BYTES)};
   results.fetch();
   results.finish(sums);

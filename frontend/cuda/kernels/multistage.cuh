@@ -18,22 +18,21 @@ template <class T, Side OUTER, int SIZE> struct Loader {
 
   const Params& p;
   Point corner;
-  int outer, depth;
+  Index end;  // of this job's depth
+  int outer, depth, room;
   Place places[LINES];
 
-  DEVICE Loader(const Params& p, const Point& corner) : p(p), corner(corner) {
+  DEVICE Loader(const Params& p, const Job& job) : p(p), corner(job.corner) {
+    end = smaller<Index>(p.depth, corner[DEPTH] + Index(job.blocks) * TILE_DEPTH);
     const int near = u32(thread_index()) % NEAR * T::VECTOR, far = u32(thread_index()) / NEAR;
     outer = IS_DEEP ? far : near, depth = IS_DEEP ? near : far;
+    room = smaller<Index>(SIZE, (OUTER == ROW ? Index(p.rows) : Index(p.columns)) - corner[OUTER]) - outer;
 #pragma unroll
     for (int i = 0; i < LINES; ++i)
       places[i] = T::origin(p).plus(T::batch(p, corner[BATCH])).plus(move<T, OUTER>(p, outer_index(i)));
   }
 
-  // What lies past the edge repeats the last line: its results are dropped.
-  DEVICE Index outer_index(int i) const {
-    const Index size = OUTER == ROW ? Index(p.rows) : Index(p.columns);
-    return smaller<Index>(corner[OUTER] + outer + i * OUTER_STEP, size - (IS_DEEP ? 1 : T::VECTOR));
-  }
+  DEVICE Index outer_index(int i) const { return corner[OUTER] + outer + i * OUTER_STEP; }
 
   static DEVICE u32 offset(int outer, int depth) {
     return T::LINE == DEPTH ? outer * T::PITCH + depth * sizeof(Type) : depth * T::PITCH + outer * sizeof(Type);
@@ -50,7 +49,7 @@ template <class T, Side OUTER, int SIZE> struct Loader {
       for (int i = 0; i < LINES; ++i) {
         if (SIZE % OUTER_STEP && outer + i * OUTER_STEP >= SIZE) break;
         const Place place = places[i].plus(deep);
-        const bool is_valid = k < p.depth && T::contains(p, place);
+        const bool is_valid = k < end && i * OUTER_STEP < room && T::contains(p, place);
         const u32 cell = to + offset(outer, depth) + offset(i * OUTER_STEP, d);
         if constexpr (T::IS_COMPUTED) {
           const Values values = prologue(Memory<T::VECTOR>{p, {corner[BATCH], outer_index(i), 0, k}, is_valid});
@@ -69,23 +68,25 @@ using LoaderA = Loader<A, ROW, TILE_ROWS>;
 using LoaderB = Loader<B, COLUMN, TILE_COLUMNS>;
 constexpr int STAGE_BYTES = LoaderA::BYTES + LoaderB::BYTES;
 
-// Calls multiply with the two operands of each block in turn.
-template <class Multiply> DEVICE void each_block(const Params& p, const Job& job, Multiply multiply) {
-  const LoaderA a(p, job.corner);
-  const LoaderB b(p, job.corner);
-  const auto fetch = [&](int block, int stage) {
-    if (block < job.blocks) a.fetch(stage * STAGE_BYTES, block), b.fetch(stage * STAGE_BYTES + LoaderA::BYTES, block);
-    commit_copies();
-  };
+// Calls multiply with the two operands of each block in turn, STEP deep at a time. The copies are started between
+// steps, and with no branch around them, so that their address arithmetic hides among the products.
+template <int STEP, class Multiply> DEVICE void each_block(const Params& p, const Job& job, Multiply multiply) {
+  const LoaderA a(p, job);
+  const LoaderB b(p, job);
   await_previous_kernel();
 #pragma unroll 1
-  for (int block = 0; block < STAGES - 1; ++block) fetch(block, block);
+  for (int block = 0; block < STAGES - 1; ++block)
+    a.fetch(block * STAGE_BYTES, block), b.fetch(block * STAGE_BYTES + LoaderA::BYTES, block), commit_copies();
 #pragma unroll 1
   for (int block = 0, stage = 0, idle = STAGES - 1; block < job.blocks; ++block) {
     await_copies<STAGES - 2>();
     sync_block();
-    fetch(block + STAGES - 1, idle);
-    multiply(stage * STAGE_BYTES, stage * STAGE_BYTES + LoaderA::BYTES);
+#pragma unroll
+    for (int depth = 0; depth < TILE_DEPTH; depth += STEP) {
+      multiply(stage * STAGE_BYTES, stage * STAGE_BYTES + LoaderA::BYTES, depth);
+      if (depth == 0) a.fetch(idle * STAGE_BYTES, block + STAGES - 1);
+      if (depth == STEP) b.fetch(idle * STAGE_BYTES + LoaderA::BYTES, block + STAGES - 1), commit_copies();
+    }
     idle = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }
 }

@@ -9,5 +9,6 @@ KERNEL(THREADS, 1) {
   if (i >= p.threads) return;
   // Where the input is contiguous along the rows, a warp covers a patch, so that reads and writes both coalesce.
   const Index lane = take(i, LANES), row = take(i, p.rows);
-  compute(p, {0, row, (i * LANES + lane) * WIDTH, 0});
+  const Index vector = i * LANES + lane;
+  if (LANES == 1 || vector < p.vectors) compute(p, {0, row, vector * WIDTH, 0});
 }
