@@ -8,19 +8,43 @@ from .enums import (
     ConvolutionMode_t,
     DataType_t,
     HeurMode_t,
+    NormFwdPhase_t,
     NumericalNote_t,
     PaddingMode_t,
     PointwiseMode_t,
+    ReductionMode_t,
     ResampleMode_t,
+    RngDistribution_t,
 )
 from .errors import FrontendError, GraphNotSupportedError, error_code_t
 from .graph import Graph
 from .handle import Handle, create_handle
 from .ops.conv import Conv_attributes
+from .ops.custom import Custom_kernel_attributes
+from .ops.gather import Gather_attributes
 from .ops.matmul import Matmul_attributes
+from .ops.norms import (
+    AdaLayernorm_attributes,
+    AdaLayernorm_backward_attributes,
+    Batchnorm_attributes,
+    Batchnorm_backward_attributes,
+    Batchnorm_inference_attributes,
+    BN_finalize_attributes,
+    Groupnorm_attributes,
+    Groupnorm_backward_attributes,
+    Instancenorm_attributes,
+    Instancenorm_backward_attributes,
+    Layernorm_attributes,
+    Layernorm_backward_attributes,
+    Rmsnorm_attributes,
+    Rmsnorm_backward_attributes,
+)
+from .ops.pad import Pad_attributes
 from .ops.pointwise import Pointwise_attributes
+from .ops.reduction import Genstats_attributes, Reduction_attributes, Softmax_attributes
 from .ops.resample import Resample_attributes
-from .ops.reshape import Reshape_attributes
+from .ops.rng import Rng_attributes
+from .ops.views import Concatenate_attributes, Reshape_attributes, Slice_attributes, Transpose_attributes
 from .planning.choices import EngineInfo
 from .tensor import Tensor_attributes
 
@@ -29,28 +53,55 @@ __version__ = "0.1.0"
 Conv_fprop_attributes = Conv_dgrad_attributes = Conv_wgrad_attributes = Conv_attributes
 
 __all__ = [
+    "AdaLayernorm_attributes",
+    "AdaLayernorm_backward_attributes",
+    "BN_finalize_attributes",
+    "Batchnorm_attributes",
+    "Batchnorm_backward_attributes",
+    "Batchnorm_inference_attributes",
     "BuildPlanPolicy_t",
+    "Concatenate_attributes",
     "Conv_attributes",
     "Conv_dgrad_attributes",
     "Conv_fprop_attributes",
     "Conv_wgrad_attributes",
     "ConvolutionMode_t",
+    "Custom_kernel_attributes",
     "DataType_t",
     "EngineInfo",
     "FrontendError",
+    "Gather_attributes",
+    "Genstats_attributes",
     "Graph",
     "GraphNotSupportedError",
+    "Groupnorm_attributes",
+    "Groupnorm_backward_attributes",
     "Handle",
     "HeurMode_t",
+    "Instancenorm_attributes",
+    "Instancenorm_backward_attributes",
+    "Layernorm_attributes",
+    "Layernorm_backward_attributes",
     "Matmul_attributes",
+    "NormFwdPhase_t",
     "NumericalNote_t",
+    "Pad_attributes",
     "PaddingMode_t",
     "PointwiseMode_t",
     "Pointwise_attributes",
+    "ReductionMode_t",
+    "Reduction_attributes",
     "ResampleMode_t",
     "Resample_attributes",
     "Reshape_attributes",
+    "Rmsnorm_attributes",
+    "Rmsnorm_backward_attributes",
+    "RngDistribution_t",
+    "Rng_attributes",
+    "Slice_attributes",
+    "Softmax_attributes",
     "Tensor_attributes",
+    "Transpose_attributes",
     "__version__",
     "create_handle",
     "error_code_t",

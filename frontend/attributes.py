@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .enums import DataType_t
-from .errors import FrontendError
+from .errors import FrontendError, bad_shape
 from .ir import Operation
 from .layout import Dims
 
@@ -26,6 +27,8 @@ NonNegative = Annotated[Integer, Field(ge=0)]
 Sizes = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=MAX_RANK)]
 Offsets = Annotated[tuple[NonNegative, ...], Field(min_length=1, max_length=MAX_RANK)]
 Real = Annotated[float, Field(strict=True)]
+Finite = Annotated[Real, Field(allow_inf_nan=False)]
+Axes = Annotated[tuple[Integer, ...], Field(min_length=1, max_length=MAX_RANK)]
 Flag = Annotated[bool, Field(strict=True)]
 
 
@@ -76,3 +79,18 @@ class NodeAttributes(Attributes):
     @abstractmethod
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
         """Applies the shape rule. `output` is what the user set on the first output, if anything."""
+
+
+def checked_axis(axis: int, dims: Dims) -> int:
+    """A negative axis counts from the last."""
+    if not -len(dims) <= axis < len(dims):
+        raise bad_shape(f"the input {dims} has no axis {axis}")
+    return axis % len(dims)
+
+
+def broadcast_dims(*dims: Dims) -> Dims:
+    try:
+        return np.broadcast_shapes(*dims)
+    except ValueError:
+        shapes = " and ".join(map(str, dims))
+        raise bad_shape(f"{shapes} do not broadcast: along each axis, sizes must be equal or 1") from None

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .enums import NumericalNote_t
 from .ir import Node, Value
-from .planning.fuse import Group
+from .planning.group import Group
 
 # Takes the address of every input and output, the workspace's address, and a stream.
 Executable = Callable[[Mapping[Value, int], int, int], None]
@@ -74,8 +74,7 @@ class Plan(ABC):
     def describe(self) -> list[str]:
         """One entry for each group."""
         return [
-            f"{' + '.join(node.op.label for node in group.nodes)} -> {', '.join(repr(v.name) for v in group.stores)}"
-            f"  [{candidate.name}]"
+            f"{group.label} -> {', '.join(dict.fromkeys(repr(v.name) for v in group.stores))}  [{candidate.name}]"
             for group, candidate in self.picks
         ]
 

@@ -1,13 +1,16 @@
 """Matches a variant pack to a graph's tensors, and refuses memory that does not fit them."""
 
-from collections.abc import Iterable, Mapping
-from numbers import Integral
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from . import layout, memory
-from .arrays import Buffer, place_name
+from .arrays import Buffer, adopt, place_name
 from .backend import Plan
-from .dtypes import TYPES
+from .dtypes import TYPES, cast
 from .enums import DataType_t
 from .errors import FrontendError, bad_buffer, error_code_t
 from .ir import Node, Role, Value
@@ -32,7 +35,7 @@ class Signature:
     def has_unique_name(self, value: Value) -> bool:
         return len(self._by_key[value.name]) == 1
 
-    def match(self, pack: Pack, required: Iterable[Value]) -> dict[Value, Any]:
+    def match(self, pack: Pack, required: Sequence[Value]) -> dict[Value, Any]:
         if not isinstance(pack, Mapping):
             raise bad_buffer(f"a variant pack is a dict keyed by tensor, uid or name, not {type(pack).__name__}")
         matched: dict[Value, Any] = {}
@@ -43,6 +46,9 @@ class Signature:
             if value in matched:
                 raise bad_buffer(f"tensor {value.name!r} is in the variant pack twice")
             matched[value] = array
+        for value in required:
+            if value.in_place_of in matched:
+                matched.setdefault(value, matched[value.in_place_of])
         if missing := [repr(value.name) for value in required if matched.get(value) is None]:
             raise bad_buffer(f"the variant pack is missing a buffer for {', '.join(missing)}")
         return matched
@@ -67,6 +73,16 @@ class Signature:
 
 def is_address(array: object) -> bool:
     return isinstance(array, Integral) and not isinstance(array, bool)
+
+
+def bits_of(value: Value, given: Any) -> int:
+    """Of the number given for a tensor that is passed by value."""
+    if not isinstance(given, Real | np.generic):
+        library, array = adopt(given) if hasattr(given, "__dlpack__") else (None, given)
+        if not library or library.describe(array).gpu is not None or prod(array.shape) != 1:
+            raise bad_buffer(f"tensor {value.name!r} is passed by value, so it takes one number on the host")
+        given = library.to_host(array)
+    return int.from_bytes(cast(np.asarray(given), value.dtype).tobytes(), "little")
 
 
 def is_plain_storage(value: Value, buffer: Buffer) -> bool:
@@ -121,7 +137,7 @@ def workspace_value(size: int) -> Value:
 
 def check_addresses(plan: Plan, addresses: Mapping[Value, int], workspace: int) -> None:
     """Checks alignment, and that nothing written overlaps anything else."""
-    regions = dict(addresses)
+    regions = {value: address for value, address in addresses.items() if not value.is_by_value}
     if plan.workspace_size:
         regions[workspace_value(plan.workspace_size)] = workspace
     for value, address in regions.items():
@@ -146,5 +162,6 @@ def _check_apart(plan: Plan, regions: Mapping[Value, int], other: Value, written
     is_in_place = is_same_memory and layout.same_strides(other.dims, other.strides, written.strides)
     if is_in_place and (other.role, written.role) == (Role.INPUT, Role.OUTPUT) and plan.may_share(other, written):
         return
+    remedy = "give it a buffer of its own" + (", or declare this with set_in_place" if is_in_place else "")
     if memory.overlap(memory.view(other, regions[other]), memory.view(written, regions[written])):
-        raise bad_buffer(f"the memory of {written.name!r} overlaps that of {other.name!r}; give it a buffer of its own")
+        raise bad_buffer(f"the memory of {written.name!r} overlaps that of {other.name!r}; {remedy}")

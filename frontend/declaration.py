@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from numbers import Integral, Real
 from typing import Any
 
-from .attributes import Attributes, Flag, NodeAttributes
-from .dtypes import Array
+import numpy as np
+
+from .attributes import MAX_RANK, Attributes, Flag, NodeAttributes
+from .dtypes import Array, from_library
 from .enums import DataType_t
 from .errors import FrontendError, bad_shape, error_code_t, not_set
 from .ir import Operation, Value
 from .layout import Dims
 from .tensor import Tensor_attributes as Tensor
 
-ShapeRule = Callable[[Any, Sequence[Dims], Dims | None], Operation]  # a method of the attributes
+ShapeRule = Callable[[Any, Sequence[Dims], Dims | None], Operation]  # takes the attributes first, like their methods
 
 
 class Graph_attributes(Attributes):
@@ -53,10 +56,11 @@ class Declaration:
         self.attributes = Graph_attributes()
         self.tensors: dict[Tensor, int] = {}  # each with the index of the first node that can depend on it
         self.constants: dict[Tensor, Array] = {}
+        self.numbers: set[Tensor] = set()  # the constants that were Python floats, which promote as FLOAT
         self.nodes: list[DeclaredNode] = []
         self.revision = 0
         self.is_frozen = False
-        self._producers: dict[Tensor, int] = {}
+        self._producers: dict[Tensor, tuple[int, int]] = {}  # the node, and which of its outputs
         self._operations: list[Operation] = []  # of the leading nodes, as far as shapes have been inferred
         self._values: dict[Tensor, Value] | None = None
 
@@ -78,6 +82,30 @@ class Declaration:
         self.tensors[tensor] = len(self.nodes)
         return tensor
 
+    def add_constant(self, array: Array, name: str = "") -> Tensor:
+        tensor = self.add_tensor(Tensor(name=name, dim=array.shape or (1,), data_type=from_library(array.dtype)))
+        self.constants[tensor] = array.reshape(array.shape or (1,)).copy()
+        return tensor
+
+    def operand(self, given: Tensor | float) -> Tensor:
+        """A tensor for a number. Anything else is left for `add_node` to check."""
+        if isinstance(given, bool | np.bool_):
+            return self.add_constant(np.array(given), str(given))
+        if isinstance(given, Integral):
+            if not -(2**63) <= (whole := int(given)) < 2**63:
+                raise FrontendError(f"the number {whole} does not fit in INT64; write it as a float")
+            return self.add_constant(np.array(whole, np.int32 if abs(whole) < 2**31 else np.int64), str(whole))
+        if isinstance(given, Tensor) or not isinstance(given, Real):
+            return given  # type: ignore[return-value]
+        self.numbers.add(tensor := self.add_constant(np.array(float(given)), str(given)))
+        return tensor
+
+    def check_own(self, tensor: Tensor, where: str) -> None:
+        expect(tensor, Tensor, where)
+        if tensor not in self.tensors:
+            origin = "belongs to another graph" if tensor._owner else "is in no graph"
+            raise FrontendError(f"{where}: tensor {tensor.name!r} {origin}; use what graph.tensor returns")
+
     def add_node(
         self,
         kind: str,
@@ -88,12 +116,9 @@ class Declaration:
     ) -> tuple[Tensor, ...]:
         name = attributes.name or f"{kind}_{len(self.nodes)}"
         for tensor in inputs:
-            expect(tensor, Tensor, f"{kind} {name!r}")
-            if tensor not in self.tensors:
-                origin = "belongs to another graph" if tensor._owner else "is in no graph"
-                raise FrontendError(f"{kind} {name!r}: tensor {tensor.name!r} {origin}; use what graph.tensor returns")
+            self.check_own(tensor, f"{kind} {name!r}")
         outputs = tuple(self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) for port in ports)
-        self._producers |= dict.fromkeys(outputs, len(self.nodes))
+        self._producers |= {tensor: (len(self.nodes), port) for port, tensor in enumerate(outputs)}
         rule = rule or type(attributes)._operation
         self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, rule))
         return outputs
@@ -113,15 +138,20 @@ class Declaration:
         for node in self.nodes[len(self._operations) : length]:
             with node.blamed():
                 op = node.rule(node.attributes, [self.known_dims(t) for t in node.inputs], node.outputs[0].dim)
-                for tensor in node.outputs:
-                    if tensor.dim not in (None, op.dims):
-                        raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {op.dims}")
+                for port, tensor in enumerate(node.outputs):
+                    if tensor.dim not in (None, dims := op.output_dims(port)):
+                        raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {dims}")
+                    if len(dims) > MAX_RANK:
+                        raise bad_shape(f"the result would be {dims}, but the limit is {MAX_RANK} dimensions")
             self._operations.append(op)
         return self._operations
 
     def known_dims(self, tensor: Tensor) -> Dims:
         if tensor in self._producers:
-            return self._operations[self._producers[tensor]].dims
+            node, port = self._producers[tensor]
+            return self._operations[node].output_dims(port)
+        if tensor.dim is None and tensor.is_pass_by_value:
+            return (1,)
         if tensor.dim is None:
             raise not_set(f"tensor {tensor.name!r} has no dimensions; call set_dim")
         return tensor.dim
@@ -129,7 +159,7 @@ class Declaration:
     def dims_of(self, tensor: Tensor) -> Dims | None:
         """None while something that they depend on is not set."""
         with _unless_incomplete():
-            self.operations(self._producers.get(tensor, -1) + 1)
+            self.operations(self._producers[tensor][0] + 1 if tensor in self._producers else 0)
             return self.known_dims(tensor)
         return None
 

@@ -64,20 +64,55 @@ class ConvolutionMode_t(_Named):
 
 
 class ResampleMode_t(_Named):
-    """How a window becomes one value."""
+    """Pooling, or resizing. BILINEAR is linear along each of 1 to 3 spatial axes."""
 
     NOT_SET = auto()
     MAXPOOL = auto()
     AVGPOOL_INCLUDE_PADDING = auto()
     AVGPOOL_EXCLUDE_PADDING = auto()
+    NEAREST = auto()
+    BILINEAR = auto()
 
 
 class PaddingMode_t(_Named):
-    """What lies outside a resampled tensor."""
+    """What lies outside a tensor."""
 
     NOT_SET = auto()
     NEG_INF_PAD = auto()
     ZERO_PAD = auto()
+    EDGE_VAL_PAD = auto()
+
+
+class ReductionMode_t(_Named):
+    """How many numbers become one. AMAX is the largest magnitude; MUL_NO_ZEROS leaves out the zeros."""
+
+    NOT_SET = auto()
+    ADD = auto()
+    MUL = auto()
+    MIN = auto()
+    MAX = auto()
+    AMAX = auto()
+    AVG = auto()
+    NORM1 = auto()
+    NORM2 = auto()
+    MUL_NO_ZEROS = auto()
+
+
+class NormFwdPhase_t(_Named):
+    """In INFERENCE a norm returns None for its statistics."""
+
+    NOT_SET = auto()
+    INFERENCE = auto()
+    TRAINING = auto()
+
+
+class RngDistribution_t(_Named):
+    """UNIFORM lies in [0, 1), NORMAL has mean 0 and variance 1, and BERNOULLI gives 0 or 1."""
+
+    NOT_SET = auto()
+    BERNOULLI = auto()
+    UNIFORM = auto()
+    NORMAL = auto()
 
 
 class PointwiseMode_t(_Named):

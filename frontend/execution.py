@@ -33,8 +33,8 @@ class Runner:
         gpu, given = self._backend.gpu, self._signature.match(feeds, self._signature.inputs)
         if outputs := [value.name for value in given if value.role is Role.OUTPUT]:
             raise bad_buffer(f"run allocates output {outputs[0]!r} itself; use execute to fill an array of your own")
-        originals = [given[value] for value in self._signature.inputs]
-        adopted = {value: _examined(value.name, given[value]) for value in self._signature.inputs}
+        adopted = {v: _examined(v.name, given[v]) for v in self._signature.inputs if not v.is_by_value}
+        originals = [given[value] for value in adopted]
         resident = [library for library, _, buffer in adopted.values() if buffer.gpu == gpu]
         home = self._home(resident)
         stream = self._stream(home, stream)
@@ -43,7 +43,7 @@ class Runner:
             returns_to_host = gpu is not None and not resident
             results = {v: _DeviceBytes(v) if returns_to_host else home.empty(v, gpu) for v in self._signature.outputs}
             bound = {value: a.address if isinstance(a, _DeviceBytes) else a for value, a in (arrays | results).items()}
-            self._execute(bound, None, stream)
+            self._execute(given | bound, None, stream)
             if returns_to_host:
                 results = {value: array.download() for value, array in results.items()}
         if originals and (home is not PYTORCH):
@@ -55,8 +55,8 @@ class Runner:
         gpu, size = self._backend.gpu, self._plan.workspace_size
         addresses, libraries = [], []
         for value in self._bound:
-            if binding.is_address(arrays[value]):
-                addresses.append(int(arrays[value]))
+            if value.is_by_value or binding.is_address(arrays[value]):
+                addresses.append(binding.bits_of(value, arrays[value]) if value.is_by_value else int(arrays[value]))
                 continue
             library, _, buffer = _examined(value.name, arrays[value])
             binding.check_buffer(value, buffer, gpu)

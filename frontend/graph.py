@@ -19,6 +19,7 @@ from .handle import Handle, create_handle
 from .ir import Node
 from .lowering import Lowered, check_complete, lower
 from .planning.choices import Choices, EngineInfo, Selection, engines_named
+from .planning.decompose import decompose
 from .planning.fold import fold_constants
 from .planning.prune import prune
 
@@ -217,7 +218,7 @@ class Graph(Builder):
             raise FrontendError(message, error_code_t.HANDLE_ERROR)
         lowered = self._lowered()
         self._declared.assign_uids()
-        nodes = prune(fold_constants(prune(lowered.nodes)))
+        nodes = prune(fold_constants(prune(decompose(lowered.nodes))))
         graph = _OperationGraph(handle or create_handle(), nodes, Signature(lowered.values, nodes))
         self._latest = _Progress(self._declared.revision, lowered, graph)
         return graph

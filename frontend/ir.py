@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import ClassVar
+from math import gcd
+from typing import ClassVar, NamedTuple
 
 from . import layout
-from .dtypes import TYPES, Array, promote
+from .dtypes import TYPES, Array, cast, promote
 from .enums import DataType_t
 from .layout import Dims
 
@@ -36,6 +37,9 @@ class Value:
     free_layout: bool = False  # the planner may change the strides
     data: Array | None = field(default=None, repr=False)  # of a constant, unless a kernel derives it from others
     base: Value | None = None  # the owner of the memory, if this is a view
+    offset: int = 0  # of a view, in bytes
+    is_by_value: bool = False  # an input that is one number. Its bits stand where its address would
+    in_place_of: Value | None = None  # the input whose memory an output may be given
 
     @property
     def storage(self) -> Value:
@@ -49,18 +53,59 @@ class Value:
     def order(self) -> Dims:
         return layout.axis_order(self.dims, self.strides)
 
-    def viewed(self, dims: Dims, strides: Dims) -> Value:
-        return replace(self, dims=dims, strides=strides, data=None, free_layout=False, base=self.storage)
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is one number that a kernel gets without reading memory."""
+        return self.is_by_value or (self.data is not None and layout.span(self.dims, self.strides) == 1)
+
+    def lies_like(self, other: Value) -> bool:
+        """Whether each element has the same offset in its storage as the other's has."""
+        is_alike = (self.dims, self.offset) == (other.dims, other.offset)
+        return is_alike and layout.same_strides(self.dims, self.strides, other.strides)
+
+    def is_at(self, other: Value) -> bool:
+        return self.storage is other.storage and self.lies_like(other)
+
+    def viewed(self, dims: Dims, strides: Dims, start: int = 0) -> Value:
+        """`start` counts elements."""
+        shift = start * TYPES[self.dtype].size
+        alignment = gcd(self.alignment, shift)
+        return Value(
+            self.name, dims, strides, self.dtype, self.role, alignment, base=self.storage, offset=self.offset + shift
+        )
+
+
+class Typing(NamedTuple):
+    """How an operation bears on the default types of the tensors around it."""
+
+    repeats: int = 0  # the result only repeats elements of so many leading inputs, and keeps their type
+    wants_io_type: bool = False  # its inputs take the io type, so that they can stay 16 bits wide
+    passes_io_type: bool = False  # they do if its result does
 
 
 @dataclass(frozen=True)
 class Operation(ABC):
     """What a node computes, with all of its attributes settled."""
 
-    dims: Dims  # of every output
+    dims: Dims  # of its first output
 
-    is_view: ClassVar[bool] = False
-    wants_io_type: ClassVar[bool] = False  # its inputs take the io type, so that they can stay 16 bits wide
+    takes_epilogue: ClassVar[bool] = True
+
+    @property
+    def domain(self) -> Dims:
+        """What its kernel runs over."""
+        return self.dims
+
+    @property
+    def typing(self) -> Typing:
+        return Typing()
+
+    def output_dims(self, output: int) -> Dims:
+        return self.dims
+
+    def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
+        """The inputs as `evaluate` takes them."""
+        return [cast(array, arithmetic) for array in inputs]
 
     @property
     @abstractmethod
@@ -69,7 +114,7 @@ class Operation(ABC):
 
     @abstractmethod
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        """The meaning, in NumPy. The inputs come in the arithmetic type."""
+        """The meaning, in NumPy."""
 
     def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
         return requested or promote(inputs)
@@ -78,17 +123,12 @@ class Operation(ABC):
         """The default type of an output that is no ordinary number: a truth value or an index."""
         return None
 
-    @property
-    def keeps_type(self) -> bool:
-        """Whether the first output only repeats elements of the first input."""
-        return self.is_view
-
     def output_order(self, inputs: Sequence[Value]) -> Dims | None:
         """The default order of the outputs' axes in memory; None is row-major."""
         return inputs[0].order
 
-    def check_outputs(self, outputs: Sequence[Value]) -> None:  # noqa: B027
-        """Raises if the outputs cannot hold the results."""
+    def check(self, node: Node) -> None:  # noqa: B027
+        """Raises if the types of the node's tensors do not suit it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +139,7 @@ class Node:
     outputs: tuple[Value, ...]
     compute: DataType_t
     allows_tf32: bool = False
+    origin: Node | None = field(default=None, repr=False)  # the composite node that this is a part of
 
     @property
     def arithmetic(self) -> DataType_t:

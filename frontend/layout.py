@@ -22,6 +22,10 @@ def packed(dims: Dims, order: Sequence[int] | None = None) -> Dims:
     return tuple(strides)
 
 
+def resized(dims: Dims, axis: int, size: int) -> Dims:
+    return (*dims[:axis], size, *dims[axis + 1 :])
+
+
 def channels_last(rank: int) -> Dims:
     return (0, *range(2, rank), 1)
 

@@ -137,9 +137,11 @@ class Nest:
     def sizes(self) -> tuple[int, ...]:
         return tuple(map(count, self.sides))
 
-    def with_sides(self, *sides: Sequence[Loop]) -> Nest:
-        """Deals the loops to other sides. All the walks must have the same loops."""
-        return Nest.of([walk.indices for walk in self.inputs], self.output.indices, *sides)
+    def with_free_sides(self, *sides: Sequence[Loop]) -> Nest:
+        """Deals the loops that are not summed over to the batch, the rows and the columns."""
+        walks = (*self.inputs, self.output)
+        *inputs, output = (replace(walk, sides=(*map(tuple, sides), walk.sides[Side.DEPTH])) for walk in walks)
+        return Nest(tuple(inputs), output)
 
     def with_input_side(self, side: Side, loops: Sequence[Loop]) -> Nest:
         return replace(self, inputs=tuple(walk.with_side(side, loops) for walk in self.inputs))

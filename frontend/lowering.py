@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING
 
 from . import layout, memory
-from .dtypes import TYPES, cast
+from .dtypes import TYPES, cast, promote
 from .enums import DataType_t
 from .errors import FrontendError, bad_shape, not_set
 from .ir import Node, Role, Value
@@ -35,21 +37,25 @@ def lower(graph: Declaration) -> Lowered:
         with declared.blamed():
             inputs = tuple(values[tensor] for tensor in declared.inputs)
             requested = _first(declared.attributes.compute_data_type, defaults.compute_data_type)
-            compute = op.compute_type([value.dtype for value in inputs], requested)
+            types = [DataType_t.FLOAT if t in graph.numbers else values[t].dtype for t in declared.inputs]
+            compute = op.compute_type(types, requested)
             for port, tensor in enumerate(declared.outputs):
+                home = values[_home(graph, tensor)] if tensor._in_place_of else None
                 dtype = _first(
                     tensor.data_type,
+                    home.dtype if home else None,
                     op.fixed_type(port),
                     None if tensor.is_virtual else io_type,
-                    inputs[0].dtype if op.keeps_type else None,
+                    _common(types[: op.typing.repeats]),
                     io_type if tensor in needs_io_type else None,
                     defaults.intermediate_data_type,
                 )
                 role = Role.VIRTUAL if tensor.is_virtual else Role.OUTPUT
-                values[tensor] = _value(tensor, op.dims, op.output_order(inputs), dtype or compute, role)
+                value = _value(tensor, op.output_dims(port), op.output_order(inputs), dtype or compute, role)
+                values[tensor] = _in_place(tensor, value, home) if home else value
             outputs = tuple(values[tensor] for tensor in declared.outputs)
-            op.check_outputs(outputs)
-        nodes.append(Node(declared.name, op, inputs, outputs, compute, defaults.allow_tf32))
+            nodes.append(Node(declared.name, op, inputs, outputs, compute, defaults.allow_tf32))
+            op.check(nodes[-1])
     return Lowered(nodes, values)
 
 
@@ -57,6 +63,9 @@ def check_complete(lowered: Lowered) -> None:
     """The checks that only make sense once the user has finished declaring."""
     if not any(value.role is Role.OUTPUT for value in lowered.values.values()):
         raise not_set("the graph has no output; call set_output(True) on the result of an operation")
+    for home, count in Counter(value.in_place_of for value in lowered.values.values()).items():
+        if home and count > 1:
+            raise FrontendError(f"{count} outputs are in place of {home.name!r}, which has room for one")
     by_uid: dict[int, Tensor] = {}
     for tensor in lowered.values:
         if tensor.uid is not None and by_uid.setdefault(tensor.uid, tensor) is not tensor:
@@ -67,10 +76,36 @@ def _first(*choices: DataType_t | None) -> DataType_t | None:
     return next((dtype for dtype in choices if dtype not in (None, DataType_t.NOT_SET)), None)
 
 
+def _common(dtypes: Sequence[DataType_t]) -> DataType_t | None:
+    return promote(dtypes) if len(set(dtypes)) > 1 else _first(*dtypes)
+
+
+def _home(graph: Declaration, tensor: Tensor) -> Tensor:
+    home = tensor._in_place_of
+    assert home is not None
+    graph.check_own(home, f"set_in_place of {tensor.name!r}")
+    if graph.is_produced(home) or home in graph.constants or home.is_pass_by_value or tensor.is_virtual:
+        raise FrontendError(
+            f"{tensor.name!r} is in place of {home.name!r}, which takes an output and an input in memory"
+        )
+    return home
+
+
+def _in_place(tensor: Tensor, value: Value, home: Value) -> Value:
+    if (value.dims, value.dtype) != (home.dims, home.dtype) or memory.overlaps_itself(home.dims, home.strides):
+        raise bad_shape(
+            f"{value.name!r}, {value.dtype.name} {value.dims}, cannot be in place of {home.name!r}, "
+            f"{home.dtype.name} {home.dims} with strides {home.strides}"
+        )
+    if not layout.same_strides(home.dims, tensor.stride or home.strides, home.strides):
+        raise bad_shape(f"{value.name!r} has strides {tensor.stride}, but {home.name!r} has {home.strides}")
+    return replace(value, strides=home.strides, alignment=min(value.alignment, home.alignment), in_place_of=home)
+
+
 def _tensors_that_need_the_io_type(graph: Declaration) -> set[Tensor]:
     tensors: set[Tensor] = set()
     for node, op in zip(reversed(graph.nodes), reversed(graph.operations()), strict=True):
-        if op.wants_io_type or (op.is_view and node.outputs[0] in tensors):
+        if op.typing.wants_io_type or (op.typing.passes_io_type and node.outputs[0] in tensors):
             tensors.update(node.inputs)
     return tensors
 
@@ -81,6 +116,8 @@ def _source(graph: Declaration, tensor: Tensor) -> Value:
         raise not_set(f"tensor {tensor.name!r} has no type; call set_data_type, or set_io_data_type on the graph")
     if tensor.is_virtual:
         raise FrontendError(f"tensor {tensor.name!r} is virtual, but no operation produces it")
+    if tensor._in_place_of:
+        raise FrontendError(f"input {tensor.name!r} cannot be in place of another; call set_in_place on a result")
     if tensor not in graph.constants:
         return _value(tensor, dims, None, dtype, Role.INPUT)
     data = graph.constants[tensor]
@@ -92,7 +129,9 @@ def _source(graph: Declaration, tensor: Tensor) -> Value:
 
 def _value(tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, role: Role) -> Value:
     name, size = tensor.name, TYPES[dtype].size
-    strides = tensor.stride or layout.packed(dims, order)
+    if tensor.is_pass_by_value and (prod(dims) > 1 or role not in (Role.INPUT, Role.CONSTANT)):
+        raise FrontendError(f"tensor {name!r} is passed by value, so it must be an input with one element")
+    strides = tensor.stride or layout.packed(dims, order if len(order or ()) == len(dims) else None)
     if len(strides) != len(dims):
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
     if max(prod(dims), layout.span(dims, strides)) * size > MAX_BYTES:
@@ -104,4 +143,4 @@ def _value(tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, ro
     if tensor.alignment < size:
         raise FrontendError(f"tensor {name!r} has alignment {tensor.alignment}, but {dtype.name} needs {size} bytes")
     free_layout = role is Role.VIRTUAL and not tensor.stride
-    return Value(name, dims, strides, dtype, role, tensor.alignment, free_layout)
+    return Value(name, dims, strides, dtype, role, tensor.alignment, free_layout, is_by_value=tensor.is_pass_by_value)

@@ -13,9 +13,11 @@ _OVERLAP_EFFORT = 100_000  # the exact answer is NP-hard; past this many steps, 
 
 
 def view(value: Value, address: int) -> Array:
-    """The tensor at an address. Making the view reads nothing, so it may describe device memory."""
+    """The tensor whose storage is at an address. Making the view reads nothing, so it may describe device memory."""
     size = TYPES[value.dtype].size
-    return _raw_view(address, value.dims, value.strides, size).view(to_numpy(value.dtype))
+    if value.is_by_value:
+        return typed(value, np.frombuffer(address.to_bytes(8, "little"), np.uint8))
+    return _raw_view(address + value.offset, value.dims, value.strides, size).view(to_numpy(value.dtype))
 
 
 def _raw_view(address: int, dims: Dims, strides: Dims, size: int) -> Array:

@@ -10,12 +10,13 @@ from pydantic import PrivateAttr, field_validator
 
 from .attributes import Attributes, Flag, Integer, Offsets, Positive, Sizes
 from .enums import DataType_t
+from .operators import Operators
 
 if TYPE_CHECKING:
     from .declaration import Declaration
 
 
-class Tensor_attributes(Attributes):
+class Tensor_attributes(Attributes, Operators):
     """A tensor of a graph. The getters give what was set, or else what the graph so far implies."""
 
     dim: Sizes | None = None
@@ -24,8 +25,10 @@ class Tensor_attributes(Attributes):
     is_virtual: Flag = False
     uid: Integer | None = None
     alignment: Positive = 16
+    is_pass_by_value: Flag = False
 
     _owner: Declaration | None = PrivateAttr(default=None)
+    _in_place_of: Tensor_attributes | None = PrivateAttr(default=None)
 
     __hash__ = object.__hash__
 
@@ -67,6 +70,18 @@ class Tensor_attributes(Attributes):
     def set_alignment(self, alignment: int) -> Self:
         """Promises that the tensor's address is a multiple of this many bytes."""
         return self._set(alignment=alignment)
+
+    def set_is_pass_by_value(self, is_pass_by_value: bool) -> Self:
+        """Makes this input one number, which `execute` takes from the host."""
+        return self._set(is_pass_by_value=is_pass_by_value)
+
+    def set_in_place(self, input: Tensor_attributes) -> Self:
+        """Makes this an output that `execute` writes over an input. Every read of the input sees its old value."""
+        self.set_output(True)._in_place_of = input
+        return self
+
+    def get_is_pass_by_value(self) -> bool:
+        return self.is_pass_by_value
 
     def get_dim(self) -> list[int]:
         return list(self.dim or (self._owner and self._owner.dims_of(self)) or ())

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from math import inf
 from time import perf_counter
 
@@ -10,9 +11,11 @@ from .. import memory
 from ..backend import Backend, Candidate, Engine, Executable, Pick, Plan
 from ..dtypes import Array
 from ..enums import NumericalNote_t
+from ..errors import GraphNotSupportedError
 from ..ir import Node, Role, Value
+from ..ops.custom import Custom
 from ..planning.explicit_gemm import explicit_gemm
-from ..planning.fuse import Group
+from ..planning.group import Group
 from ..planning.winograd import NOTES, winograd
 from .evaluate import evaluate
 
@@ -49,7 +52,7 @@ class CpuPlan(Plan):
 
 def _engine(name: str, rewrite: Callable[[Node], list[Node]], notes: frozenset[NumericalNote_t]) -> Engine:
     def candidates(group: Group) -> list[Candidate]:
-        nodes = rewrite(group.nodes[0])
+        nodes = [part for node in group.nodes for part in rewrite(node)]
         return [Candidate((name,), "", len(nodes), lambda: nodes, notes)]  # the plainest ranks first
 
     return candidates
@@ -71,7 +74,8 @@ class CpuBackend(Backend[CpuPlan]):
         return f"cpu {platform.machine()}"
 
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
-        return [Group.of(node) for node in nodes]
+        """One for each node that the user declared."""
+        return [_group(list(parts)) for _, parts in groupby(nodes, lambda node: node.origin or node)]
 
     def engines(self, group: Group) -> Mapping[str, Engine]:
         return _ENGINES if group.is_product else {"direct": _ENGINES["direct"]}
@@ -84,6 +88,14 @@ class CpuBackend(Backend[CpuPlan]):
 
     def time(self, plans: Sequence[CpuPlan]) -> list[float]:
         return [_microseconds(plan) for plan in plans]
+
+
+def _group(nodes: list[Node]) -> Group:
+    first, *others = nodes
+    if isinstance(first.op, Custom) and not first.op.reference:
+        raise GraphNotSupportedError(f"custom_kernel {first.name!r} needs a GPU, or a NumPy twin; call set_reference")
+    made = {value for node in nodes for value in node.outputs}
+    return Group(first, tuple(others), tuple(value for value in (first.origin or first).outputs if value in made))
 
 
 def _microseconds(plan: CpuPlan) -> float:

@@ -10,8 +10,11 @@ from ..backend import Backend, Engine, Executable, Pick
 from ..errors import FrontendError, GraphNotSupportedError, error_code_t
 from ..ir import ALIGNMENT, Node, Role
 from ..layout import ceil_div, round_up
-from ..planning.fuse import Group, fuse
+from ..planning.fuse import fuse
+from ..planning.group import Group
+from ..planning.in_place import order_writes
 from ..planning.layouts import choose_layouts
+from ..planning.pieces import split_at_concatenations
 from .engines import engines_for
 from .plan import CudaPlan
 from .program import Device, Program
@@ -45,20 +48,20 @@ class CudaBackend(Backend[CudaPlan]):
 
         check_architecture(self.target)
         for kernel in plan.all_kernels:
-            if kernel.blocks > MAX_BLOCKS:
-                raise GraphNotSupportedError(f"{kernel.name} needs {kernel.blocks:,} blocks, which CUDA cannot launch")
+            if kernel.grid[0] > MAX_BLOCKS:
+                raise GraphNotSupportedError(f"{kernel.name} needs {kernel.grid[0]:,} blocks, which CUDA cannot launch")
 
     def check_runnable(self) -> None:
         _ = self._device
 
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
-        return fuse(choose_layouts(nodes))
+        return order_writes(fuse(choose_layouts(split_at_concatenations(nodes))))
 
     def engines(self, group: Group) -> Mapping[str, Engine]:
         return {name: partial(engine, target=self.target) for name, engine in engines_for(group).items()}
 
     def plan(self, picks: Sequence[Pick]) -> CudaPlan:
-        return CudaPlan(tuple(picks))
+        return CudaPlan(tuple(picks), self.target)
 
     def build(self, plans: Sequence[CudaPlan]) -> list[Executable]:
         from .compiler import cubins

@@ -76,7 +76,7 @@ class Gpu(Device):
             for source, cubin in compiler.cubins(missing, self.target).items():
                 module = _checked(driver.cuModuleLoadData(cubin))
                 function = _checked(driver.cuModuleGetFunction(module, missing[source].name.encode()))
-                _checked(driver.cuFuncSetAttribute(function, shared_limit, self.target.shared_bytes))
+                _checked(driver.cuFuncSetAttribute(function, shared_limit, missing[source].shared_bytes))
                 self._functions[source] = function
 
     def allocate(self, size: int, content: Array | None = None) -> Allocation:
@@ -157,9 +157,9 @@ class Gpu(Device):
 
     def _config(self, kernel: Kernel, stream: int) -> Any:
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = kernel.blocks, kernel.threads, kernel.shared_bytes
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = stream
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*kernel.grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = (*kernel.block, 1, 1)[:3]
+        config.sharedMemBytes, config.hStream = kernel.shared_bytes, stream
         if self.target.architecture >= 90:  # see await_previous_kernel
             early = driver.CUlaunchAttribute()
             early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -1,110 +1,114 @@
-"""Generates the fused pointwise functions: the epilogue that follows every kernel's own work, and prologues."""
+"""Generates the fused functions: the epilogue that follows every kernel's own work, and prologues."""
 
-from collections.abc import Mapping, Sequence
-from math import isinf
+from collections.abc import Iterable, Mapping, Sequence
 
-from ..dtypes import TYPES
-from ..enums import PointwiseMode_t as Mode
 from ..ir import Node, Value
 from ..loops import Side, Walk
-from ..ops.pointwise import Pointwise
-from ..planning.fuse import Group
+from ..planning.group import Group
 from .access import VECTOR_BYTES, Access
+from .expressions import Statements, declared, define_totals, indented
 from .source import Source
 
-# Roughly the instructions that an element costs, where that is more than one.
-_COSTLY = 14
-_CHEAP = {Mode.IDENTITY, Mode.ADD, Mode.SUB, Mode.MUL, Mode.MAX, Mode.MIN, Mode.NEG, Mode.ABS, Mode.RELU_FWD}
+_WIDTH = "Site::WIDTH"
 
 
-def instructions(nodes: Sequence[Node]) -> int:
-    functions = [node.op for node in nodes if isinstance(node.op, Pointwise)]
-    return sum(1 if op.mode in _CHEAP else 2 if op.function.integers else _COSTLY for op in functions)
-
-
-def define_epilogue(
-    source: Source,
-    group: Group,
-    walk: Walk,
-    load_extras: Mapping[Value, str] | None = None,
-    store_extras: Mapping[Value, str] | None = None,
-) -> None:
+def define_epilogue(source: Source, group: Group, walk: Walk, extras: Mapping[Value, str] | None = None) -> None:
     """Defines `epilogue(site, results...)`, which gets its operands from the site and puts its results there.
 
-    `walk` goes through the group's results. The extras are further members of the operands' structs.
+    `walk` goes through the group's results. The extras are further members of the operands' structs. The terms of
+    reductions go to `site.fold`, as the struct `Totals`.
     """
-    loads = _define_loads(source, "In", group, walk, Side.COLUMN, load_extras or {})
-    stores = {value: f"Out{number}" for number, value in enumerate(group.stores)}
-    for value, name in stores.items():
-        pointer = source.pointer(name.lower(), value, is_written=True)
-        extras = filter(None, [(store_extras or {}).get(value)])
-        Access(value, walk).define(source, name, Side.COLUMN, VECTOR_BYTES, pointer, *extras)
+    totals = {value for node in group.reductions for value in node.outputs}
+    loads = define_loads(source, "In", group.loads, walk, Side.COLUMN, extras)
+    stores = define_stores(source, "Out", [v for v in group.stores if v not in totals], walk, Side.COLUMN, extras)
     for function, names in (("each_input", loads), ("each_output", stores)):
         calls = "".join(f" visit({name}{{}});" for name in names.values())
         source.define(f"template <class Visit> DEVICE void {function}(Visit visit) {{{calls} }}")
-    puts = [f"site.template put<{name}>({name.lower()});" for name in stores.values()]
-    source.define(_function("void epilogue", group, loads, stores, puts))
+    statements, vectors = _computed(source, group, loads), _vectors(stores)
+    statements.assign(vectors)
+    before, after = [*_gets(loads), *declared(vectors, _WIDTH)], _puts(stores)
+    if group.reductions:
+        statements.assign_terms("terms", group.reductions)
+        before, after = [*before, f"Vec<Totals, {_WIDTH}> terms;"], [*after, "site.fold(terms);"]
+    results = "".join(f", const auto& result{n}" for n in range(len(group.anchor.outputs) if group.anchor else 0))
+    _define(source, "void epilogue", f"{results}, const auto&... unused", [*before, *statements.loop(_WIDTH), *after])
 
 
 def define_prologue(source: Source, group: Group, walk: Walk, along: Side) -> None:
     """Defines `prologue(site)`, which returns the group's one result."""
-    loads = _define_loads(source, "Early", group, walk, along, {}, is_elementwise=False)
-    source.define(_function("auto prologue", group, loads, {group.stores[0]: "Result"}, ["return result;"]))
+    loads = define_loads(source, "Early", group.loads, walk, along, is_elementwise=False)
+    statements, result = _computed(source, group, loads), {group.stores[0]: "result"}
+    statements.assign(result)
+    body = [*_gets(loads), *declared(result, _WIDTH), *statements.loop(_WIDTH), "return result;"]
+    _define(source, "auto prologue", "", body)
 
 
-def _define_loads(
+def define_partial_totals(source: Source, reductions: Sequence[Node], walk: Walk, along: Side) -> None:
+    """Defines the struct `Totals`, and `put_totals(site, totals)`, which stores them for a later kernel to merge."""
+    define_totals(source, "Totals", reductions)
+    stores = define_stores(source, "Part", [value for node in reductions for value in node.outputs], walk, along)
+    statements, vectors = Statements(source, {}), _vectors(stores)
+    statements.unpack("totals", reductions)
+    statements.assign(vectors)
+    body = [*declared(vectors, _WIDTH), *statements.loop(_WIDTH), *_puts(stores)]
+    _define(source, "void put_totals", f", const Vec<Totals, {_WIDTH}>& totals", body)
+
+
+def define_loads(
     source: Source,
     prefix: str,
-    group: Group,
+    values: Iterable[Value],
     walk: Walk,
     along: Side,
-    extras: Mapping[Value, str],
+    extras: Mapping[Value, str] | None = None,
     is_elementwise: bool = True,
 ) -> dict[Value, str]:
-    names = {value: f"{prefix}{number}" for number, value in enumerate(group.loads)}
+    names = {value: f"{prefix}{number}" for number, value in enumerate(values)}
     for value, name in names.items():
         pointer = source.pointer(name.lower(), value, is_elementwise=is_elementwise)
-        members = filter(None, [extras.get(value)])
-        Access.broadcast(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *members)
+        Access.broadcast(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *_extra(extras, value))
     return names
 
 
-def _function(head: str, group: Group, loads: dict[Value, str], stores: dict[Value, str], ending: list[str]) -> str:
-    names, steps = {value: f"{name.lower()}[i]" for value, name in loads.items()}, list[str]()
-
-    def compute(value: Value, expression: str) -> None:
-        """Every tensor is rounded to its type, even if it is never stored."""
-        names[value], dtype = f"t{len(steps)}", TYPES[value.dtype].cuda
-        steps.append(f"const {dtype} {names[value]} = cast<{dtype}>({expression});")
-
-    results = group.anchor.outputs if group.anchor else ()
-    for number, value in enumerate(results):
-        compute(value, f"result{number}[i]")
-    for node in group.epilogue:
-        compute(node.outputs[0], _expression(node, [names[value] for value in node.inputs]))
-    parameters = "".join(f", const auto& result{number}" for number in range(len(results)))
-    body = [
-        *(f"const auto {name.lower()} = site.template get<{name}>();" for name in loads.values()),
-        *(f"Vec<{TYPES[value.dtype].cuda}, Site::WIDTH> {name.lower()};" for value, name in stores.items()),
-        "#pragma unroll",
-        "for (int i = 0; i < Site::WIDTH; ++i) {",
-        *(f"  {step}" for step in steps),
-        *(f"  {name.lower()}[i] = {names[value]};" for value, name in stores.items()),
-        "}",
-        *ending,
-    ]
-    signature = f"\ntemplate <class Site> DEVICE {head}(const Site& site{parameters}, const auto&... unused) {{"
-    return "\n".join([signature, *(f"  {line}" for line in body), "}\n"])
+def define_stores(
+    source: Source,
+    prefix: str,
+    values: Iterable[Value],
+    walk: Walk,
+    along: Side,
+    extras: Mapping[Value, str] | None = None,
+) -> dict[Value, str]:
+    names = {value: f"{prefix}{number}" for number, value in enumerate(values)}
+    for value, name in names.items():
+        pointer = source.pointer(name.lower(), value, is_written=True)
+        Access(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *_extra(extras, value))
+    return names
 
 
-def _expression(node: Node, inputs: list[str]) -> str:
-    assert isinstance(node.op, Pointwise)
-    dtype = TYPES[node.arithmetic].cuda
-    parameters = [f"{dtype}({_literal(value)})" for value in node.op.typed_parameters(node.arithmetic).tolist()]
-    return node.op.function.cuda.format(*(f"cast<{dtype}>({name})" for name in inputs), *parameters)
+def _extra(extras: Mapping[Value, str] | None, value: Value) -> list[str]:
+    return [extras[value]] if extras else []
 
 
-def _literal(value: float) -> str:
-    if isinstance(value, int):
-        return f"{value % 2**64}ull"
-    return repr(value).replace("inf", "infinity()") if isinf(value) else repr(value)
+def _computed(source: Source, group: Group, loads: dict[Value, str]) -> Statements:
+    statements = Statements(source, {value: f"{name}[i]" for value, name in _vectors(loads).items()})
+    for number, value in enumerate(group.anchor.outputs if group.anchor else ()):
+        statements.define(value, f"result{number}[i]")
+    statements.compute(group.epilogue)
+    return statements
+
+
+def _vectors(structs: dict[Value, str]) -> dict[Value, str]:
+    return {value: name.lower() for value, name in structs.items()}
+
+
+def _gets(loads: dict[Value, str]) -> list[str]:
+    return [f"const auto {name.lower()} = site.template get<{name}>();" for name in loads.values()]
+
+
+def _puts(stores: dict[Value, str]) -> list[str]:
+    return [f"site.template put<{name}>({name.lower()});" for name in stores.values()]
+
+
+def _define(source: Source, head: str, parameters: str, body: list[str]) -> None:
+    signature = f"\ntemplate <class Site> DEVICE {head}(const Site& site{parameters}) {{"
+    source.define("\n".join([signature, *indented(["const Params& p = site.p;", *body]), "}\n"]))

@@ -1,6 +1,9 @@
 """A kernel with its launch shape and its arguments, as immutable data."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from ..ir import Value
 from ..layout import Dims
@@ -27,16 +30,30 @@ Argument = Value | TensorMap | bytes
 class Kernel:
     name: str
     source: str
-    blocks: int
-    threads: int
+    grid: Dims
+    block: Dims
     shared_bytes: int
     arguments: tuple[Argument, ...]  # the members of its one parameter, packed without gaps
-    reads: frozenset[Value]
-    writes: frozenset[Value]
-    may_overwrite: frozenset[Value]  # it reads each element of these only just before it writes the same one
+    writes: tuple[Value, ...]
+    reads: tuple[Value, ...]
+    aligned_reads: tuple[Value, ...] = ()  # it reads each element of these before it writes the one at that position
 
     @property
     def tensors(self) -> list[Value]:
         """The owners of the memory that it touches, in a fixed order."""
-        arguments = (argument for argument in self.arguments if not isinstance(argument, bytes))
-        return [(argument.value if isinstance(argument, TensorMap) else argument).storage for argument in arguments]
+        return [value.storage for value in (*self.reads, *self.aligned_reads, *self.writes)]
+
+    def moved(self, homes: Mapping[Value, Value]) -> Kernel:
+        """The same, with some tensors in other memory."""
+
+        def value(old: Value) -> Value:
+            return replace(old, base=homes[old.storage], role=homes[old.storage].role) if old.storage in homes else old
+
+        def argument(old: Argument) -> Argument:
+            if isinstance(old, TensorMap):
+                return replace(old, value=value(old.value))
+            return value(old) if isinstance(old, Value) else old
+
+        writes, reads, aligned = (tuple(map(value, values)) for values in (self.writes, self.reads, self.aligned_reads))
+        arguments = tuple(map(argument, self.arguments))
+        return replace(self, arguments=arguments, writes=writes, reads=reads, aligned_reads=aligned)

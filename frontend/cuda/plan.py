@@ -1,29 +1,42 @@
 """A plan on a GPU: kernels in order, and the places of the tensors between them."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from .. import memory
 from ..backend import Plan
-from ..ir import Role, Value
+from ..enums import PointwiseMode_t
+from ..ir import Node, Role, Value
+from ..ops.pointwise import Pointwise
+from ..planning.group import Group
 from ..planning.workspace import lay_out_workspace
+from .engines import threads
 from .kernel import Kernel
+from .target import Target
 
 
 @dataclass(frozen=True)
 class CudaPlan(Plan):
-    @cached_property
-    def all_kernels(self) -> list[Kernel]:
-        return [kernel for pick in self.picks for kernel in pick.candidate.steps]
+    target: Target
 
     @cached_property
     def setup(self) -> list[Kernel]:
         """The kernels that rearrange constants. They run once, at build."""
-        return [kernel for kernel in self.all_kernels if any(value.role is Role.CONSTANT for value in kernel.writes)]
+        return [kernel for pick in self.picks for kernel in pick.candidate.steps if _is_setup(kernel)]
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        setup = set(self.setup)
-        return [kernel for kernel in self.all_kernels if kernel not in setup]
+        if not self._detours:
+            return self._picked
+        copies = (_copy(stand_in, output) for output, stand_in in self._detours.items())
+        last = [kernel for group in copies for kernel in threads.pointwise(group, self.target).steps]
+        return [*(kernel.moved(self._detours) for kernel in self._picked), *last]
+
+    @property
+    def all_kernels(self) -> list[Kernel]:
+        return [*self.setup, *self.kernels]
 
     @cached_property
     def workspace(self) -> tuple[dict[Value, int], int]:
@@ -33,8 +46,56 @@ class CudaPlan(Plan):
     def workspace_size(self) -> int:
         return self.workspace[1]
 
+    def describe(self) -> list[str]:
+        copies = [f"copy -> {output.name!r}  [in place, once the old values are read]" for output in self._detours]
+        return [*super().describe(), *copies]
+
     def may_share(self, source: Value, output: Value) -> bool:
-        first = next(number for number, kernel in enumerate(self.kernels) if output in kernel.writes)
-        writer, *later = self.kernels[first:]
-        is_safe = source not in writer.reads or source in writer.may_overwrite
-        return is_safe and not any(source in kernel.reads for kernel in later)
+        return self._uses.are_safe(source, output)
+
+    @cached_property
+    def _picked(self) -> list[Kernel]:
+        return [kernel for pick in self.picks for kernel in pick.candidate.steps if not _is_setup(kernel)]
+
+    @cached_property
+    def _uses(self) -> "_Uses":
+        return _Uses(self.kernels)
+
+    @cached_property
+    def _detours(self) -> dict[Value, Value]:
+        """A place in the workspace for each output that would overwrite its input too early."""
+        uses, outputs = _Uses(self._picked), dict.fromkeys(v.storage for pick in self.picks for v in pick.group.stores)
+        early = [output for output in outputs if output.in_place_of and not uses.are_safe(output.in_place_of, output)]
+        return {output: replace(output, role=Role.VIRTUAL, in_place_of=None) for output in early}
+
+
+class _Uses:
+    """When each tensor's parts are read and written."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self._reads: dict[Value, list[tuple[int, Value, bool]]] = defaultdict(list)
+        self._writes: dict[Value, list[tuple[int, Value]]] = defaultdict(list)
+        for time, kernel in enumerate(kernels):
+            for value in kernel.writes:
+                self._writes[value.storage].append((time, value))
+            for values, is_aligned in ((kernel.reads, False), (kernel.aligned_reads, True)):
+                for value in values:
+                    self._reads[value.storage].append((time, value, is_aligned))
+
+    def are_safe(self, source: Value, output: Value) -> bool:
+        return all(
+            reading < writing
+            or (reading == writing and is_aligned and read.lies_like(written))
+            or not memory.overlap(memory.view(read, 1), memory.view(written, 1))
+            for writing, written in self._writes.get(output, ())
+            for reading, read, is_aligned in self._reads.get(source, ())
+        )
+
+
+def _is_setup(kernel: Kernel) -> bool:
+    return any(value.role is Role.CONSTANT for value in kernel.writes)
+
+
+def _copy(source: Value, target: Value) -> Group:
+    node = Node(target.name, Pointwise(target.dims, PointwiseMode_t.IDENTITY), (source,), (target,), target.dtype)
+    return Group(None, (node,), (target,))

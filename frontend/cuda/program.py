@@ -85,9 +85,9 @@ class Program:
 
         def packed(argument: Argument) -> bytes:
             if isinstance(argument, Value):
-                return addresses[argument.storage].to_bytes(8, "little")
+                return (addresses[argument.storage] + argument.offset).to_bytes(8, "little")
             if isinstance(argument, TensorMap):
-                return self._device.encode(argument, addresses[argument.value.storage])
+                return self._device.encode(argument, addresses[argument.value.storage] + argument.value.offset)
             return argument
 
         return self._device.prepare([(kernel, b"".join(map(packed, kernel.arguments))) for kernel in kernels], stream)

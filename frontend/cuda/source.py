@@ -28,7 +28,8 @@ class Source:
         self._definitions: list[str] = []
         self._extents: dict[Hashable, str] = {}
         self._largest = 0
-        self._reads, self._elementwise_reads, self._writes = set[Value](), set[Value](), set[Value]()
+        self._reads, self._elementwise_reads, self._writes = list[Value](), list[Value](), list[Value]()
+        self._scalars: dict[Value, str] = {}
 
     def macro(self, name: str, text: str) -> None:
         self._macros.append(f"#define {name} {text}")
@@ -70,13 +71,21 @@ class Source:
 
     def pointer(self, name: str, value: Value, is_written: bool = False, is_elementwise: bool = False) -> str:
         self.reaches(value.nbytes)
-        (self._writes if is_written else self._elementwise_reads if is_elementwise else self._reads).add(value)
+        (self._writes if is_written else self._elementwise_reads if is_elementwise else self._reads).append(value)
         qualifier = "" if is_written else "const "
         self._members.append(_Member(f"{qualifier}{TYPES[value.dtype].cuda}* {name};", lambda _: value, 1))
         return f"p.{name}"
 
+    def scalar(self, value: Value) -> str:
+        """A number that is passed by value."""
+        if value not in self._scalars:
+            self._scalars[value] = f"scalar{len(self._scalars)}"
+            self._reads.append(value)
+            self._members.append(_Member(f"u64 {self._scalars[value]};", lambda _: value, 1))
+        return f"read<{TYPES[value.dtype].cuda}>(&p.{self._scalars[value]})"
+
     def tensor_map(self, name: str, tensor_map: TensorMap) -> str:
-        self._reads.add(tensor_map.value)
+        self._reads.append(tensor_map.value)
         self._members.append(_Member(f"TensorMap {name};", lambda _: tensor_map, 0))
         return f"p.{name}"
 
@@ -94,12 +103,8 @@ class Source:
             f'#include "{header}"\n',
         ]
         arguments = tuple(member.argument(8 if is_wide else 4) for member in members)
-        reads = frozenset(value.storage for value in self._reads | self._elementwise_reads)
-        scattered = {value.storage for value in self._reads} | {value.base for value in self._elementwise_reads}
-        writes = frozenset(value.storage for value in self._writes)
-        return Kernel(
-            self._name, "\n".join(lines), blocks, threads, shared_bytes, arguments, reads, writes, reads - scattered
-        )
+        uses = tuple(self._writes), tuple(self._reads), tuple(self._elementwise_reads)
+        return Kernel(self._name, "\n".join(lines), (blocks,), (threads,), shared_bytes, arguments, *uses)
 
 
 def _extent(value: int, index_bytes: int) -> bytes:

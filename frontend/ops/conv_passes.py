@@ -11,7 +11,7 @@ from ..dtypes import Array
 from ..layout import Dims, ceil_div
 from ..loops import Affine, Loop, Loops, Nest, axis_loops
 from .product import Product
-from .window import Axis, padded, taps, windows
+from .window import Axis, padded, taps, unpadded, windows
 
 Indices = list[Affine | Loop | int]
 
@@ -168,7 +168,7 @@ class Dgrad(Convolution):
         dx, dy = padded(np.zeros(self.dims, w.dtype), conv.axes, fill=0), conv.matrices(dy)
         for seen, weights in zip(windows(dx, conv.axes), conv.weights(w), strict=True):
             seen += (weights.swapaxes(1, 2) @ dy).reshape(seen.shape)
-        return [dx[(slice(None), slice(None), *(slice(axis.pre, axis.pre + axis.size) for axis in conv.axes))]]
+        return [unpadded(dx, conv.axes)]
 
 
 def _axis_phases(axis: Axis, index: int) -> Iterator[tuple[Loop, Loop, Affine, Affine, Affine]]:

@@ -8,15 +8,14 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field
 
-from ..attributes import Integer, NodeAttributes, Real
+from .. import memory
+from ..attributes import Finite, Integer, NodeAttributes, Real, broadcast_dims, checked_axis
 from ..dtypes import FLOATING, Array, cast, from_library, promote
 from ..enums import DataType_t, PointwiseMode_t
-from ..errors import FrontendError, bad_shape, not_set
+from ..errors import FrontendError, not_set
 from ..ir import Node, Operation, Value
 from ..layout import Dims
 from .functions import FUNCTIONS, Function
-
-Finite = Annotated[Real, Field(allow_inf_nan=False)]
 
 
 class Pointwise_attributes(NodeAttributes):
@@ -62,18 +61,12 @@ class Pointwise_attributes(NodeAttributes):
         arity = 1 if self.mode is PointwiseMode_t.GEN_INDEX else FUNCTIONS[self.mode].arity
         if len(inputs) != arity:
             raise FrontendError(f"{self.mode.name} takes {arity} input(s), not {len(inputs)}")
-        try:
-            dims = np.broadcast_shapes(*inputs)
-        except ValueError:
-            shapes = " and ".join(map(str, inputs))
-            raise bad_shape(f"{shapes} do not broadcast: along each axis, sizes must be equal or 1") from None
+        dims = broadcast_dims(*inputs)
         if self.mode is not PointwiseMode_t.GEN_INDEX:
             return Pointwise(dims, self.mode, tuple(getattr(self, name) for name in FUNCTIONS[self.mode].parameters))
         if self.axis is None:
             raise not_set("GEN_INDEX has no axis; call set_axis")
-        if not -len(dims) <= self.axis < len(dims):
-            raise bad_shape(f"the input {dims} has no axis {self.axis}")
-        return Iota(dims, self.axis % len(dims))
+        return Iota(dims, checked_axis(self.axis, dims))
 
 
 @dataclass(frozen=True)
@@ -87,7 +80,7 @@ class Pointwise(Operation):
 
     @property
     def label(self) -> str:
-        return self.mode.name.lower().removesuffix("_fwd")
+        return "copy" if self.mode is PointwiseMode_t.IDENTITY else self.mode.name.lower().removesuffix("_fwd")
 
     def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
         if self.function.integers and all(isinf(p) or float(p).is_integer() for p in self.parameters):
@@ -105,6 +98,9 @@ class Pointwise(Operation):
 
     def typed_parameters(self, arithmetic: DataType_t) -> Array:
         return cast(np.array(self.parameters, np.float64), arithmetic)
+
+    def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
+        return super().operands([memory.compact(array) for array in inputs], arithmetic)
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         return [self.function.numpy(*inputs, *self.typed_parameters(from_library(inputs[0].dtype)))]
@@ -125,5 +121,6 @@ class Iota(Operation):
         return [np.arange(self.dims[self.axis]).reshape(-1, *(1,) * (len(self.dims) - self.axis - 1))]
 
 
-def copy_node(name: str, source: Value, target: Value) -> Node:
-    return Node(name, Pointwise(target.dims, PointwiseMode_t.IDENTITY), (source,), (target,), source.dtype)
+def copy_node(cause: Node, source: Value, target: Value) -> Node:
+    op = Pointwise(target.dims, PointwiseMode_t.IDENTITY)
+    return Node(cause.name, op, (source,), (target,), source.dtype, origin=cause.origin)

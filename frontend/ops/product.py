@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..dtypes import TYPES, promote
 from ..enums import DataType_t
-from ..ir import Operation
+from ..ir import Operation, Typing
 from ..loops import Nest
 
 
@@ -14,7 +14,7 @@ from ..loops import Nest
 class Product(Operation):
     """An operation that sums products of its two inputs. The first has the rows, and the second the columns."""
 
-    wants_io_type = True
+    typing = Typing(wants_io_type=True)
 
     @property
     @abstractmethod

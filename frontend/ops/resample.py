@@ -1,33 +1,35 @@
-"""Pooling."""
+"""Pooling and resizing, forward and backward."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
-from math import prod
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
 from ..attributes import Flag, Sizes
-from ..dtypes import FLOATING, Array, cast, from_library, promote, to_numpy
 from ..enums import DataType_t, PaddingMode_t, ResampleMode_t
-from ..errors import FrontendError, GraphNotSupportedError, not_set
-from ..ir import Operation, Value
+from ..errors import FrontendError, bad_shape, not_set
+from ..ir import Operation, Typing
 from ..layout import Dims
-from ..loops import Nest, axis_loops
-from .window import Axis, WindowAttributes, taps
+from .composite import Composite, Term
+from .lookup import Table, check_table, looked_up, transposed
+from .pad import FILLS, padding_tables
+from .pool import Pool, Unpool, check_index
+from .window import Axis, WindowAttributes, spatial_rank
 
-_INDEX_TYPES = (DataType_t.INT8, DataType_t.UINT8, DataType_t.INT32, DataType_t.INT64)
+_RESIZING = (ResampleMode_t.NEAREST, ResampleMode_t.BILINEAR)
 
 
 class Resample_attributes(WindowAttributes):
-    """The stride defaults to the window, dilation to 1 and padding to 0."""
+    """In pooling the stride defaults to the window, dilation to 1 and padding to 0. Resizing takes only a size."""
 
     resampling_mode: ResampleMode_t = ResampleMode_t.NOT_SET
     padding_mode: PaddingMode_t = PaddingMode_t.NOT_SET
     window: Sizes | None = None
     ceil_mode: Flag = False
     generate_index: Flag = False
+    size: Sizes | None = None
+    align_corners: Flag = False
 
     def set_resampling_mode(self, mode: ResampleMode_t) -> Self:
         return self._set(resampling_mode=mode)
@@ -48,91 +50,105 @@ class Resample_attributes(WindowAttributes):
     def set_is_inference(self, is_inference: bool) -> Self:
         return self._set(generate_index=not is_inference)
 
+    def set_size(self, size: Sequence[int]) -> Self:
+        """Sets the spatial dimensions that NEAREST and BILINEAR resize to. The output's `set_dim` does as well."""
+        return self._set(size=size)
+
+    def set_align_corners(self, align_corners: bool) -> Self:
+        """Makes BILINEAR align the centres of the corner pixels, rather than their outer edges."""
+        return self._set(align_corners=align_corners)
+
     def _has_index(self) -> bool:
         return self.generate_index and self.resampling_mode is ResampleMode_t.MAXPOOL
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        (x,), mode = inputs, self.resampling_mode
+        if self.resampling_mode in _RESIZING:
+            tables = self._resizing(inputs[0], output)
+            op = Composite.of(self.resampling_mode.name.lower(), lambda x: [looked_up(x, tables)], inputs)
+            return replace(op, rules=Typing(int(self.resampling_mode is ResampleMode_t.NEAREST), wants_io_type=True))
+        padding, pool = self._pooling(inputs[0])
+        if not padding:
+            return pool
+        op = Composite.of(
+            pool.label, lambda x: self._padded(x, padding).apply(pool, outputs=1 + pool.has_index), inputs
+        )
+        return replace(op, rules=pool.typing, primitive=pool)
+
+    def _backward(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        op = Composite.of("resample_backward", self._gradient, inputs)
+        return replace(op, rules=Typing(wants_io_type=True), like=1)
+
+    def _gradient(self, dy: Term, x: Term, index: Term | None = None) -> list[Term]:
+        if index and self.resampling_mode is not ResampleMode_t.MAXPOOL:
+            raise FrontendError(f"only MAXPOOL takes an index, not {self.resampling_mode.name}")
+        y = self._operation([x.dims], dy.dims).dims
+        if dy.dims != y or (index and index.dims != y):
+            raise bad_shape(f"resampling {x.dims} gives {y}, which the gradient and any index must match")
+        if self.resampling_mode in _RESIZING:
+            return [looked_up(dy, transposed(self._resizing(x.dims, y)))]
+        padding, pool = self._pooling(x.dims)
+        if pool.is_max:
+            index = index or self._padded(x, padding).apply(replace(pool, has_index=True), outputs=2)[1]
+            if index.value.dtype is not DataType_t.NOT_SET:
+                check_index(index.value, pool.axes)
+            (dx,) = dy.apply(Unpool((*y[:2], *(axis.size for axis in pool.axes)), pool.axes), index)
+        else:
+            check_table(*(axis.positions * axis.window for axis in pool.axes))
+            shares = [Table.of(a.size, a.cells(), 1 / pool.counted_cells(a).clip(1)[:, None]) for a in pool.axes]
+            dx = looked_up(dy, transposed(dict(enumerate(shares, 2))))
+        return [looked_up(dx, transposed(padding))]
+
+    def _padded(self, x: Term, padding: dict[int, Table]) -> Term:
+        return looked_up(x, padding, FILLS.get(self.padding_mode, 0))
+
+    def _pooling(self, x: Dims) -> tuple[dict[int, Table], Pool]:
+        """The padding that the pooling kernels cannot supply themselves, and the pooling after it."""
+        mode = self.resampling_mode
         if mode is ResampleMode_t.NOT_SET:
             raise not_set("there is no mode; call set_resampling_mode")
         if self.window is None:
             raise not_set("there is no window; call set_window")
+        if self.size or self.align_corners:
+            raise FrontendError(f"{mode.name} takes a window; a size and align_corners are for resizing")
         axes = self._checked(self._axes(x, self.window, default_stride=self.window, ceil_mode=self.ceil_mode))
-        natural = PaddingMode_t.NEG_INF_PAD if mode is ResampleMode_t.MAXPOOL else PaddingMode_t.ZERO_PAD
-        if self.padding_mode not in (PaddingMode_t.NOT_SET, natural) and any(a.pre or a.post for a in axes):
-            raise GraphNotSupportedError(f"{mode.name} pads with {natural.name}, not {self.padding_mode.name}")
-        return Pool((*x[:2], *(axis.positions for axis in axes)), axes, mode, self._has_index())
+        pool = Pool((*x[:2], *(axis.positions for axis in axes)), axes, mode, self._has_index())
+        natural = PaddingMode_t.NEG_INF_PAD if pool.is_max else PaddingMode_t.ZERO_PAD
+        if self.padding_mode in (PaddingMode_t.NOT_SET, natural) or mode is ResampleMode_t.AVGPOOL_EXCLUDE_PADDING:
+            return {}, pool
+        padding = padding_tables(x, {n: (a.pre, a.post) for n, a in enumerate(axes, 2)}, self.padding_mode)
+        inner_mode = mode if pool.is_max else ResampleMode_t.AVGPOOL_EXCLUDE_PADDING
+        return padding, replace(pool, axes=tuple(map(_with_padding_inside, axes)), mode=inner_mode)
+
+    def _resizing(self, x: Dims, output: Dims | None) -> dict[int, Table]:
+        rank, size, mode = spatial_rank(x), self.size or (output and output[2:]), self.resampling_mode
+        if any((self.window, self.stride, self.dilation, self.pre_padding, self.post_padding, self.ceil_mode)):
+            raise FrontendError(f"{mode.name} takes a size, and no window, stride, dilation, padding or ceil mode")
+        if self.align_corners and mode is ResampleMode_t.NEAREST:
+            raise FrontendError("only BILINEAR takes align_corners")
+        if not size:
+            raise not_set("there is no size; call set_size, or set_dim on the output")
+        if len(size) != rank:
+            raise bad_shape(f"the size {size} does not fit the {rank} spatial axes of {x}")
+        check_table(*size, *x[2:])
+        make = _nearest if mode is ResampleMode_t.NEAREST else _linear
+        return {n: make(x[n], new, self.align_corners) for n, new in enumerate(size, 2) if new != x[n]}
 
 
-@dataclass(frozen=True)
-class Pool(Operation):
-    axes: tuple[Axis, ...]
-    mode: ResampleMode_t
-    has_index: bool
+def _with_padding_inside(axis: Axis) -> Axis:
+    """What ceil mode's last window reaches beyond the padding stays outside."""
+    overhang = (axis.positions - 1) * axis.stride + axis.reach - axis.padded
+    return replace(axis, size=axis.padded, pre=0, post=max(0, overhang), ceil_mode=False)
 
-    wants_io_type = True
 
-    @property
-    def is_max(self) -> bool:
-        return self.mode is ResampleMode_t.MAXPOOL
+def _nearest(old: int, new: int, align_corners: bool) -> Table:
+    return Table.of(old, np.arange(new) * old // new)
 
-    @property
-    def label(self) -> str:
-        return "maxpool" if self.is_max else "avgpool"
 
-    @property
-    def nest(self) -> Nest:
-        image, channel, *positions = free = axis_loops(self.dims, fixed=[1])
-        cells = axis_loops([axis.window for axis in self.axes], "cell", fixed=range(len(self.axes)))
-        seen = [
-            p * a.stride + cell * a.dilation - a.pre for a, p, cell in zip(self.axes, positions, cells, strict=True)
-        ]
-        return Nest.of([[image, channel, *seen]], free, column=free, depth=cells)
-
-    @property
-    def keeps_type(self) -> bool:
-        return self.is_max
-
-    def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
-        if self.is_max:
-            return promote(inputs)  # a maximum is exact in its input's own type
-        return requested if requested in FLOATING else promote([*inputs, DataType_t.FLOAT])
-
-    def fixed_type(self, output: int) -> DataType_t | None:
-        return DataType_t.INT32 if output == 1 else None
-
-    def check_outputs(self, outputs: Sequence[Value]) -> None:
-        cells = prod(axis.window for axis in self.axes)
-        for index in outputs[1:]:
-            if index.dtype not in _INDEX_TYPES or cells - 1 > np.iinfo(to_numpy(index.dtype)).max:
-                raise FrontendError(
-                    f"index {index.name!r} is {index.dtype.name}, which cannot number a window of {cells} cells; "
-                    "use INT32"
-                )
-
-    def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        return self._maximum(*inputs) if self.is_max else [self._average(*inputs)]
-
-    def _maximum(self, x: Array) -> list[Array]:
-        lowest = cast(np.array(-np.inf), from_library(x.dtype))
-        y = reduce(np.maximum, taps(x, self.axes, lowest))
-        if not self.has_index:
-            return [y]
-        index = np.full(self.dims, -1, np.int32)
-        real_cells = taps(np.ones((1, 1, *x.shape[2:]), bool), self.axes, False)
-        for position, (seen, real) in enumerate(zip(taps(x, self.axes, lowest), real_cells, strict=True)):
-            index[(index < 0) & real & ((seen == y) | (seen != seen))] = position
-        return [y, index.clip(0)]
-
-    def _average(self, x: Array) -> Array:
-        total = np.zeros(self.dims, x.dtype)
-        for seen in taps(x, self.axes, 0):
-            total += seen
-        counts = reduce(np.multiply.outer, map(self._counted_cells, self.axes))
-        return np.asarray(total / counts.clip(1).astype(x.dtype))
-
-    def _counted_cells(self, axis: Axis) -> Array:
-        cells = np.add.outer(np.arange(axis.positions) * axis.stride, np.arange(axis.window) * axis.dilation)
-        if self.mode is ResampleMode_t.AVGPOOL_INCLUDE_PADDING:
-            return np.asarray((cells < axis.padded).sum(axis=1))
-        return np.asarray(((cells >= axis.pre) & (cells < axis.pre + axis.size)).sum(axis=1))
+def _linear(old: int, new: int, align_corners: bool) -> Table:
+    steps = np.arange(new)
+    if align_corners:
+        numerators, denominator = steps * (old - 1), max(1, new - 1)
+    else:
+        numerators, denominator = ((2 * steps + 1) * old - new).clip(0, 2 * new * (old - 1)), 2 * new
+    left, share = np.divmod(numerators, denominator)
+    return Table.of(old, np.stack([left, left + 1], 1), np.stack([denominator - share, share], 1) / denominator)

@@ -42,6 +42,10 @@ class Axis:
         # Ceil mode adds a partial window, unless it would start after the input's end.
         return 1 + (last if self.ceil_mode and last * self.stride < self.pre + self.size else room // self.stride)
 
+    def cells(self) -> Array:
+        """The pixel that each cell of the window sees, by position and cell."""
+        return np.add.outer(np.arange(self.positions) * self.stride, np.arange(self.window) * self.dilation) - self.pre
+
 
 class WindowAttributes(NodeAttributes):
     stride: Sizes | None = None
@@ -62,9 +66,7 @@ class WindowAttributes(NodeAttributes):
         return self._set(post_padding=padding)
 
     def _axes(self, x: Dims, window: Dims, default_stride: Dims, ceil_mode: bool = False) -> tuple[Axis, ...]:
-        rank = len(x) - 2
-        if not 1 <= rank <= 3:
-            raise bad_shape(f"the input is {x}, but must have a batch, channels and 1 to 3 spatial dimensions")
+        rank = spatial_rank(x)
         settings = {
             "window": window,
             "stride": self.stride or default_stride,
@@ -91,9 +93,19 @@ class WindowAttributes(NodeAttributes):
         return axes
 
 
+def spatial_rank(x: Dims) -> int:
+    if not 3 <= len(x) <= 5:
+        raise bad_shape(f"the input is {x}, but must have a batch, channels and 1 to 3 spatial dimensions")
+    return len(x) - 2
+
+
 def padded(x: Array, axes: Sequence[Axis], fill: object) -> Array:
     widths = [(a.pre, max(0, (a.positions - 1) * a.stride + a.reach - a.pre - a.size)) for a in axes]
     return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=np.array(fill, x.dtype))
+
+
+def unpadded(x: Array, axes: Sequence[Axis]) -> Array:
+    return x[(slice(None), slice(None), *(slice(axis.pre, axis.pre + axis.size) for axis in axes))]
 
 
 def windows(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from .. import disk_cache
 from ..backend import Candidate, Pick, Plan
 from .choices import Choice, Choices
-from .fuse import Group
+from .group import Group
 
 SHORTLIST = 12
 # A candidate is not worth timing if the model puts it this far behind the best.

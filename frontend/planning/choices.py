@@ -9,7 +9,7 @@ from typing import Any
 from ..backend import Backend, Candidate, Declined, Pick, Plan
 from ..enums import HeurMode_t, NumericalNote_t
 from ..errors import FrontendError, GraphNotSupportedError
-from .fuse import Group
+from .group import Group
 
 # The engines for convolution and matmul, which users can select.
 ENGINES = (

@@ -7,6 +7,7 @@ from .. import layout, memory
 from ..cpu.evaluate import evaluate
 from ..dtypes import Array
 from ..ir import Node, Role, Value
+from ..ops.custom import Custom
 from ..ops.pointwise import Iota, copy_node
 
 
@@ -16,13 +17,13 @@ def fold_constants(nodes: Sequence[Node]) -> list[Node]:
     for node in nodes:
         inputs = () if isinstance(node.op, Iota) else tuple(folded.get(value, value) for value in node.inputs)
         arrays = [value.data for value in inputs if value.data is not None]
-        if len(arrays) < len(inputs):
+        if len(arrays) < len(inputs) or isinstance(node.op, Custom):
             remaining.append(replace(node, inputs=inputs))
             continue
         for value, array in zip(node.outputs, evaluate(node, arrays), strict=True):
             folded[value] = _constant(value, array)
             if value.role is Role.OUTPUT:
-                remaining.append(copy_node(node.name, folded[value], value))
+                remaining.append(copy_node(node, folded[value], value))
     return remaining
 
 

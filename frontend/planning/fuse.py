@@ -1,52 +1,25 @@
-"""Cuts the graph into groups, each of which becomes one kernel."""
+"""Cuts the graph into groups, each of which becomes one kernel if it can."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
 from ..ir import Node, Role, Value
 from ..layout import Dims
+from ..loops import Side
+from ..ops.lookup import Lookup
 from ..ops.pointwise import Pointwise
+from ..ops.pool import Pool
 from ..ops.product import Product
+from ..ops.reduce import Reduce
+from .group import Group
 
 # These keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 64
-MAX_OPERANDS = 12
-
-
-@dataclass(frozen=True, eq=False)
-class Group:
-    """An optional anchor, then pointwise nodes whose results have the dimensions of the anchor's."""
-
-    anchor: Node | None
-    epilogue: tuple[Node, ...]
-    stores: tuple[Value, ...]  # the results that must reach memory
-    prologue: Group | None = None  # pointwise work whose one result is read only as a product's first input
-
-    @staticmethod
-    def of(anchor: Node) -> Group:
-        return Group(anchor, (), anchor.outputs)
-
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        return (*(self.prologue.nodes if self.prologue else ()), *filter(None, [self.anchor]), *self.epilogue)
-
-    @property
-    def dims(self) -> Dims:
-        return self.nodes[-1].op.dims
-
-    @property
-    def is_product(self) -> bool:
-        return self.anchor is not None and isinstance(self.anchor.op, Product)
-
-    @property
-    def loads(self) -> tuple[Value, ...]:
-        """What the epilogue reads from memory."""
-        own = {value for node in (self.anchor, *self.epilogue) if node for value in node.outputs}
-        return tuple(dict.fromkeys(value for node in self.epilogue for value in node.inputs if value not in own))
+MAX_OPERANDS = 14
 
 
 @dataclass(eq=False)
@@ -56,27 +29,131 @@ class _Draft:
     is_read: bool = False  # by another group; until then it may still move to the end
 
     @property
-    def has_anchor(self) -> bool:
-        return bool(self.nodes) and not isinstance(self.nodes[0].op, Pointwise)
+    def anchor(self) -> Node | None:
+        return None if isinstance(self.nodes[0].op, Pointwise | Reduce) else self.nodes[0]
+
+    @property
+    def domain(self) -> Dims:
+        return self.nodes[0].op.domain
 
 
 def fuse(nodes: Sequence[Node]) -> list[Group]:
-    makers: dict[Value, _Draft] = {}
-    clock = count()
+    fuser = _Fuser(nodes)
     for node in nodes:
-        sources = list(dict.fromkeys(makers[v.storage] for v in node.inputs if v.storage in makers))
-        host, *guests = _partners(node, sources, makers) or [_Draft()]
+        fuser.place(node)
+    drafts = sorted(set(fuser.makers.values()), key=lambda draft: draft.time)
+    shared = {v.storage for d in drafts for node in d.nodes for v in node.inputs if fuser.makers.get(v) is not d}
+    return _attach_prologues([_finish(draft, shared) for draft in drafts])
+
+
+class _Fuser:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.makers: dict[Value, _Draft] = {}
+        self._written: dict[Value, list[Value]] = defaultdict(list)  # by their storage
+        self._neighbours: dict[tuple[Value, Dims], Value] = {}  # a result of the last node that went over a tensor
+        self._goals = _goals(nodes)
+        self._clock = count()
+
+    def place(self, node: Node) -> None:
+        direct = [self.makers[value] for value in node.inputs if value in self.makers]
+        parts = (part for value in node.inputs if value not in self.makers for part in self._written[value.storage])
+        through_memory = dict.fromkeys(self.makers[part] for part in parts)
+        sources = list(dict.fromkeys([*direct, *through_memory]))
+        touched = [(v.storage, v.dims) for v in (*node.inputs, *node.outputs) if v.dims == node.op.domain]
+        siblings = [self.makers[self._neighbours[key]] for key in touched if key in self._neighbours]
+        offers = [*direct, *(draft for draft in siblings if not draft.anchor and not draft.is_read)]
+
+        offers = [draft for draft in dict.fromkeys(offers) if draft not in through_memory]
+        host, *guests = self._partners(node, offers, sources) or [_Draft()]
         for joining in (*(member for guest in guests for member in guest.nodes), node):
             host.nodes.append(joining)
-            makers |= dict.fromkeys(joining.outputs, host)
+            self.makers |= dict.fromkeys(joining.outputs, host)
         if not host.is_read:
-            host.time = next(clock)
+            host.time = next(self._clock)
         for source in sources:
             source.is_read |= source is not host
+        for value in node.outputs:
+            self._written[value.storage].append(value)
+        if not host.anchor:
+            self._neighbours |= dict.fromkeys(touched, node.outputs[0])
 
-    drafts = sorted(set(makers.values()), key=lambda draft: draft.time)
-    shared = {v.storage for d in drafts for node in d.nodes for v in node.inputs if makers.get(v) is not d}
-    return _attach_prologues([_finish(draft, shared) for draft in drafts])
+    def _partners(self, node: Node, offers: list[_Draft], sources: list[_Draft]) -> list[_Draft]:
+        """The group that a node joins, then the groups that move in with it."""
+        partners: list[_Draft] = []
+        for draft in sorted(offers, key=lambda draft: (not draft.anchor, draft not in sources, -draft.time)):
+            # A group that others read cannot move, so it only takes what can come before it.
+            if partners:
+                host = partners[0]
+                is_possible = not (draft.is_read or draft.anchor) and (not host.is_read or draft.time < host.time)
+            else:
+                is_possible = not draft.is_read or all(source.time <= draft.time for source in sources)
+            members = [member for partner in (*partners, draft) for member in partner.nodes]
+            if is_possible and self._is_wise(node, draft) and _is_one_kernel([*members, node]):
+                partners.append(draft)
+        return partners
+
+    def _is_wise(self, node: Node, draft: _Draft) -> bool:
+        """A norm's full-size terms stay with their reduction. Computed earlier, they would have to be stored."""
+        if node not in self._goals or node.op.domain != draft.domain:
+            return True
+        goal = self._goals[node]
+        return not draft.is_read and (not draft.anchor or (goal is not None and _reduces_rows(goal, draft.anchor)))
+
+
+def _goals(nodes: Sequence[Node]) -> dict[Node, Node | None]:
+    """For each part of a composite that has reductions, the one that it leads to, if any."""
+    reducing = {node.origin for node in nodes if node.origin and isinstance(node.op, Reduce)}
+    leads_to: dict[tuple[Value, Node | None], Node] = {}
+    goals = {}
+    for node in reversed(nodes):
+        if node.origin in reducing:
+            goals[node] = goal = node if isinstance(node.op, Reduce) else leads_to.get((node.outputs[0], node.origin))
+            if goal and goal.op.domain == node.op.domain:
+                leads_to |= {(value, node.origin): goal for value in node.inputs}
+    return goals
+
+
+def _is_one_kernel(nodes: list[Node]) -> bool:
+    first, domain = nodes[0], nodes[0].op.domain
+    has_anchor = not isinstance(first.op, Pointwise | Reduce)
+    made = {value for node in nodes for value in node.outputs}
+    loads = {value for node in nodes for value in node.inputs if value not in made and not value.is_scalar}
+    operands = len(loads) + sum(value.role is Role.OUTPUT for value in made)
+    if len(nodes) > MAX_NODES or operands > MAX_OPERANDS or not first.op.takes_epilogue:
+        return False
+
+    reductions = [node for node in nodes if isinstance(node.op, Reduce)]
+    shapes = list(dict.fromkeys(node.op.dims for node in reductions))
+    if has_anchor and (len(shapes) > 1 or not all(_reduces_rows(node, first) for node in reductions)):
+        return False
+    # A kernel that reduces its rows can also sum across them, but cannot use what that gives.
+    if len(shapes) > 1 and (len(shapes) > 2 or any(a * b != dim for a, b, dim in zip(*shapes, domain, strict=True))):
+        return False
+    for node in nodes[has_anchor:]:
+        reduced = {value.dims for value in node.inputs if value in made} - {domain}
+        if not isinstance(node.op, Pointwise | Reduce):
+            return False
+        if node.op.domain == domain and not reduced <= set(() if has_anchor else shapes[:1]):
+            return False
+        if node.op.domain != domain and (isinstance(node.op, Reduce) or reduced != {node.op.dims}):
+            return False
+        if node.op.domain != domain and any(v in made and v.dims == domain for v in node.inputs):
+            return False
+    return True
+
+
+def _reduces_rows(reduction: Node, anchor: Node) -> bool:
+    """Whether a product's epilogue can do it."""
+    if not isinstance(anchor.op, Product) or not isinstance(reduction.op, Reduce):
+        return False
+    walk = anchor.op.nest.output
+    rows = [axis for loop in walk.sides[Side.ROW] if loop.extent > 1 for axis in walk.axes(loop)]
+    return reduction.op.source == anchor.op.dims and bool(rows) and set(rows) <= set(reduction.op.axes)
+
+
+def _finish(draft: _Draft, shared: set[Value]) -> Group:
+    stores = tuple(v for node in draft.nodes for v in node.outputs if v.role is Role.OUTPUT or v.storage in shared)
+    return Group(draft.anchor, tuple(draft.nodes[draft.anchor is not None :]), stores)
 
 
 def _attach_prologues(groups: list[Group]) -> list[Group]:
@@ -84,7 +161,8 @@ def _attach_prologues(groups: list[Group]) -> list[Group]:
     prologues = {
         group.stores[0]: group
         for group in groups
-        if not group.anchor and [(value.role, readers[value]) for value in group.stores] == [(Role.VIRTUAL, 1)]
+        if not (group.anchor or group.reductions)
+        and [(value.role, value.base, readers[value]) for value in group.stores] == [(Role.VIRTUAL, None, 1)]
     }
     groups = [replace(g, prologue=prologues[g.nodes[0].inputs[0]]) if _takes(g, prologues) else g for g in groups]
     attached = {group.prologue for group in groups}
@@ -92,33 +170,5 @@ def _attach_prologues(groups: list[Group]) -> list[Group]:
 
 
 def _takes(group: Group, prologues: dict[Value, Group]) -> bool:
-    return group.is_product and group.nodes[0].inputs[0] in prologues
-
-
-def _partners(node: Node, sources: list[_Draft], makers: dict[Value, _Draft]) -> list[_Draft]:
-    """The group that a node joins, then the groups that move in with it."""
-    if not isinstance(node.op, Pointwise) or not sources:
-        return []
-    viewed = {makers.get(value.base) for value in node.inputs if value.base}  # a view is read from memory
-    latest = max(sources, key=lambda draft: draft.time)
-    partners: list[_Draft] = []
-    for draft in sorted(sources, key=lambda draft: (not draft.has_anchor, -draft.time)):
-        # A group that others read cannot move, so it only takes a node whose other inputs come before it.
-        is_possible = not (draft.is_read or draft.has_anchor) if partners else not draft.is_read or draft is latest
-        if is_possible and draft not in viewed and draft.nodes[0].op.dims == node.op.dims:
-            if _fits([node, *(member for partner in (*partners, draft) for member in partner.nodes)]):
-                partners.append(draft)
-    return partners
-
-
-def _fits(nodes: list[Node]) -> bool:
-    loads = {value for node in nodes for value in node.inputs} - {value for node in nodes for value in node.outputs}
-    outputs = [value for node in nodes for value in node.outputs if value.role is Role.OUTPUT]
-    return len(nodes) <= MAX_NODES and len(loads) + len(outputs) <= MAX_OPERANDS
-
-
-def _finish(draft: _Draft, shared: set[Value]) -> Group:
-    stores = tuple(v for node in draft.nodes for v in node.outputs if v.role is Role.OUTPUT or v in shared)
-    if draft.has_anchor:
-        return Group(draft.nodes[0], tuple(draft.nodes[1:]), stores)
-    return Group(None, tuple(draft.nodes), stores)
+    anchor = group.anchor
+    return anchor is not None and isinstance(anchor.op, Product | Pool | Lookup) and anchor.inputs[0] in prologues

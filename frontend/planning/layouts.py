@@ -1,48 +1,100 @@
-"""Chooses the strides that the user left open, and turns each reshape into a view, with a copy where it needs one."""
+"""Chooses the strides that the user left open, and turns views and concatenations into places in memory.
 
-from collections.abc import Sequence
+A view normally lies within its input. Where it is an output or a part of a concatenation, its input is placed within
+it instead, so that the producer writes there. What can be neither becomes a copy.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .. import layout
 from ..ir import Node, Role, Value
 from ..layout import Dims
 from ..ops.conv_passes import Convolution
+from ..ops.custom import Custom
 from ..ops.pointwise import Pointwise, copy_node
+from ..ops.views import Concatenate, Placement, View
 
 
 def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
-    placed: dict[Value, Value] = {}
-    result = []
+    nodes = list(_with_strides(nodes))
+    placed, result = _homes(nodes), list[Node]()
+    for given in nodes:
+        node = _substituted(given, placed)
+        source, target = (*node.inputs, *node.outputs)[0], node.outputs[0]
+        if isinstance(node.op, View) and _is_loose(target) and source.dtype is target.dtype:
+            if view := node.op.of(source):
+                placed[target] = source if view.is_at(source) else view
+                continue
+        result += _copies(node) if isinstance(node.op, Placement) else _packed_for_custom(node)
+    return result
+
+
+def _substituted(node: Node, values: Mapping[Value, Value]) -> Node:
+    inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (node.inputs, node.outputs))
+    return replace(node, inputs=inputs, outputs=outputs)
+
+
+def _is_loose(value: Value) -> bool:
+    return value.role is Role.VIRTUAL and not value.base
+
+
+def _with_strides(nodes: Sequence[Node]) -> Iterator[Node]:
+    chosen: dict[Value, Value] = {}
     for node in nodes:
-        node = replace(node, inputs=tuple(placed.get(value, value) for value in node.inputs))
-        if node.op.is_view:
-            placed[node.outputs[0]], copies = _reshape(node)
-            result += copies
-            continue
         for value in node.outputs:
             if value.free_layout:
-                placed[value] = replace(value, strides=layout.packed(value.dims, _best_order(node)), alignment=16)
-        result.append(replace(node, outputs=tuple(placed.get(value, value) for value in node.outputs)))
-    return result
+                strides = layout.packed(value.dims, _best_order(_substituted(node, chosen)))
+                chosen[value] = replace(value, strides=strides, alignment=16)
+        yield _substituted(node, chosen)
 
 
 def _best_order(node: Node) -> Dims | None:
     if isinstance(node.op, Convolution):
         return layout.channels_last(len(node.op.dims))  # what tensor cores write, and read next
-    if isinstance(node.op, Pointwise):
+    if isinstance(node.op, Pointwise | Concatenate):
         return node.op.output_order(sorted(node.inputs, key=lambda value: not value.free_layout))
+    if isinstance(node.op, View):
+        view = node.op.of(node.inputs[0])
+        return view.order if view else None
     return node.op.output_order(node.inputs)
 
 
-def _reshape(node: Node) -> tuple[Value, list[Node]]:
-    """The value that stands for the result, and the copies that make it."""
-    (source,), (target,), copies = node.inputs, node.outputs, []
-    strides = layout.reshaped_strides(source.dims, source.strides, target.dims)
-    if strides is None:
-        row_major = Value(source.name, source.dims, layout.packed(source.dims), source.dtype)
-        copies.append(copy_node(node.name, source, row_major))
-        source, strides = row_major, layout.packed(target.dims)
-    view = source.viewed(target.dims, strides)
-    if target.role is Role.VIRTUAL and target.dtype is source.dtype:
-        return view, copies
-    return target, [*copies, copy_node(node.name, view, target)]
+def _homes(nodes: Sequence[Node]) -> dict[Value, Value]:
+    homes: dict[Value, Value] = {}
+    for node in reversed(nodes):
+        home = homes.get(node.outputs[0], node.outputs[0])
+        if isinstance(node.op, Placement) and not (isinstance(node.op, View) and _is_loose(home)):
+            for source, place in zip(node.inputs, node.op.places(home, node.inputs), strict=True):
+                if place and source.free_layout and source.dtype is home.dtype:
+                    homes.setdefault(source, place)
+    return homes
+
+
+def _copies(node: Node) -> Iterator[Node]:
+    assert isinstance(node.op, Placement)
+    (target,) = node.outputs
+    for source, place in zip(node.inputs, node.op.places(target, node.inputs), strict=True):
+        if place is None:
+            assert isinstance(node.op, View)
+            if not node.op.of(source):
+                yield copy_node(node, source, source := _row_major(source))
+            view = node.op.of(source)
+            assert view
+            source, place = view, target
+        if not source.is_at(place):
+            yield copy_node(node, source, place)
+
+
+def _packed_for_custom(node: Node) -> list[Node]:
+    if not isinstance(node.op, Custom):
+        return [node]
+    tensors = (*node.inputs, *node.outputs)
+    packed = {v: _row_major(v) for v in tensors if not layout.same_strides(v.dims, v.strides, layout.packed(v.dims))}
+    before = [copy_node(node, value, packed[value]) for value in packed if value in node.inputs]
+    after = [copy_node(node, packed[value], value) for value in packed if value in node.outputs]
+    return [*before, _substituted(node, packed), *after]
+
+
+def _row_major(value: Value) -> Value:
+    return Value(value.name, value.dims, layout.packed(value.dims), value.dtype)

@@ -42,6 +42,8 @@ class GuardedBackend(backend.CudaBackend):
 
 
 def _run_guarded(plan, run, addresses, workspace, stream):
+    numbers = {value: bits for value, bits in addresses.items() if value.is_by_value}
+    addresses = {value: address for value, address in addresses.items() if value not in numbers}
     blocks, copies = {}, {}
     for value, address in addresses.items():
         # Tensors that start at one address share a block, so that working in place stays so.
@@ -53,7 +55,9 @@ def _run_guarded(plan, run, addresses, workspace, stream):
     before = {address: block.copy() for address, block in blocks.items()}
     scratch = _guarded(plan.workspace_size, workspace % 256)
 
-    run({value: copy.ctypes.data for value, copy in copies.items()}, scratch.ctypes.data + GUARD_BYTES, stream)
+    run(
+        numbers | {value: copy.ctypes.data for value, copy in copies.items()}, scratch.ctypes.data + GUARD_BYTES, stream
+    )
 
     for value, address in addresses.items():
         if value.role is Role.OUTPUT:
@@ -118,7 +122,7 @@ class Emulator(program.Device):
         def launch():
             for kernel, packed in calls:
                 assert kernel.shared_bytes <= self.target.shared_bytes
-                shape = kernel.blocks, kernel.threads, kernel.shared_bytes
+                shape = *kernel.grid, *kernel.block, kernel.shared_bytes
                 library = self._libraries[kernel.source]
                 library.launch.restype = ctypes.c_char_p
                 failure = library.launch(packed, len(packed), *shape)

@@ -1,4 +1,4 @@
-// Runs a grid, one block after another.
+// Runs a grid, one cluster of blocks after another.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -25,7 +25,7 @@ static void fiber() {
 // A context gives each fiber its stack. Later switches use longjmp, which makes no system call.
 static void create_fibers() {
   static int created = 0;
-  for (; created < state.threads; ++created) {
+  for (; created < CLUSTER_SIZE * state.threads; ++created) {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks[created], 0, STACK_BYTES};
@@ -35,12 +35,12 @@ static void create_fibers() {
   }
 }
 
-static void run_block() {
-  __builtin_memset(state.shared, 0xFF, state.shared_bytes);
+static void run_cluster() {
+  for (char* memory : state.shared) __builtin_memset(memory, 0xFF, state.shared_bytes);
   __builtin_memset(is_done, 0, sizeof(is_done));
   for (int running = state.threads; running && !state.failure;) {
     running = state.has_progressed = 0;
-    for (state.thread = 0; state.thread < state.threads; ++state.thread) {
+    for (state.thread = 0; state.thread < CLUSTER_SIZE * state.threads; ++state.thread) {
       if (!is_done[state.thread] && !_setjmp(scheduler)) _longjmp(fibers[state.thread], 1);
       running += !is_done[state.thread];
     }
@@ -55,6 +55,6 @@ const char* launch(const char* packed, int size, int blocks, int threads, int sh
   memcpy(&parameters, packed, size);
   state.threads = threads, state.blocks = blocks, state.shared_bytes = shared_bytes;
   create_fibers();
-  for (state.block = 0; state.block < blocks; ++state.block) run_block();
+  for (state.block = 0; state.block < blocks; state.block += CLUSTER_SIZE) run_cluster();
   return state.failure;
 }

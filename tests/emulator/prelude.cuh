@@ -15,28 +15,34 @@
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log1p)
 UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
+inline float sinpif(float x) { return __builtin_sin(3.141592653589793 * x); }
+inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 
 // Threads
 
-constexpr int MAX_THREADS = 512, MAX_COPIES = 1024;
+#ifndef CLUSTER_SIZE
+#define CLUSTER_SIZE 1
+#endif
+constexpr int MAX_THREADS = 512 * CLUSTER_SIZE, MAX_COPIES = 1024;
 struct Copy { u32 to, bytes, group; const void* from; };
 struct Thread { Copy copies[MAX_COPIES]; u32 issued, landed, groups; };
 struct Barrier { int arrived, generation; };
 
 inline struct State {
-  int thread, threads, block, blocks, shared_bytes;
+  int thread, threads, block, blocks, shared_bytes;  // `thread` counts through a cluster, whose first block is `block`
   bool has_progressed;
   const char* failure;
-  Barrier block_barrier, warp_barriers[MAX_THREADS / 32];
+  Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], warp_barriers[MAX_THREADS / 32];
   u32 exchange[MAX_THREADS][6];
   Thread each[MAX_THREADS];
-  alignas(1024) char shared[256 * 1024];
+  alignas(1024) char shared[CLUSTER_SIZE][256 * 1024];
 } state;
 
 void yield();  // see launch.cuh
 
-inline int thread_index() { return state.thread; }
-inline int block_index() { return state.block; }
+inline int block_rank() { return state.thread / state.threads; }
+inline int thread_index() { return state.thread % state.threads; }
+inline int block_index() { return state.block + block_rank(); }
 inline int block_count() { return state.blocks; }
 inline void await_previous_kernel() {}
 
@@ -46,7 +52,9 @@ inline void meet(Barrier& barrier, int threads) {
   if (++barrier.arrived == threads) barrier = {0, generation + 1};
   while (barrier.generation == generation) yield();
 }
-inline void sync_block() { meet(state.block_barrier, state.threads); }
+inline void sync_block() { meet(state.block_barriers[block_rank()], state.threads); }
+inline void sync_cluster() { meet(state.cluster_barrier, CLUSTER_SIZE * state.threads); }
+inline void leave_cluster() { sync_cluster(); }
 inline void sync_warp() { meet(state.warp_barriers[state.thread / 32], 32); }
 
 // Shows each lane's words to the whole warp while `use` runs.
@@ -69,7 +77,7 @@ inline float multiply(float a, float b) { return a * b; }
 inline double multiply(double a, double b) { return a * b; }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
-inline float reciprocal_near_one(float x) { return 1 / x; }
+inline float rough_reciprocal(float x) { return 1 / x; }
 
 inline float widen(f16 x) { return reinterpret<_Float16>(x); }
 inline void narrow(float x, f16& to) { to = reinterpret<f16>(_Float16(x)); }
@@ -85,8 +93,9 @@ inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? 
 
 inline char* shared(u32 offset) {
   if (offset >= state.shared_bytes) state.failure = "it went outside its shared memory", offset = 0;
-  return state.shared + offset;
+  return state.shared[block_rank()] + offset;
 }
+inline u32 read_from_block(u32 rank, u32 offset) { return read<u32>(state.shared[rank] + offset); }
 inline u32 shared_address(u32 offset) { return offset; }
 
 template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {

@@ -1,45 +1,74 @@
-"""The engines, one in each file, and the parts that they share. An engine turns a group into candidates."""
+"""The engines, and the parts that they share. An engine turns a group into candidates."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from ...backend import Candidate
-from ...ops.resample import Pool
-from ...planning.fuse import Group
+from ...backend import Candidate, Declined
+from ...ops.custom import Custom
+from ...planning.group import Group
 from ..target import Target
-from . import fma, mma, narrow_groups, rewritten, threads, wgmma
+from . import custom, fma, indexing, mma, narrow_groups, reductions, rewritten, threads, wgmma
 
 Engine = Callable[..., list[Candidate]]  # takes a group and a target
 
 
-def _with_prologue_apart(engine: Engine) -> Engine:
+def _with_prologue(engine: Engine, can_fuse: bool = False) -> Engine:
+    """Every engine can run a prologue as a kernel of its own."""
+
     def candidates(group: Group, target: Target) -> list[Candidate]:
-        before = [threads.pointwise(group.prologue, target)] if group.prologue else []
-        return [candidate.between(before) for candidate in engine(replace(group, prologue=None), target)]
+        if not group.prologue:
+            return engine(group, target)
+        before = [threads.pointwise(group.prologue, target)]
+        apart = [_named(c, "prologue apart").between(before) for c in engine(replace(group, prologue=None), target)]
+        return [*apart, *(engine(group, target) if can_fuse else ())]
 
     return candidates
 
 
-def _mma(group: Group, target: Target) -> list[Candidate]:
-    apart = _with_prologue_apart(mma.candidates)(group, target)
-    fused = mma.candidates(group, target) if group.prologue else []
-    return [*apart, *(replace(candidate, config=f"{candidate.config}, prologue fused") for candidate in fused)]
+def _with_reductions(engine: Engine, can_fuse: bool = False) -> Engine:
+    """Every engine can leave the reductions of an epilogue to other kernels."""
+
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.reductions:
+            return engine(group, target)
+        product, rest = reductions.apart(group)
+        after = [reductions.best(rest, target)]
+        found = [_named(candidate, "reductions apart").between([], after) for candidate in engine(product, target)]
+        with suppress(Declined):
+            found += engine(group, target) if can_fuse else ()
+        return found
+
+    return candidates
+
+
+def _named(candidate: Candidate, remark: str) -> Candidate:
+    return replace(candidate, config=", ".join(filter(None, [candidate.config, remark])))
+
+
+def _product(engine: Engine, fuses_prologue: bool = False, fuses_reductions: bool = False) -> Engine:
+    return _with_reductions(_with_prologue(engine, fuses_prologue), fuses_reductions)
 
 
 _FOR_PRODUCTS: Mapping[str, Engine] = {
-    wgmma.NAME: _with_prologue_apart(wgmma.candidates),
-    mma.NAME: _mma,
-    fma.NAME: _with_prologue_apart(fma.candidates),
-    narrow_groups.NAME: _with_prologue_apart(narrow_groups.candidates),
-    "explicit_gemm": _with_prologue_apart(rewritten.explicit_gemm_candidates),
-    "winograd": _with_prologue_apart(rewritten.winograd_candidates),
-    "direct": _with_prologue_apart(threads.direct_candidates),
+    wgmma.NAME: _product(wgmma.candidates, fuses_reductions=True),
+    mma.NAME: _product(mma.candidates, fuses_prologue=True, fuses_reductions=True),
+    fma.NAME: _product(fma.candidates),
+    narrow_groups.NAME: _product(narrow_groups.candidates),
+    "explicit_gemm": _product(rewritten.explicit_gemm_candidates),
+    "winograd": _product(rewritten.winograd_candidates),
+    "direct": _product(threads.direct_candidates),
 }
 
 
 def engines_for(group: Group) -> Mapping[str, Engine]:
     if group.is_product:
         return _FOR_PRODUCTS
-    if group.anchor and isinstance(group.anchor.op, Pool):
-        return {"pooling": lambda group, target: [threads.pooling(group, target)]}
-    return {"pointwise": lambda group, target: [threads.pointwise(group, target)]}
+    if not group.anchor and group.reductions:
+        return {"reduction": reductions.candidates}
+    if not group.anchor:
+        return {"pointwise": lambda group, target: [threads.pointwise(group, target)]}
+    if isinstance(group.anchor.op, Custom):
+        return {"custom": custom.candidates}
+    kernel = indexing.KERNELS[type(group.anchor.op)]
+    return {"indexing": _with_prologue(lambda group, target: [kernel(group, target)], can_fuse=True)}

@@ -6,7 +6,7 @@ from functools import cache
 from ...backend import Candidate
 from ...dtypes import TYPES
 from ...loops import Nest, Side
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..access import VECTOR_BYTES, Access
 from ..fused import define_epilogue
 from ..kernel import Kernel

@@ -5,7 +5,7 @@ from functools import cache
 
 from ...backend import Candidate
 from ...loops import Side
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
@@ -68,6 +68,9 @@ class MmaTile(MultistageTile):
     @property
     def name(self) -> str:
         return f"{super().name} in {self.threads // 32} warps"
+
+    def part_rows(self) -> int:
+        return self.warp_rows
 
     def registers(self, work: Work) -> int:
         return 256 if self.warp_rows * self.warp_columns > 2048 else 128

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from ...layout import ceil_div
 from ...loops import Side
 from ..access import VECTOR_BYTES
-from ..fused import define_prologue, instructions
+from ..expressions import instructions
+from ..fused import define_prologue
 from ..source import Source
 from ..target import Target
 from . import threads
 from .operands import OUTER_SIDES
-from .tiling import Gemm, Schedule, Tile, Work, soft_maximum
+from .threads import soft_maximum
+from .tiling import Gemm, Schedule, Tile, Work
 
 REGISTERS_PER_SM, RESERVED_SHARED_BYTES = 65536, 1024
 L2_BYTES_PER_SM_CYCLE = 30

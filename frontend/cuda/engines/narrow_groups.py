@@ -10,15 +10,16 @@ from ...layout import ceil_div
 from ...loops import Loop, Nest, Side, Walk, count, flat
 from ...ops.conv_passes import Convolution, Wgrad
 from ...ops.nested import Contract, Remap, remap, temporary
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..access import VECTOR_BYTES, Access
-from ..fused import define_epilogue, instructions
+from ..expressions import instructions
+from ..fused import define_epilogue
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
 from . import threads
 from .operands import as_given, repack
-from .tiling import soft_maximum
+from .threads import soft_maximum
 
 NAME = "narrow_groups"
 MAX_CHANNELS, MAX_TAPS = 8, 15  # in a group, and along a row of the image

@@ -15,7 +15,7 @@ from ...ops.matmul import Matmul
 from ...ops.nested import Contract, remap, temporary
 from ...ops.product import Product
 from ...ops.window import Axis
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..access import VECTOR_BYTES, Access
 from ..target import Target
 from . import threads

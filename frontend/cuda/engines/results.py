@@ -6,10 +6,10 @@ from functools import cached_property
 
 from ...ir import Value
 from ...layout import ceil_div
-from ...loops import Side, Walk, count
-from ...planning.fuse import Group
+from ...loops import Loop, Side, Walk, affine, count
+from ...planning.group import Group
 from ..access import Access
-from ..fused import define_epilogue
+from ..fused import define_epilogue, define_partial_totals
 from ..source import Source
 
 CHUNK_COLUMNS, CHUNK_BYTES = 64, 2048
@@ -31,13 +31,39 @@ class Results:
     def width(self) -> int:
         return 2 - count(self.walk.sides[Side.COLUMN]) % 2
 
+    @property
+    def can_reduce(self) -> bool:
+        """Whether its reductions take in all the rows."""
+        rows = self._row_axes
+        return (
+            self.width == 2
+            and bool(rows)
+            and all(node.op.dims[axis] == 1 for node in self.group.reductions for axis in rows)
+        )
+
+    @property
+    def part_axis(self) -> int:
+        return self._row_axes[0]
+
+    @property
+    def _row_axes(self) -> list[int]:
+        return [axis for loop in self.walk.sides[Side.ROW] if loop.extent > 1 for axis in self.walk.axes(loop)]
+
+    @property
+    def _parts(self) -> list[Value]:
+        return [value for node in self.group.reductions for value in node.outputs]
+
     @cached_property
     def loads(self) -> list[Access]:
         return [Access.broadcast(value, self.walk) for value in self.group.loads]
 
     @cached_property
     def stores(self) -> list[Access]:
-        return [Access(value, self.walk) for value in self.group.stores]
+        return [
+            Access(value, self.walk)
+            for value in self.group.stores
+            if value.dims == self.group.dims and value not in self._parts
+        ]
 
     @cached_property
     def per_column(self) -> list[Access]:
@@ -71,7 +97,19 @@ class Results:
         stores = {value: _kind("STAGED" if value is self.staged_output else "DIRECT") for value in self.group.stores}
         source.constants(SLABS=slabs, SLAB_STEP=slab_step, WARP_COLUMNS=columns, WIDTH=self.width)
         source.constants(COLUMN_WORDS=words, HAS_STAGED_INPUT=self.staged_input is not None)
-        define_epilogue(source, self.group, self.walk, loads, stores)
+        source.constants(HAS_TOTALS=bool(self._parts))
+        define_partial_totals(source, self.group.reductions, self._walk_of_parts, Side.COLUMN)
+        define_epilogue(source, self.group, self.walk, loads | stores)
+
+    @property
+    def _walk_of_parts(self) -> Walk:
+        """Its rows are the parts."""
+        if not self._parts:
+            return self.walk
+        part = Loop("part", self._parts[0].dims[self.part_axis], is_dynamic=True)
+        indices = [index.substitute(dict.fromkeys(self.walk.sides[Side.ROW], 0)) for index in self.walk.indices]
+        indices[self.part_axis] = affine(part)
+        return Walk(self.walk.with_side(Side.ROW, [part]).sides, tuple(indices))
 
 
 def _kind(name: str) -> str:

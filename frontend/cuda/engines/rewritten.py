@@ -8,7 +8,7 @@ from ...enums import NumericalNote_t
 from ...ir import Node
 from ...planning import winograd
 from ...planning.explicit_gemm import explicit_gemm
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..target import Target
 from . import fma, mma, threads, wgmma
 

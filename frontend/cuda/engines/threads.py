@@ -1,21 +1,22 @@
-"""The kernels in which each thread works alone: pointwise, pooling, sums and transforms. They take any strides."""
+"""The kernels in which each thread works alone: pointwise work, sums and transforms. They take any strides."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from math import prod
+from string import ascii_uppercase
 
 from ...backend import Candidate
 from ...dtypes import TYPES
-from ...enums import ResampleMode_t
 from ...ir import Node, Role, Value
 from ...layout import ceil_div, round_up
-from ...loops import Loop, Nest, Side, axis_loops, count
+from ...loops import Loop, Loops, Nest, Side, axis_loops, count
 from ...ops.nested import Remap, Transform
 from ...ops.product import Product
-from ...ops.resample import Pool
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..access import VECTOR_BYTES, Access
-from ..fused import define_epilogue, instructions
+from ..expressions import instructions
+from ..fused import define_epilogue, define_prologue
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
@@ -23,29 +24,14 @@ from ..target import Target
 THREADS = 128
 SECTOR_BYTES = 32
 FULL_UNROLL, PARTIAL_UNROLL = 64, 8
+ENOUGH_THREADS = 2**15  # to hide the latency of long sums
 LAUNCH_MICROSECONDS, LOAD_MICROSECONDS = 1.2, 0.35
 
 
 def pointwise(group: Group, target: Target) -> Candidate:
     loops = axis_loops(group.dims)
-    work = _Work("pointwise", group, Nest.of([], loops, column=loops))
-    return work.candidate(target, lambda source: None)
-
-
-def pooling(group: Group, target: Target) -> Candidate:
-    assert group.anchor and isinstance(pool := group.anchor.op, Pool)
-    work = _Work("max_pool" if pool.is_max else "average_pool", group, pool.nest)
-
-    def define_counted_cells(source: Source) -> None:
-        (x,), (walk,) = work.operands, work.arranged.inputs
-        if pool.mode is ResampleMode_t.AVGPOOL_INCLUDE_PADDING:
-            x = x.viewed((*x.dims[:2], *(axis.padded for axis in pool.axes)), (0,) * len(x.dims))
-            shifts = (0, 0, *(axis.pre for axis in pool.axes))
-            walk = replace(walk, indices=tuple(i + shift for i, shift in zip(walk.indices, shifts, strict=True)))
-        if not pool.is_max:
-            Access(x, walk).define(source, "B", Side.COLUMN, 1, None)
-
-    return work.candidate(target, define_counted_cells, engine="pooling")
+    work = Work("pointwise", group, Nest.of([], loops, column=loops))
+    return work.candidate(target)
 
 
 def summation(group: Group, nest: Nest, target: Target) -> Candidate:
@@ -56,7 +42,7 @@ def summation(group: Group, nest: Nest, target: Target) -> Candidate:
         if len(nest.inputs) == 1:
             source.define("using B = A;")
 
-    return _Work("sum", group, nest).candidate(target, configure, engine="direct")
+    return Work("sum", group, nest).candidate(target, configure, engine="direct")
 
 
 def direct_candidates(group: Group, target: Target) -> list[Candidate]:
@@ -76,49 +62,65 @@ def moved(group: Group, target: Target) -> Candidate:
         source.constants(NEW_SIZE=len(op.matrix), SIZE=len(op.matrix[0]))
         source.macro("MATRIX", repr(op.matrix).replace("(", "{").replace(")", "}"))
 
-    return _Work("transform", group, op.nest, owns_rows=True).candidate(target, configure)
+    return Work("transform", group, op.nest, owns_rows=True).candidate(target, configure)
 
 
 def copy(node: Node, target: Target) -> Candidate:
     return moved(Group.of(node), target)
 
 
+def stored_bytes(value: Value) -> int:
+    """Without gaps, and without what is broadcast."""
+    return min(value.nbytes, prod(value.dims) * TYPES[value.dtype].size)
+
+
 def memory_microseconds(values: Sequence[Value], target: Target) -> float:
-    return (
-        sum(min(v.nbytes, count(axis_loops(v.dims)) * TYPES[v.dtype].size) for v in values)
-        / target.bytes_per_microsecond
-    )
+    return sum(map(stored_bytes, values)) / target.bytes_per_microsecond
+
+
+def soft_maximum(a: float, b: float) -> float:
+    """Two limits that are close to each other hinder more than either does alone."""
+    return float((a**4 + b**4) ** 0.25)
 
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     header: str
     group: Group
     nest: Nest
     owns_rows: bool = False  # one thread does all the rows of its column
+    follows_input: bool = False  # a thread's columns must be one vector of the first input
+    steps: Loops | None = None  # of a thread's loop, if that is not over the first input's depth
+    widest: int = VECTOR_BYTES
 
     @property
     def operands(self) -> tuple[Value, ...]:
         return self.group.anchor.inputs if self.group.anchor else ()
 
+    @property
+    def names(self) -> str:
+        return ascii_uppercase[: len(self.operands)]
+
+    @property
+    def depth(self) -> Loops:
+        return self.nest.sides[Side.DEPTH] if self.steps is None else self.steps
+
     @cached_property
     def arranged(self) -> Nest:
         """Threads follow the result through memory. Its loops become rows up to the one that the input lies along."""
         batch, row, column, _ = self.nest.output.sides
-        depth, store = self.nest.sides[Side.DEPTH], Access(self.group.stores[0], self.nest.output)
+        store = Access(self.group.stores[0], self.nest.output)
         free = [loop for loop in (column if self.owns_rows else (*batch, *row, *column)) if loop.extent > 1]
         free.sort(key=lambda loop: -store.stride(loop))
-        if self.owns_rows:
-            return self.nest.with_sides((), row, free, depth)
-        cut = self._input_loop(free)
-        return self.nest.with_sides((), free[:cut], free[cut:], depth)
+        cut = 0 if self.owns_rows else self._input_loop(free)
+        return self.nest.with_free_sides((), row if self.owns_rows else free[:cut], free[cut:])
 
     def _input_loop(self, free: list[Loop]) -> int:
         """How many of the loops lead up to the input's contiguous one, or 0 if that is also the result's."""
         inputs = [*map(Access, self.operands, self.nest.inputs)]
         inputs += [Access.broadcast(value, self.nest.output) for value in self.group.loads]
-        largest = max(inputs, key=lambda access: access.value.nbytes)
-        strides = [largest.stride(loop) for loop in free]
+        largest = max(inputs, key=lambda access: access.value.nbytes, default=None)
+        strides = [largest.stride(loop) for loop in free] if largest else []
         return strides.index(1) + 1 if 1 in strides[:-1] and strides[-1] > 1 and len(self.operands) < 2 else 0
 
     @cached_property
@@ -126,26 +128,32 @@ class _Work:
         if self.owns_rows:
             return 1
         tensors = (*self.operands, *self.group.loads, *self.group.stores)
-        most = VECTOR_BYTES // min(TYPES[value.dtype].size for value in tensors)
+        most = min(self.widest, VECTOR_BYTES // min(TYPES[value.dtype].size for value in tensors))
         width = Access(self.group.stores[0], self.arranged.output).contiguous(Side.COLUMN, most)
-        if self.header.endswith("pool") or self.arranged.sizes[Side.DEPTH] > 1:
-            return max(map(Access.contiguous, self._inputs, (Side.COLUMN,) * 2, (width,) * 2))
+        if self.follows_input or count(self.depth) > 1:
+            inputs = self._inputs[:1] if self.follows_input else self._inputs
+            width = max(access.contiguous(Side.COLUMN, width) for access in inputs)
+        while width > 1 and count(self.depth) > PARTIAL_UNROLL and prod(self.group.dims) < width * ENOUGH_THREADS:
+            width //= 2
         return width
 
     @property
     def _inputs(self) -> list[Access]:
         return list(map(Access, self.operands, self.arranged.inputs))
 
-    def candidate(self, target: Target, configure: Callable[[Source], None], engine: str = "") -> Candidate:
+    def candidate(
+        self, target: Target, configure: Callable[[Source], None] = lambda source: None, engine: str = ""
+    ) -> Candidate:
         name = engine or self.header
         return Candidate((name,), "", self._microseconds(target), lambda: [self._kernel(configure)])
 
     def _microseconds(self, target: Target) -> float:
         if self.group.stores[0].role is Role.CONSTANT:
             return 0  # it runs at build
-        _, rows, columns, depth = self.arranged.sizes
+        (_, rows, columns, _), depth, prologue = self.arranged.sizes, count(self.depth), self.group.prologue
         memory = memory_microseconds([*self.operands, *self.group.loads, *self.group.stores], target)
         per_load = sum(2 + 10 / access.vector(Side.COLUMN, self.width) for access in self._inputs)
+        per_load += instructions(prologue.epilogue) + 2 * len(prologue.loads) if prologue else 0
         per_column = depth * per_load + rows * 8 if self.owns_rows else rows * (depth * per_load + 20 / self.width)
         issued = (
             (per_column + rows * instructions(self.group.epilogue)) * columns / (target.sms * 96 * target.megahertz)
@@ -155,22 +163,26 @@ class _Work:
     def _kernel(self, configure: Callable[[Source], None]) -> Kernel:
         nest, width, anchor = self.arranged, self.width, self.group.anchor
         source = Source(anchor.op.label if anchor else "pointwise")
-        rows, depth = () if self.owns_rows else nest.sides[Side.ROW], nest.sizes[Side.DEPTH]
+        rows, depth = () if self.owns_rows else nest.sides[Side.ROW], count(self.depth)
         vectors = nest.sizes[Side.COLUMN] // width
         sector = max(1, SECTOR_BYTES // (width * TYPES[self.group.stores[0].dtype].size))
         lanes = min(vectors, sector) if rows else 1
         total = count(rows) * round_up(vectors, lanes)
-        is_short = 0 < depth <= FULL_UNROLL // len(self.operands or [0]) ** 2
+        is_short = 0 < depth <= FULL_UNROLL // (4 if len(self.operands) > 1 else 1)
         source.constants(THREADS=THREADS, WIDTH=width, LANES=lanes)
         source.constants(UNROLL=depth if is_short else PARTIAL_UNROLL)
         source.integer("threads", total)
         source.integer("vectors", vectors)
         source.size("rows", rows)
-        source.size("depth", nest.sides[Side.DEPTH])
+        source.size("depth", self.depth)
         if anchor:
             source.define(f"using Sum = {TYPES[anchor.arithmetic].cuda};\n")
-        for name, access in zip("AB", self._inputs, strict=False):
-            access.define_input(source, name, Side.COLUMN, width)
+        for name, access in zip(self.names, self._inputs, strict=True):
+            if name == "A" and self.group.prologue:
+                access.define(source, name, Side.COLUMN, width, None, "static constexpr bool IS_COMPUTED = true;")
+                define_prologue(source, self.group.prologue, access.walk, Side.COLUMN)
+            else:
+                access.define_input(source, name, Side.COLUMN, width)
         configure(source)
         define_epilogue(source, self.group, nest.output)
         return source.kernel(f"{self.header}.cuh", ceil_div(total, THREADS), THREADS)

@@ -8,20 +8,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from ...backend import Candidate
+from ...backend import Candidate, Declined
 from ...dtypes import TYPES
 from ...enums import DataType_t, NumericalNote_t
 from ...ir import Node
-from ...layout import ceil_div
+from ...layout import ceil_div, resized
 from ...loops import Loop, Nest, Side, count, flat
 from ...ops.nested import Remap, temporary
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..access import Access
-from ..fused import instructions
+from ..expressions import instructions, total_words
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
-from . import threads
+from . import reductions, threads
 from .operands import Route
 from .results import Results
 
@@ -41,6 +41,7 @@ class Work(NamedTuple):
     epilogue: float  # instructions for each result
     has_staged_input: bool
     needs_partials: bool
+    total_words: int  # of the state of its reductions
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,20 @@ class Gemm:
     def work(self, target: Target, loads: tuple[float, ...], share: int) -> Work:
         """`share` launches divide the memory traffic."""
         memory = threads.memory_microseconds([*self.anchor.inputs, *self.group.loads, *self.group.stores], target)
-        epilogue = instructions(self.group.epilogue) + self.results.access_instructions
+        epilogue: float = instructions(node for node in self.group.epilogue if node.op.domain == self.group.dims)
+        epilogue += self.results.access_instructions
         is_padded = self.nest.sizes[Side.COLUMN] > count(self.nest.output.sides[Side.COLUMN])
         staged = self.results.staged_input is not None
-        return Work(self.nest.sizes, self.operands[0].size, memory / share, loads, epilogue, staged, is_padded)
+        return Work(
+            self.nest.sizes,
+            self.operands[0].size,
+            memory / share,
+            loads,
+            epilogue,
+            staged,
+            is_padded,
+            total_words(self.group.reductions),
+        )
 
 
 class Schedule(NamedTuple):
@@ -102,6 +113,10 @@ class Tile(ABC):
     def name(self) -> str:
         return f"{self.rows}x{self.columns}x{self.depth}"
 
+    def part_rows(self) -> int:
+        """The rows that make one part of a reduction."""
+        return self.rows
+
     @abstractmethod
     def resident(self, work: Work, target: Target) -> int:
         """How many blocks an SM holds at once; 0 if one does not fit."""
@@ -113,11 +128,6 @@ class Tile(ABC):
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel: ...
 
 
-def soft_maximum(a: float, b: float) -> float:
-    """Two limits that are close to each other hinder more than either does alone."""
-    return float((a**4 + b**4) ** 0.25)
-
-
 def candidates(
     engine: str,
     route: Route,
@@ -127,10 +137,14 @@ def candidates(
     loads: tuple[float, ...] = (),
     notes: frozenset[NumericalNote_t] = frozenset(),
 ) -> list[Candidate]:
+    if route.group.reductions and len(gemms) > 1:
+        raise Declined("it cannot reduce over several launches")
     # A phase that no tap reaches is all zeros, but still needs its epilogue.
     empty = [threads.summation(g.group, g.nest, target) for g in gemms if not g.nest.sizes[Side.DEPTH]]
     gemms = [gemm for gemm in gemms if gemm.nest.sizes[Side.DEPTH]]
     works = tuple(gemm.work(target, loads, len(gemms)) for gemm in gemms)
+    if route.group.reductions and (not works or works[0].needs_partials or not gemms[0].results.can_reduce):
+        raise Declined("it reduces only down an even number of whole columns")
 
     def candidate(microseconds: float, tile: Tile, schedules: tuple[Schedule, ...]) -> Candidate:
         splits = max((schedule.splits for schedule in schedules), default=1)
@@ -152,7 +166,7 @@ def _ranked(
     """Each tile with its best split and with none. One that needs no workspace always stays in the list."""
     whole, split = [], []
     for tile in tiles:
-        if all(tile.resident(work, target) for work in works):
+        if all(tile.resident(w, target) and (not w.total_words or w.sizes[Side.ROW] > tile.part_rows()) for w in works):
             options = [[(_microseconds(tile, w, s, target), s) for s in _schedules(tile, w, target)] for w in works]
             first, best = [option[0] for option in options], [min(option) for option in options]
             whole.append((sum(time for time, _ in first), tile, tuple(schedule for _, schedule in first)))
@@ -169,13 +183,24 @@ def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
     whole = Schedule(batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns), blocks, blocks)
     wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, blocks // MIN_BLOCKS_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * whole.tiles)) for waves in (1, 2, 4, 6, 8)}
-    return [whole, *(whole._replace(blocks_per_split=ceil_div(blocks, n)) for n in sorted(splits) if n > 1)]
+    return [
+        whole,
+        *(
+            whole._replace(blocks_per_split=ceil_div(blocks, n))
+            for n in sorted(splits)
+            if n > 1 and not work.total_words
+        ),
+    ]
 
 
 def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) -> float:
+    batches, rows, columns, _ = work.sizes
+    if work.total_words:
+        part_bytes = 4 * work.total_words * batches * ceil_div(rows, tile.part_rows()) * columns
+        merging = work._replace(epilogue=work.epilogue + 48 * work.total_words / tile.part_rows())
+        return tile.microseconds(merging, schedule, target) + 3 + 2 * part_bytes / target.bytes_per_microsecond
     if schedule.splits == 1 and not work.needs_partials:
         return tile.microseconds(work, schedule, target)
-    batches, rows, columns, _ = work.sizes
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
     passing = partial_bytes / (L2_BYTES_PER_SM_CYCLE * target.sms * target.megahertz)
     summing = threads.LAUNCH_MICROSECONDS + threads.LOAD_MICROSECONDS * (1 + schedule.splits / 16) + passing
@@ -186,6 +211,8 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
     after: list[Kernel] = []
     if schedule.splits > 1 or work.needs_partials:
         gemm, after = _through_partials(gemm, schedule.splits, target)
+    elif work.total_words:
+        gemm, after = _with_reductions_in_parts(gemm, schedule.row_tiles * tile.rows // tile.part_rows(), target)
     source = Source(f"{gemm.anchor.op.label}_{engine.removeprefix('implicit_gemm_')}")
     band = max(n for n in range(1, BAND_COLUMNS // tile.columns + 1) if schedule.column_tiles % n == 0)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=tile.depth, BAND=band)
@@ -198,6 +225,16 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
     for name in ("tiles", "blocks", "blocks_per_split"):
         source.integer(name, getattr(schedule, name))
     return [tile.kernel(source, gemm, schedule, target), *after]
+
+
+def _with_reductions_in_parts(gemm: Gemm, parts: int, target: Target) -> tuple[Gemm, list[Kernel]]:
+    group, walk = gemm.group, gemm.nest.output
+    rows = {axis for loop in walk.sides[Side.ROW] for axis in walk.axes(loop)}
+    dims = resized(
+        tuple(1 if axis in rows else dim for axis, dim in enumerate(group.dims)), gemm.results.part_axis, parts
+    )
+    first, finishing = reductions.in_parts(group, group.reductions, dims)
+    return replace(gemm, group=first), reductions.best(finishing, target).steps
 
 
 def _through_partials(gemm: Gemm, splits: int, target: Target) -> tuple[Gemm, list[Kernel]]:

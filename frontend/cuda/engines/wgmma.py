@@ -8,7 +8,7 @@ from ...dtypes import FP8
 from ...enums import DataType_t
 from ...layout import ceil_div, round_up
 from ...loops import Nest, Side
-from ...planning.fuse import Group
+from ...planning.group import Group
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
@@ -16,7 +16,8 @@ from . import tensor_cores, threads, tiling
 from .copy_engine import MAX_BOX, Fetch
 from .operands import OUTER_SIDES, Route, aligned_routes, is_pixels, with_depth_padded
 from .results import staging_bytes
-from .tiling import Gemm, Schedule, Tile, Work, soft_maximum
+from .threads import soft_maximum
+from .tiling import Gemm, Schedule, Tile, Work
 
 NAME = "implicit_gemm_wgmma"
 LINE_BYTES = (128, 64, 32)  # the swizzles
@@ -128,7 +129,13 @@ class WgmmaTile(Tile):
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return stages, stages * stage + rest
 
+    def part_rows(self) -> int:
+        return 16 * self.slabs
+
     def resident(self, work: Work, target: Target) -> int:
+        registers = self.slabs * self.columns // 2 * (1 + self.promotes) + 20 * work.total_words
+        if registers > (96 if self.sharers == 3 else 168):
+            return 0
         return int(self._memory(work.element_bytes, work.has_staged_input, target)[0] >= MIN_STAGES)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:

@@ -4,6 +4,7 @@
 
 #include "convert.cuh"
 #include "functions.cuh"
+#include "monoids.cuh"
 
 struct Params;
 

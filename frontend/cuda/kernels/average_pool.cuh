@@ -8,7 +8,7 @@ DEVICE void compute(const Params& p, Point at) {
 #pragma unroll UNROLL
   for (Index cell = 0; cell < p.depth; ++cell) {
     at[DEPTH] = cell;
-    const auto x = cast<Sum>(load<A, WIDTH>(p, at));
+    const auto x = cast<Sum>(input<A, WIDTH>(p, at));
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) sum[i] += x[i];
     cells += B::contains(p, locate<B>(p, at));

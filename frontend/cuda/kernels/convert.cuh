@@ -8,6 +8,11 @@ template <class T> DEVICE T lowest() {
   else return same<T, u8> ? T(0) : T(~0ull << (8 * sizeof(T) - 1));
 }
 
+template <class T> DEVICE T highest() {
+  if constexpr (is_float<T>) return infinity();
+  else return ~lowest<T>();
+}
+
 DEVICE float widen(bf16 x) { return reinterpret<float>(u32(x.bits) << 16); }
 DEVICE float widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
 DEVICE float widen(e4m3 x) {

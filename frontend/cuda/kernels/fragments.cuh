@@ -5,6 +5,8 @@
 //   PER_COLUMN  is the same in every row. It waits in registers, spread over the lanes.
 //   STAGED      passes through shared memory, so that global memory sees whole lines. It is 16 bits wide.
 //   DIRECT      is accessed in place.
+//
+// Reductions run down the columns. Each warp leaves its totals in memory, as one part for a later kernel to merge.
 #pragma once
 
 constexpr int CHUNKS = ceil_div(WARP_COLUMNS, 64), CHUNK_BYTES = 16 * 128;
@@ -17,6 +19,13 @@ using Squares = Vec<Vec<u32, 4>, 4>;  // a lane's pairs of a staged chunk
 struct Fragment : Memory<WIDTH> {
   const ColumnWords& columns;
   u32& staged;  // the input's pair, and then the output's
+  Vec<Totals, 2>& totals;
+
+  DEVICE void fold(const Vec<Totals, WIDTH>& terms) const {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i)
+      if (is_wanted) totals[i] = totals[i].with(terms[i]);
+  }
 
   template <class T> DEVICE auto get() const {
     using Values = Vec<typename T::Type, WIDTH>;
@@ -89,24 +98,44 @@ struct WarpEpilogue {
   DEVICE void finish(const Sum (&sums)[SLABS][WARP_COLUMNS / 2]) const {
     if (HAS_STAGED_INPUT) await_copies<0>(), sync_warp();
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      Vec<Totals, 2> totals[8];
 #pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-        const int pieces = smaller(8, WARP_COLUMNS / 8 - 8 * chunk);
+      for (int slab = 0; slab < SLABS; ++slab) {
         Squares squares;
         if (HAS_STAGED_INPUT)
           each_square(slab, chunk, [&](int square, u32 line) { squares[square] = load_matrices<false>(line); });
 #pragma unroll
-        for (int piece = 0; piece < pieces; ++piece)
-          finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4], &squares[piece / 2][piece % 2 * 2]);
+        for (int piece = 0; piece < smaller(8, WARP_COLUMNS / 8 - 8 * chunk); ++piece) {
+          u32* staged = &squares[piece / 2][piece % 2 * 2];
+          finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4], staged, totals[piece]);
+        }
         each_output([&]<class T>(T) {
           if constexpr (T::KIND == STAGED) drain<T>(slab, chunk, squares);
         });
       }
+      if (HAS_TOTALS) put_part(chunk, totals);
+    }
     sync_warp();
   }
 
-  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums, u32* staged) const {
+  // Each step halves the pieces that a lane looks after, until it has two columns of all the warp's rows.
+  DEVICE void put_part(int chunk, Vec<Totals, 2> (&totals)[8]) const {
+#pragma unroll
+    for (int half = 4; half; half /= 2)
+#pragma unroll
+      for (int i = 0; i < 2 * half; ++i) {
+        const bool is_upper = lane & 4 * half;
+        const Totals lower = totals[i / 2][i % 2], upper = totals[i / 2 + half][i % 2];
+        totals[i / 2][i % 2] = (is_upper ? upper : lower).with(shuffle_state(is_upper ? lower : upper, lane ^ 4 * half));
+      }
+    const Index part = first_row / (SLABS * SLAB_STEP) * (SLAB_STEP / 16) + first_row % SLAB_STEP / 16;
+    const int column = chunk * 64 + 2 * lane;
+    const Point at{batch, part, first_column + column, 0};
+    put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < p.columns}, totals[0]);
+  }
+
+  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums, u32* staged, Vec<Totals, 2>& totals) const {
     ColumnWords own;
 #pragma unroll
     for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[chunk][word], piece * 4 + lane % 4);
@@ -118,7 +147,7 @@ struct WarpEpilogue {
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) values[j] = sums[i + j];
       const bool is_inside = at[ROW] < p.rows && at[COLUMN] < p.columns;
-      epilogue(Fragment{{p, at, is_inside}, own, staged[i / 2]}, values);
+      epilogue(Fragment{{p, at, is_inside}, own, staged[i / 2], totals}, values);
     }
   }
 

@@ -42,11 +42,11 @@ template <class T> DEVICE T relu_backward(T dy, T x, T lower, T upper, T slope) 
   return x <= lower ? (slope == 0 ? 0 : dy * slope) : x >= upper && !is_infinity(upper) ? 0 : dy;
 }
 
-DEVICE double reciprocal_near_one(double x) { return 1 / x; }
+DEVICE double rough_reciprocal(double x) { return 1 / x; }
 
 template <class T> DEVICE T sigmoid(T x) {
   const T small = exp(-fabs(x));  // cannot overflow
-  return (x >= 0 ? 1 : small) * reciprocal_near_one(1 + small);
+  return (x >= 0 ? 1 : small) * rough_reciprocal(1 + small);
 }
 template <class T> DEVICE T softplus(T x) { return maximum(x, T(0)) + log1p(exp(-fabs(x))); }
 template <class T> DEVICE T swish_backward(T dy, T x, T beta) {

@@ -2,8 +2,14 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, blocks_per_sm) \
-  extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void KERNEL_NAME(const __grid_constant__ Params p)
+#ifdef CLUSTER_SIZE
+#define CLUSTERS __cluster_dims__(CLUSTER_SIZE, 1, 1)
+#else
+#define CLUSTERS
+#endif
+#define KERNEL(threads, blocks_per_sm)                                       \
+  extern "C" __global__ CLUSTERS __launch_bounds__(threads, blocks_per_sm) \
+  void KERNEL_NAME(const __grid_constant__ Params p)
 
 #include "types.cuh"
 
@@ -25,7 +31,7 @@ DEVICE void await_previous_kernel() {
 
 // Arithmetic
 
-// Hides where a word came from, so that the compiler neither splits it up nor computes its uses ahead of time.
+// Hides where a word came from, so that the compiler does not split it up.
 DEVICE u32 opaque(u32 word) {
   asm volatile("" : "+r"(word));
   return word;
@@ -47,7 +53,7 @@ DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-DEVICE float reciprocal_near_one(float x) {
+DEVICE float rough_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
@@ -84,6 +90,18 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_va
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Clusters, on sm_90 and newer
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// A block's shared memory must last for as long as others read it.
+DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE u32 read_from_block(u32 rank, u32 offset) {
+  u32 word;
+  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.u32 %0, [a];}"
+               : "=r"(word) : "r"(shared_address(offset)), "r"(rank) : "memory");
+  return word;
+}
 
 // Tensor cores
 

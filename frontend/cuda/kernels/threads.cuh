@@ -3,6 +3,17 @@
 
 DEVICE void compute(const Params& p, Point at);
 
+// As `load`, for an input that a prologue may compute.
+template <class T, int N> DEVICE auto input(const Params& p, const Point& at, bool is_wanted = true) {
+  if constexpr (requires { T::IS_COMPUTED; }) {
+    is_wanted &= T::contains(p, locate<T>(p, at));
+    const auto values = prologue(Memory<N>{p, at, is_wanted});
+    return is_wanted ? values : decltype(values){};
+  } else {
+    return load<T, N>(p, at, is_wanted);
+  }
+}
+
 KERNEL(THREADS, 1) {
   await_previous_kernel();
   Index i = Index(block_index()) * THREADS + thread_index();

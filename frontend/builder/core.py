@@ -1,0 +1,128 @@
+"""A graph's settings and tensors, the products, and the operations that belong to no family."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from ..arrays import adopt
+from ..declaration import Declaration, ShapeRule, expect
+from ..enums import DataType_t
+from ..errors import FrontendError, not_set
+from ..ops.conv import Conv_attributes
+from ..ops.custom import Custom_kernel_attributes
+from ..ops.matmul import Matmul_attributes
+from ..ops.rng import Rng_attributes
+from ..tensor import Tensor_attributes as Tensor
+
+
+class Core:
+    def __init__(self) -> None:
+        self._declared = Declaration()
+
+    # Settings
+
+    def set_name(self, name: str) -> Self:
+        return self._set(name=name)
+
+    def set_io_data_type(self, data_type: DataType_t) -> Self:
+        return self._set(io_data_type=data_type)
+
+    def set_intermediate_data_type(self, data_type: DataType_t) -> Self:
+        return self._set(intermediate_data_type=data_type)
+
+    def set_compute_data_type(self, data_type: DataType_t) -> Self:
+        return self._set(compute_data_type=data_type)
+
+    def set_allow_tf32(self, allow: bool) -> Self:
+        """Lets convolutions and matmuls of FLOAT round their operands to TF32, and so use tensor cores."""
+        return self._set(allow_tf32=allow)
+
+    # Tensors
+
+    def tensor(self, attributes: Tensor) -> Tensor:
+        """Declares an input. The graph keeps, and returns, a copy of the attributes."""
+        return self._declared.add_tensor(attributes)
+
+    def tensor_like(self, array: Any, name: str = "") -> Tensor:
+        """Declares an input with an array's shape, strides, type and alignment."""
+        library, array = adopt(array)
+        buffer = library.describe(array)
+        alignment = min(16, buffer.address & -buffer.address or 16)
+        return self.tensor(
+            Tensor(name=name, dim=buffer.dims, stride=buffer.strides, data_type=buffer.dtype, alignment=alignment)
+        )
+
+    def constant(self, array: Any, name: str = "") -> Tensor:
+        """Declares a copy of an array or a number. What depends only on constants is computed at build."""
+        library, array = adopt(np.asarray(array) if isinstance(array, Real | np.generic) else array)
+        library.describe(array)  # refuses what is no plain memory
+        return self._declared.add_constant(library.to_host(array), name)
+
+    # Operations
+
+    def conv_fprop(self, x: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
+        """Convolves x (batch, channels, spatial...) with w (filters, channels per group, spatial...)."""
+        return self._node("conv_fprop", attributes, Conv_attributes, [x, w])
+
+    def conv_dgrad(self, dy: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
+        """The gradient of conv_fprop's input, which is also the transposed convolution of dy."""
+        return self._node("conv_dgrad", attributes, Conv_attributes, [dy, w], "DX", Conv_attributes._dgrad)
+
+    def conv_wgrad(self, dy: Tensor, x: Tensor, attributes: Conv_attributes) -> Tensor:
+        """The gradient of conv_fprop's filter. Where a stride leaves its size open, call set_dim on the result."""
+        return self._node("conv_wgrad", attributes, Conv_attributes, [dy, x], "DW", Conv_attributes._wgrad)
+
+    def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes) -> Tensor:
+        return self._node("matmul", attributes, Matmul_attributes, [a, b], "C")
+
+    def rng(self, *arguments: Tensor | int | Rng_attributes) -> Tensor:
+        """Takes a seed and an offset, then the attributes; or only attributes that have a seed.
+
+        The same seed, offset and dimensions give the same numbers. Each offset gives an independent stream.
+        """
+        *given, attributes = arguments or [None]
+        expect(attributes, Rng_attributes, "the last argument of rng")
+        assert isinstance(attributes, Rng_attributes)
+        if len(given) != (2 if attributes.seed is None else 0):
+            raise not_set("rng takes either a seed and an offset, or attributes on which set_seed was called")
+        operands: list[Any] = given or [attributes.seed, 0]
+        y = self._node("rng", attributes, Rng_attributes, [*map(self._declared.operand, operands)])
+        return y.set_stride(attributes.stride) if attributes.stride else y
+
+    def custom_kernel(self, inputs: Sequence[Tensor], attributes: Custom_kernel_attributes) -> list[Tensor]:
+        """Adds a CUDA kernel of your own, and returns its outputs."""
+        expect(attributes, Custom_kernel_attributes, "custom_kernel")
+        if not isinstance(inputs, Sequence) or not attributes.outputs:
+            raise FrontendError("custom_kernel takes a list of inputs, and attributes on which add_output was called")
+        ports = [f"OUT_{number}" for number in range(len(attributes.outputs))]
+        return list(self._nodes("custom_kernel", attributes, Custom_kernel_attributes, inputs, ports))
+
+    def _node(
+        self,
+        method: str,
+        attributes: Any,
+        kind: type,
+        inputs: Sequence[Tensor],
+        port: str = "Y",
+        rule: ShapeRule | None = None,
+    ) -> Tensor:
+        return self._nodes(method, attributes, kind, inputs, [port], rule)[0]
+
+    def _nodes(
+        self,
+        method: str,
+        attributes: Any,
+        kind: type,
+        inputs: Sequence[Tensor],
+        ports: Sequence[str],
+        rule: ShapeRule | None = None,
+    ) -> tuple[Tensor, ...]:
+        expect(attributes, kind, method)
+        return self._declared.add_node(method, attributes, inputs, ports, rule)
+
+    def _set(self, **fields: object) -> Self:
+        self._declared.will_change()
+        self._declared.attributes._set(**fields)
+        return self

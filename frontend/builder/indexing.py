@@ -1,0 +1,54 @@
+"""The operations that move elements: views, padding, gather and resampling."""
+
+from collections.abc import Sequence
+
+from ..errors import FrontendError
+from ..ops.gather import Gather_attributes
+from ..ops.pad import Pad_attributes
+from ..ops.resample import Resample_attributes
+from ..ops.views import Concatenate_attributes, Reshape_attributes, Slice_attributes, Transpose_attributes
+from ..tensor import Tensor_attributes as Tensor
+from .core import Core
+
+
+class Indexing(Core):
+    def reshape(self, x: Tensor, attributes: Reshape_attributes) -> Tensor:
+        y = self._node("reshape", attributes, Reshape_attributes, [x])
+        return y.set_stride(attributes.stride) if attributes.stride else y
+
+    def slice(self, x: Tensor, attributes: Slice_attributes) -> Tensor:
+        return self._node("slice", attributes, Slice_attributes, [x])
+
+    def transpose(self, x: Tensor, attributes: Transpose_attributes) -> Tensor:
+        return self._node("transpose", attributes, Transpose_attributes, [x])
+
+    def concatenate(self, inputs: Sequence[Tensor], attributes: Concatenate_attributes) -> Tensor:
+        if not isinstance(inputs, Sequence) or not inputs:
+            raise FrontendError("concatenate takes a list of one or more tensors")
+        return self._node("concatenate", attributes, Concatenate_attributes, inputs)
+
+    def pad(self, x: Tensor, attributes: Pad_attributes) -> Tensor:
+        return self._node("pad", attributes, Pad_attributes, [x])
+
+    def gather(self, data: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
+        """The axes of the indices take the place of the gathered one."""
+        return self._node("gather", attributes, Gather_attributes, [data, indices])
+
+    def gather_backward(self, dy: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
+        """The gradient of gather's data. Call `set_dim` on the result, with the data's dimensions."""
+        rule = Gather_attributes._backward
+        return self._node("gather_backward", attributes, Gather_attributes, [dy, indices], "DX", rule)
+
+    def resample(self, x: Tensor, attributes: Resample_attributes) -> tuple[Tensor, Tensor | None]:
+        """Returns the result and the index, which is None unless max pooling was asked for one."""
+        has_index = isinstance(attributes, Resample_attributes) and attributes._has_index()
+        y, *index = self._nodes("resample", attributes, Resample_attributes, [x], ["Y", "Index"][: 1 + has_index])
+        return y, index[0] if index else None
+
+    def resample_backward(
+        self, dy: Tensor, x: Tensor, attributes: Resample_attributes, index: Tensor | None = None
+    ) -> Tensor:
+        """The gradient of resample's input. Only max pooling without an index reads x; otherwise it gives the shape."""
+        inputs = [dy, x] if index is None else [dy, x, index]
+        rule = Resample_attributes._backward
+        return self._node("resample_backward", attributes, Resample_attributes, inputs, "DX", rule)

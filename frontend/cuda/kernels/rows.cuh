@@ -1,0 +1,157 @@
+// Reductions with the pointwise work around them. A team of threads, which may span a cluster of blocks, sweeps along
+// the depth of a row as often as the generated function asks, and merges its totals between sweeps. A row that fits in
+// the team's registers is RESIDENT, and is read only once.
+//
+// Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
+// otherwise its vectors span OWN rows.
+#pragma once
+
+constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * CLUSTER;
+constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
+
+// Merges the states of COUNT threads that lie SPACING apart, in each of BLOCKS blocks. All get the same bits.
+template <int SPACING, int COUNT, int BLOCKS, class State, int N> DEVICE void merge(Vec<State, N>& states, u32 buffer) {
+  constexpr int LANES = SPACING < 32 ? smaller(COUNT, 32 / SPACING) : 1, WARPS = COUNT / LANES;
+  const int thread = thread_index(), rank = u32(thread) / SPACING % COUNT, lane = thread % 32;
+  const auto within_warp = [&](int lanes) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+      for (int bit = 1; bit < lanes; bit *= 2) states[i] = states[i].with(shuffle_state(states[i], lane ^ bit * SPACING));
+      if (LANES > 1) states[i] = shuffle_state(states[i], lane - rank % LANES * SPACING);
+    }
+  };
+  within_warp(LANES);
+  if constexpr (WARPS * BLOCKS > 1) {
+    // A cell for each warp of each team, word by word, so that banks do not conflict.
+    constexpr int TEAMS = THREADS / COUNT, WORDS = sizeof(states) / 4, WORD_BYTES = 4 * TEAMS * WARPS;
+    const u32 first = buffer + 4 * (u32(thread) / (SPACING * COUNT) * SPACING + u32(thread) % SPACING);
+    auto words = reinterpret<Vec<u32, WORDS>>(states);
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word)
+      if (rank % LANES == 0) write(shared(first + 4 * TEAMS * (rank / LANES) + word * WORD_BYTES), words[word]);
+    BLOCKS > 1 ? sync_cluster() : sync_block();
+
+    constexpr int READERS = smaller(LANES, WARPS * BLOCKS);
+#pragma unroll
+    for (int step = 0; step < WARPS * BLOCKS; step += READERS) {
+      const u32 cell = step + rank % READERS, from = first + 4 * TEAMS * (cell % WARPS);
+#pragma unroll
+      for (int word = 0; word < WORDS; ++word)
+        words[word] = BLOCKS > 1 ? read_from_block(cell / WARPS, from + word * WORD_BYTES)
+                                 : read<u32>(shared(from + word * WORD_BYTES));
+      const auto others = reinterpret<Vec<State, N>>(words);
+#pragma unroll
+      for (int i = 0; i < N; ++i) states[i] = step ? states[i].with(others[i]) : others[i];
+    }
+    within_warp(READERS);
+  }
+}
+
+// A thread's part of one chunk of an operand.
+template <class T> struct Held {
+  using Tensor = T;
+  Vec<typename T::Type, WIDTH> items[ITEMS], next[ITEMS];
+};
+
+template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
+
+// One vector of a sweep.
+struct Site : Memory<WIDTH> {
+  int item;
+
+  template <class Totals> DEVICE void fold(Vec<Totals, OWN>& totals, Vec<Totals, WIDTH> terms) const {
+#pragma unroll
+    for (int half = WIDTH / 2; half >= OWN; half /= 2)
+#pragma unroll
+      for (int i = 0; i < half; ++i) terms[i] = terms[i].with(terms[i + half]);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i)
+      if (is_wanted) totals[i] = totals[i].with(terms[i]);
+  }
+
+  template <class Totals> DEVICE void fold_across(Across<Totals>& totals, const Vec<Totals, WIDTH>& terms) const {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i)
+      if (is_wanted) totals[item][i] = totals[item][i].with(terms[i]);
+  }
+};
+
+struct Team {
+  const Params& p;
+  int slot, member;
+  Index tile, part;  // a tile is SLOTS * OWN rows; the parts share out the chunks of their depth
+  u32 buffer = 0;    // alternates, so that one barrier for each merge is enough
+
+  DEVICE Team(const Params& p) : p(p) {
+    const u32 thread = thread_index(), block = block_index();
+    slot = IS_DEEP ? thread / MEMBERS : thread % SLOTS;
+    member = block % CLUSTER * MEMBERS + (IS_DEEP ? thread % MEMBERS : thread / SLOTS);
+    part = block / CLUSTER, tile = take(part, p.tiles);
+  }
+
+  DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
+
+  DEVICE Site site(Index tile, Index chunk, int item) const {
+    const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP};
+    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item};
+  }
+
+  template <class T> DEVICE void fetch(Vec<typename T::Type, WIDTH> (&items)[ITEMS], Index tile, Index chunk) const {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) items[item] = site(tile, chunk, item).template get<T>();
+  }
+
+  // A PERSISTENT block takes many tiles, and fetches each while it works on the one before.
+  template <class Work, class... Resident> DEVICE void each_tile(Work work, Resident&... resident) {
+    const Index step = u32(block_count()) / CLUSTER;
+    (fetch<typename Resident::Tensor>(resident.next, tile, 0), ...);
+#pragma unroll 1
+    do {
+      (memcpy(resident.items, resident.next, sizeof(resident.next)), ...);
+      if (PERSISTENT) (fetch<typename Resident::Tensor>(resident.next, tile + step, 0), ...);
+      work();
+    } while (PERSISTENT && (tile += step) < p.tiles);
+  }
+
+  // BACKWARDS starts with what the kernel before this one left in L2.
+  template <class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
+    Index step = RESIDENT ? 0 : part;
+#pragma unroll 1
+    do {
+      const Index chunk = BACKWARDS ? p.chunks - 1 - step : step;
+      (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
+    } while (!RESIDENT && (step += p.parts) < p.chunks);
+  }
+
+  template <class Totals> DEVICE void combine(Vec<Totals, OWN>& totals) {
+    merge<IS_DEEP ? 1 : SLOTS, MEMBERS, CLUSTER>(totals, buffer);
+    buffer ^= BUFFER_BYTES;
+  }
+
+  // For what a row has one of.
+  template <class T> DEVICE auto get() const { return load<T, OWN>(p, {0, row(tile), 0, 0}, row(tile) < p.rows); }
+  template <class T> DEVICE void put(const Vec<typename T::Type, OWN>& values) const {
+    store<T>(p, {part, row(tile), 0, 0}, values, member == 0 && row(tile) < p.rows);
+  }
+
+  // Each cluster leaves one part of the totals across the rows.
+  template <class Totals> DEVICE void put_across(Across<Totals>& totals) {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item) {
+      sync_block();
+      merge<MEMBERS, SLOTS, 1>(totals[item], 2 * BUFFER_BYTES);
+      const Point at{Index(u32(block_index()) / CLUSTER), 0, 0, (item * TEAM + member) * STEP};
+      put_totals(Memory<WIDTH>{p, at, slot == 0 && at[DEPTH] < p.depth}, totals[item]);
+    }
+  }
+};
+
+KERNEL(THREADS, BLOCKS_PER_SM) {
+  Team team(p);
+  await_previous_kernel();
+  compute<Held, Across, OWN>(team);
+  if (CLUSTER > 1) leave_cluster();
+}

@@ -1,0 +1,151 @@
+"""Operations that are a formula of simpler ones. A formula is a function of terms, and calling it makes nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from .. import layout
+from ..attributes import broadcast_dims
+from ..dtypes import FLOATING, TYPES, Array, cast, promote
+from ..enums import DataType_t
+from ..enums import PointwiseMode_t as Mode
+from ..errors import FrontendError
+from ..ir import Node, Operation, Role, Typing, Value
+from ..layout import Dims
+from .pointwise import Pointwise
+from .reduce import Monoid, Reduce
+from .views import Reshape
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A tensor inside a formula. What is computed from it has the type `compute`."""
+
+    value: Value
+    compute: DataType_t
+    nodes: list[Node]  # of the whole formula so far
+    name: str = ""  # of the node whose formula it is
+
+    @property
+    def dims(self) -> Dims:
+        return self.value.dims
+
+    def apply(self, op: Operation, *others: Term | float, outputs: int = 1) -> list[Term]:
+        inputs = (self.value, *(self.lift(other).value for other in others))
+        types = [op.fixed_type(n) or (self.value.dtype if op.typing.repeats else self.compute) for n in range(outputs)]
+        results = [Value(self.name, op.dims, layout.packed(op.dims), t, free_layout=True) for t in types]
+        self.nodes.append(Node(self.name, op, inputs, tuple(results), self.compute))
+        return [replace(self, value=result) for result in results]
+
+    def lift(self, other: Term | float) -> Term:
+        return other if isinstance(other, Term) else self.constant(np.array([other]))
+
+    def constant(self, array: Array, dtype: DataType_t | None = None) -> Term:
+        dtype = dtype or self.compute
+        value = Value("constant", array.shape, layout.packed(array.shape), dtype, Role.CONSTANT)
+        return replace(self, value=replace(value, data=cast(array, dtype)))
+
+    def computed_in(self, compute: DataType_t) -> Term:
+        return replace(self, compute=compute)
+
+    def map(self, mode: Mode, *others: Term | float) -> Term:
+        dims = broadcast_dims(self.dims, *(other.dims for other in others if isinstance(other, Term)))
+        return self.apply(Pointwise(dims, mode), *others)[0]
+
+    def __add__(self, other: Term | float) -> Term:
+        return self.map(Mode.ADD, other)
+
+    def __sub__(self, other: Term | float) -> Term:
+        return self.map(Mode.SUB, other)
+
+    def __mul__(self, other: Term | float) -> Term:
+        return self.map(Mode.MUL, other)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        return self.map(Mode.DIV, other)
+
+    def reshaped(self, dims: Dims) -> Term:
+        return self if dims == self.dims else self.apply(Reshape(dims))[0]
+
+    def broadcast(self, dims: Dims) -> Term:
+        return self if dims == self.dims else self.apply(Pointwise(dims, Mode.IDENTITY))[0]
+
+    def without(self, axes: Iterable[int]) -> Dims:
+        """Its dimensions once these axes are reduced."""
+        reduced = set(axes)
+        return tuple(1 if axis in reduced else dim for axis, dim in enumerate(self.dims))
+
+    def count(self, axes: Iterable[int]) -> int:
+        return prod(self.dims[axis] for axis in axes)
+
+    def reduce(self, monoid: Monoid, axes: Iterable[int]) -> Term:
+        dims = self.without(axes)
+        return self if dims == self.dims else self.apply(Reduce(dims, self.dims, monoid))[0]
+
+    def sum(self, axes: Iterable[int]) -> Term:
+        return self.reduce(Monoid.SUM, axes)
+
+
+Formula = Callable[..., Sequence[Term]]
+
+
+@dataclass(frozen=True)
+class Composite(Operation):
+    name: str
+    formula: Formula
+    shapes: tuple[Dims, ...]  # of the outputs
+    is_floating: bool = True  # whether it is defined only for floating types
+    rules: Typing = Typing()
+    like: int | None = 0  # the input whose order of axes the outputs take; with None they are row-major
+    primitive: Operation | None = None  # has the say on the outputs' types
+
+    @staticmethod
+    def of(name: str, formula: Formula, inputs: Sequence[Dims]) -> Composite:
+        """Finds the shapes by trying the formula on inputs of no known type."""
+        values = [Value("", dims, layout.packed(dims), DataType_t.NOT_SET) for dims in inputs]
+        shapes = tuple(term.dims for term in formula(*(Term(value, DataType_t.FLOAT, []) for value in values)))
+        return Composite(shapes[0], name, formula, shapes)
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def typing(self) -> Typing:
+        return self.rules
+
+    def output_dims(self, output: int) -> Dims:
+        return self.shapes[output]
+
+    def output_order(self, inputs: Sequence[Value]) -> Dims | None:
+        return None if self.like is None else inputs[self.like].order
+
+    def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
+        if self.rules.repeats:
+            return inputs[0]
+        if not self.is_floating:
+            return requested or TYPES[promote(inputs)].arithmetic
+        if requested not in (None, *FLOATING):
+            raise FrontendError(f"{self.name} needs a floating compute type, not {requested.name}")
+        return requested or promote([*inputs, DataType_t.FLOAT])
+
+    def fixed_type(self, output: int) -> DataType_t | None:
+        return self.primitive.fixed_type(output) if self.primitive else None
+
+    def check(self, node: Node) -> None:
+        if self.primitive:
+            self.primitive.check(node)
+        self.expand(node)
+
+    def expand(self, node: Node) -> tuple[list[Node], list[Value]]:
+        """The parts, and the value that stands for each output."""
+        nodes: list[Node] = []
+        results = self.formula(*(Term(value, node.arithmetic, nodes, node.name) for value in node.inputs))
+        return [replace(part, origin=node) for part in nodes], [term.value for term in results]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        raise AssertionError("a composite is decomposed before it is evaluated")

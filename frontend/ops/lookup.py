@@ -1,0 +1,101 @@
+"""Reading a tensor through tables of positions: the primitive behind gather, padding and resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dtypes import Array, cast, from_library
+from ..enums import DataType_t
+from ..errors import bad_shape
+from ..ir import Operation, Typing, Value
+from ..layout import Dims
+from .composite import Term
+
+MAX_TABLE = 2**27  # elements along a padded or resized axis
+
+
+@dataclass(frozen=True)
+class Lookup(Operation):
+    """Takes x, a table of positions for each of `axes`, and then, if it is weighted, a table of weights for each.
+
+    A table's axes take the place of the one that it looks up, except that the last of a weighted one is summed over.
+    A negative position counts from the end. One out of range gives `fill`, or adds nothing to a sum.
+    """
+
+    axes: Dims
+    is_weighted: bool = False
+    fill: float = 0
+
+    label = "lookup"
+
+    @property
+    def typing(self) -> Typing:
+        return Typing(repeats=int(not self.is_weighted))
+
+    def output_order(self, inputs: Sequence[Value]) -> Dims | None:
+        return inputs[0].order if len(inputs[0].dims) == len(self.dims) else None
+
+    def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
+        return [cast(inputs[0], arithmetic), *inputs[1:]]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        x, *tables = inputs
+        fill = cast(np.array(self.fill), from_library(x.dtype))
+        for number, axis in reversed(list(enumerate(self.axes))):
+            size, positions = x.shape[axis], tables[number].astype(np.int64)
+            trailing = (..., *(None,) * (x.ndim - axis - 1))
+            is_inside = (positions >= -size) & (positions < size)
+            x = np.where(is_inside[trailing], x.take(np.where(is_inside, positions, 0), axis), fill)
+            if self.is_weighted:
+                x = (x * tables[len(self.axes) + number][trailing]).sum(axis + 1)
+        return [x]
+
+
+class Table(NamedTuple):
+    """A sparse matrix, from an axis of `size` elements to one with an element for each row here."""
+
+    size: int
+    positions: Array  # by row and tap; `size` where there is none
+    weights: Array
+
+    @staticmethod
+    def of(size: int, positions: Array, weights: Array | float = 1.0) -> Table:
+        positions = positions.reshape(len(positions), -1)
+        spread = np.broadcast_to(weights, positions.shape)
+        return Table(size, np.where((positions >= 0) & (positions < size) & (spread != 0), positions, size), spread)
+
+    def transposed(self) -> Table:
+        rows, taps = np.nonzero(self.positions < self.size)
+        order = np.argsort(self.positions[rows, taps], kind="stable")
+        rows, taps = rows[order], taps[order]
+        columns = self.positions[rows, taps]
+        ranks = np.arange(len(columns)) - np.searchsorted(columns, columns)
+        shape, size = (self.size, ranks.max(initial=0) + 1), len(self.positions)
+        positions, weights = np.full(shape, size), np.zeros(shape)
+        positions[columns, ranks], weights[columns, ranks] = rows, self.weights[rows, taps]
+        return Table(size, positions, weights)
+
+
+def looked_up(x: Term, tables: Mapping[int, Table], fill: float = 0) -> Term:
+    """Applies a table along each of some axes."""
+    if not tables:
+        return x
+    dims = tuple(len(tables[axis].positions) if axis in tables else dim for axis, dim in enumerate(x.dims))
+    is_weighted = any(table.weights.shape[1] > 1 or (table.weights != 1).any() for table in tables.values())
+    index_type = DataType_t.INT32 if max(x.dims) < 2**31 else DataType_t.INT64
+    positions = [x.constant(t.positions if is_weighted else t.positions[:, 0], index_type) for t in tables.values()]
+    weights = [x.constant(table.weights) for table in tables.values() if is_weighted]
+    return x.apply(Lookup(dims, tuple(tables), is_weighted, fill), *positions, *weights)[0]
+
+
+def check_table(*sizes: int) -> None:
+    if max(sizes) > MAX_TABLE:
+        raise bad_shape(f"it needs a table of {max(sizes):,} positions along one axis, but the limit is {MAX_TABLE:,}")
+
+
+def transposed(tables: Mapping[int, Table]) -> dict[int, Table]:
+    return {axis: table.transposed() for axis, table in tables.items()}

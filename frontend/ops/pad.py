@@ -1,0 +1,60 @@
+"""Padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import inf
+from typing import Self
+
+import numpy as np
+
+from ..attributes import NodeAttributes, Offsets, Real
+from ..enums import PaddingMode_t
+from ..errors import FrontendError, bad_shape
+from ..ir import Operation, Typing
+from ..layout import Dims
+from .composite import Composite
+from .lookup import Table, check_table, looked_up
+
+FILLS = {PaddingMode_t.NEG_INF_PAD: -inf}
+
+
+class Pad_attributes(NodeAttributes):
+    """The paddings are those of the last axes, and default to 0. The padding is zeros unless a mode or value is set."""
+
+    pre_padding: Offsets | None = None
+    post_padding: Offsets | None = None
+    padding_mode: PaddingMode_t = PaddingMode_t.NOT_SET
+    value: Real | None = None
+
+    def set_pre_padding(self, padding: Sequence[int]) -> Self:
+        return self._set(pre_padding=padding)
+
+    def set_post_padding(self, padding: Sequence[int]) -> Self:
+        return self._set(post_padding=padding)
+
+    def set_padding_mode(self, mode: PaddingMode_t) -> Self:
+        return self._set(padding_mode=mode)
+
+    def set_value(self, value: float) -> Self:
+        return self._set(value=value)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        (x,), paddings = inputs, (self.pre_padding or (0,), self.post_padding or (0,))
+        if max(map(len, paddings)) > len(x):
+            raise bad_shape(f"the paddings {paddings} are for more axes than {x} has")
+        if self.value is not None and self.padding_mode is not PaddingMode_t.NOT_SET:
+            raise FrontendError(f"it has both the value {self.value} and the mode {self.padding_mode.name}; set one")
+        pre, post = ((0,) * (len(x) - len(padding)) + padding for padding in paddings)
+        tables = padding_tables(x, dict(enumerate(zip(pre, post, strict=True))), self.padding_mode)
+        fill = FILLS.get(self.padding_mode, self.value or 0)
+        op = Composite.of("pad", lambda x: [looked_up(x, tables, fill)], inputs)
+        return replace(op, rules=Typing(repeats=1, passes_io_type=True))
+
+
+def padding_tables(dims: Dims, widths: Mapping[int, tuple[int, int]], mode: PaddingMode_t) -> dict[int, Table]:
+    def table(size: int, pre: int, post: int) -> Table:
+        check_table(pre + size + post)
+        positions = np.arange(-pre, size + post)
+        return Table.of(size, positions.clip(0, size - 1) if mode is PaddingMode_t.EDGE_VAL_PAD else positions)
+
+    return {axis: table(dims[axis], *width) for axis, width in widths.items() if any(width)}

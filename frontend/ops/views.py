@@ -1,0 +1,218 @@
+"""Reshape, slice, transpose and concatenate. They only place elements, so they seldom need a kernel."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from types import EllipsisType
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator
+
+from .. import layout
+from ..attributes import Axes, Integer, NodeAttributes, Offsets, Positive, Sizes, checked_axis
+from ..dtypes import Array
+from ..enums import DataType_t
+from ..errors import bad_shape, not_set
+from ..ir import Operation, Typing, Value
+from ..layout import Dims
+
+
+class Reshape_attributes(NodeAttributes):
+    """Elements keep their row-major order, whatever the strides on either side."""
+
+    dim: Sizes | None = None
+    stride: Offsets | None = None
+
+    def set_dim(self, dim: Sequence[int]) -> Self:
+        return self._set(dim=dim)
+
+    def set_stride(self, stride: Sequence[int]) -> Self:
+        return self._set(stride=stride)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        (x,), dims = inputs, self.dim or output
+        if dims is None:
+            raise not_set("there are no new dimensions; call set_dim on the attributes or on the output")
+        if prod(dims) != prod(x):
+            raise bad_shape(f"the input {x} has {prod(x)} elements but the output {dims} has {prod(dims)}")
+        return Reshape(dims)
+
+
+def _as_triple(given: object) -> object:
+    if isinstance(given, slice):
+        return given.start, given.stop, given.step
+    return "..." if given is ... else (*given, None) if isinstance(given, tuple | list) and len(given) == 2 else given
+
+
+_Bounds = Annotated[
+    tuple[Integer | None, Integer | None, Positive | None] | Literal["..."], BeforeValidator(_as_triple)
+]
+
+
+class Slice_attributes(NodeAttributes):
+    """Bounds follow Python's rules. Axes past the last slice are taken whole."""
+
+    slices: tuple[_Bounds, ...] = ()
+    strides: Sizes | None = None
+
+    def set_slices(self, slices: Sequence[slice | tuple[int, int] | EllipsisType]) -> Self:
+        """Takes a slice or a pair (start, stop) for each axis, and one `...` for any axes between them."""
+        return self._set(slices=slices)
+
+    def set_strides(self, strides: Sequence[int]) -> Self:
+        """Sets the step along each axis, where its slice gives none."""
+        return self._set(strides=strides)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        (x,), given = inputs, [bounds for bounds in self.slices if bounds != "..."]
+        steps = self.strides or (1,) * len(x)
+        if len(given) > len(x) or len(steps) != len(x) or len(self.slices) > len(given) + 1:
+            raise bad_shape(f"the slices {self.slices} and steps {steps} do not fit the {len(x)} axes of {x}")
+        gap = (*self.slices, "...").index("...")
+        given[gap:gap] = [(None, None, None)] * (len(x) - len(given))
+        kept = [range(dim)[b[0] : b[1] : b[2] or step] for dim, b, step in zip(x, given, steps, strict=True)]
+        if not all(kept):
+            raise bad_shape(f"the slices {self.slices} leave nothing of {x}")
+        return Slice(tuple(map(len, kept)), tuple(r.start for r in kept), tuple(r.step for r in kept))
+
+
+class Transpose_attributes(NodeAttributes):
+    permutation: Axes | None = None
+
+    def set_permutation(self, permutation: Sequence[int]) -> Self:
+        """Axis i of the result is axis permutation[i] of the input."""
+        return self._set(permutation=permutation)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        if self.permutation is None:
+            raise not_set("there is no permutation; call set_permutation")
+        (x,), axes = inputs, tuple(checked_axis(axis, inputs[0]) for axis in self.permutation)
+        if sorted(axes) != list(range(len(x))):
+            raise bad_shape(f"the permutation {self.permutation} must name each of the {len(x)} axes of {x} once")
+        return Transpose(tuple(x[axis] for axis in axes), axes)
+
+
+class Concatenate_attributes(NodeAttributes):
+    axis: Integer | None = None
+
+    def set_axis(self, axis: int) -> Self:
+        return self._set(axis=axis)
+
+    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        if self.axis is None:
+            raise not_set("there is no axis; call set_axis")
+        first, axis = inputs[0], checked_axis(self.axis, inputs[0])
+        for dims in inputs:
+            if len(dims) != len(first) or layout.resized(dims, axis, first[axis]) != first:
+                raise bad_shape(f"{first} and {dims} may differ only along axis {axis}")
+        sizes = tuple(dims[axis] for dims in inputs)
+        return Concatenate(layout.resized(first, axis, sum(sizes)), axis, sizes)
+
+
+@dataclass(frozen=True)
+class Placement(Operation):
+    """Its result can share the memory of its inputs."""
+
+    @property
+    def typing(self) -> Typing:
+        return Typing(repeats=1, passes_io_type=True)
+
+    def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
+        return super().compute_type(inputs, None)
+
+    def places(self, result: Value, inputs: Sequence[Value]) -> Sequence[Value | None]:
+        """Where each input lies within the result, if strides can say so."""
+        return [None]
+
+
+@dataclass(frozen=True)
+class View(Placement):
+    @abstractmethod
+    def of(self, source: Value) -> Value | None:
+        """The result within the input, if strides can say where it lies."""
+
+    def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
+        return inputs
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    label = "reshape"
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return [inputs[0].reshape(self.dims)]
+
+    def output_order(self, inputs: Sequence[Value]) -> Dims | None:
+        return None
+
+    def of(self, source: Value) -> Value | None:
+        strides = layout.reshaped_strides(source.dims, source.strides, self.dims)
+        return source.viewed(self.dims, strides) if strides else None
+
+    def places(self, result: Value, inputs: Sequence[Value]) -> Sequence[Value | None]:
+        return [Reshape(inputs[0].dims).of(result)]
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    starts: Dims
+    steps: Dims
+
+    label = "slice"
+
+    @staticmethod
+    def along(dims: Dims, axis: int, start: int, size: int) -> Slice:
+        return Slice(layout.resized(dims, axis, size), layout.resized((0,) * len(dims), axis, start), (1,) * len(dims))
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        axes = zip(self.starts, self.dims, self.steps, strict=True)
+        return [inputs[0][tuple(slice(start, start + dim * step, step) for start, dim, step in axes)]]
+
+    def of(self, source: Value) -> Value:
+        axes = zip(source.strides, self.steps, self.dims, strict=True)
+        strides = tuple(stride * step if dim > 1 else stride for stride, step, dim in axes)
+        return source.viewed(self.dims, strides, sum(map(int.__mul__, self.starts, source.strides)))
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: Dims
+
+    label = "transpose"
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return [inputs[0].transpose(self.axes)]
+
+    def of(self, source: Value) -> Value:
+        return source.viewed(self.dims, tuple(source.strides[axis] for axis in self.axes))
+
+    def places(self, result: Value, inputs: Sequence[Value]) -> Sequence[Value | None]:
+        return [Transpose(inputs[0].dims, tuple(map(self.axes.index, range(len(self.axes))))).of(result)]
+
+
+@dataclass(frozen=True)
+class Concatenate(Placement):
+    axis: int
+    sizes: Dims
+
+    label = "concatenate"
+
+    @property
+    def typing(self) -> Typing:
+        return Typing(repeats=len(self.sizes), passes_io_type=True)
+
+    @property
+    def parts(self) -> list[Slice]:
+        starts = accumulate(self.sizes, initial=0)
+        return [Slice.along(self.dims, self.axis, *part) for part in zip(starts, self.sizes, strict=False)]
+
+    def evaluate(self, *inputs: Array) -> Sequence[Array]:
+        return [np.concatenate(inputs, self.axis)]
+
+    def places(self, result: Value, inputs: Sequence[Value]) -> Sequence[Value]:
+        return [part.of(result) for part in self.parts]
