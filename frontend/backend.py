@@ -71,6 +71,10 @@ class Plan(ABC):
     def notes(self) -> list[NumericalNote_t]:
         return [note for note in NumericalNote_t if any(note in pick.candidate.notes for pick in self.picks)]
 
+    @property
+    def length(self) -> str:
+        return f"{len(self.picks)} step(s)"
+
     def describe(self) -> list[str]:
         """One entry for each group."""
         return [

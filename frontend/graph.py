@@ -114,10 +114,9 @@ class Graph(Builder):
     def explain(self) -> str:
         """Describes the plan: each step, what is fused into it, and the engine that runs it."""
         plan = self._chosen_plan()
-        steps = plan.describe()
         device = self._operation_graph().handle.device
-        heading = f"Plan on {device}: {len(steps)} step(s), workspace of {plan.workspace_size:,} bytes"
-        return "\n".join([heading, *(f"{number:4}. {step}" for number, step in enumerate(steps, 1))])
+        heading = f"Plan on {device}: {plan.length}, workspace of {plan.workspace_size:,} bytes"
+        return "\n".join([heading, *(f"{number:4}. {step}" for number, step in enumerate(plan.describe(), 1))])
 
     def execute(self, variant_pack: Pack, workspace: Any = None, handle: Handle | None = None) -> Self:
         """Runs the plan on arrays or addresses, keyed by tensor, uid or name. It does not wait for the GPU."""

@@ -108,6 +108,15 @@ class Net:
     def reshape(self, x, dim):
         return self.graph.reshape(x, fe.Reshape_attributes().set_dim(dim))
 
+    def transpose(self, x, permutation):
+        return self.graph.transpose(x, fe.Transpose_attributes().set_permutation(permutation))
+
+    def concatenate(self, inputs, axis):
+        return self.graph.concatenate(inputs, fe.Concatenate_attributes().set_axis(axis))
+
+    def reduce(self, x, mode, axes):
+        return self.graph.reduction(x, fe.Reduction_attributes().set_mode(fe.ReductionMode_t[mode]).set_axes(axes))
+
     def run(self, handle, *outputs):
         """The values of `outputs`: one array for one tensor, else a list."""
         for tensor in outputs:

@@ -46,6 +46,10 @@ class CudaPlan(Plan):
     def workspace_size(self) -> int:
         return self.workspace[1]
 
+    @property
+    def length(self) -> str:
+        return f"{len(self.kernels)} kernel(s) in {len(self.describe())} step(s)"
+
     def describe(self) -> list[str]:
         copies = [f"copy -> {output.name!r}  [in place, once the old values are read]" for output in self._detours]
         return [*super().describe(), *copies]
