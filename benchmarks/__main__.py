@@ -9,7 +9,7 @@ import torch
 import typer
 
 import frontend as fe
-from benchmarks import layers, networks, ours, report
+from benchmarks import layers, memory, networks, ours, report
 from benchmarks.peers import PEERS, allow_tf32, time_peers
 from benchmarks.problem import Workload, load_workloads
 from benchmarks.timing import count_launches
@@ -21,6 +21,14 @@ PROBLEMS = {
     "matmul": layers.matmul,
     "maxpool": layers.pooling,
     "avgpool": layers.pooling,
+    "gather": memory.gather,
+    "layernorm": memory.layernorm,
+    "layernorm_backward": memory.layernorm_backward,
+    "rmsnorm": memory.rmsnorm,
+    "softmax": memory.softmax,
+    "silu_mul": memory.silu_mul,
+    "batchnorm_relu": memory.batchnorm_relu,
+    "groupnorm32_swish": memory.groupnorm32_swish,
     "resnet50": networks.resnet50,
 }
 
@@ -77,12 +85,9 @@ def main(
     if not rows:
         raise typer.BadParameter(f"no workload that we can run matches {pattern!r}")
 
-    handle = fe.create_handle("cuda")
-    torch.set_grad_enabled(False)
-    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-
+    handle = ours.start()
     lines = [
-        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}. "
+        f"{report.machine()} "
         f"Workloads skipped because their operation is not implemented: {len(matching) - len(rows)}.\n",
         report.header(PEERS),
     ]
@@ -98,7 +103,7 @@ def main(
     print(lines[-1], flush=True)
 
     if write:
-        report.write_table(write, "\n".join(lines))
+        report.write_table(write, "workloads", "\n".join(lines))
     raise typer.Exit(0 if all_right else 1)
 
 

@@ -1,4 +1,4 @@
-"""A convolution or matmul with its epilogue fused by cuDNN, under the fastest of its first plans."""
+"""A workload as one cuDNN graph, under the fastest of its first plans."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -7,6 +7,7 @@ from itertools import islice
 import cudnn
 import torch
 
+from benchmarks.memory import EPSILON, MOMENTUM
 from benchmarks.problem import Problem, Workload
 from benchmarks.timing import microseconds
 
@@ -20,7 +21,8 @@ TYPES = {
 
 def time_best_plan(row: Workload, problem: Problem) -> float:
     cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
-    graph, tensors = declare(row, problem.operands)
+    declared = Declaration(row, problem)
+    graph = declared.graph
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
@@ -28,7 +30,7 @@ def time_best_plan(row: Workload, problem: Problem) -> float:
         graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
     graph.check_support()
 
-    calls = list(islice(launchers(graph, tensors, problem.operands), MAX_PLANS))
+    calls = list(islice(launchers(declared, problem.operands), MAX_PLANS))
     if not calls:
         raise RuntimeError("none of cuDNN's plans runs")
     return min(microseconds(call, problem.copies) for call in calls)
@@ -39,53 +41,100 @@ def handle() -> int:
     return cudnn.create_handle()
 
 
-def declare(row: Workload, operands: list[torch.Tensor]) -> tuple[cudnn.pygraph, list[cudnn.tensor]]:
-    graph = cudnn.pygraph(
-        io_data_type=TYPES[operands[0].dtype],
-        intermediate_data_type=cudnn.data_type.FLOAT,
-        compute_data_type=cudnn.data_type.FLOAT,
-        handle=handle(),
-    )
-    geometry = {key: row[key] for key in ("padding", "stride", "dilation") if key in row}
-    if row["op"] == "conv_fprop" and operands[0].ndim == 3:  # cuDNN's fused engines want an image: one row high.
-        operands = [x.unflatten(2, (1, -1)) for x in operands]
-        geometry = {key: [0 if key == "padding" else 1, *value] for key, value in geometry.items()}
+class Declaration:
+    """cuDNN's graph, with its tensor for each operand and the numbers that it takes by value."""
 
-    *inputs, output = operands
-    tensors = [graph.tensor(dim=list(x.shape), stride=list(x.stride()), data_type=TYPES[x.dtype]) for x in inputs]
-    a, b, *addends = tensors
-    y = getattr(graph, row["op"])(a, b, **geometry)
-    shape, strides = list(output.shape), list(output.stride())
-    for step in row["epilogue"]:
-        y.set_dim(shape).set_stride(strides)  # Left alone, a convolution's result is channels last even for NCHW.
-        if step == "bias":
-            y = graph.bias(input=y, bias=addends.pop(0))
-        elif step == "residual":
-            y = graph.add(a=y, b=addends.pop(0))
-        else:
-            y = getattr(graph, step)(input=y)
-    y.set_output(True).set_dim(shape).set_stride(strides)
-    return graph, [*tensors, y]
+    def __init__(self, row: Workload, problem: Problem) -> None:
+        self.graph = cudnn.pygraph(
+            io_data_type=TYPES[problem.operands[0].dtype],
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+            handle=handle(),
+        )
+        self.scalars: dict[cudnn.tensor, torch.Tensor] = {}
+        operands = [x if row["op"] == "matmul" else as_image(x) for x in problem.operands]
+        inputs, self.outputs = operands[: problem.arity], operands[problem.arity :]
+        self.tensors = [
+            self.graph.tensor(dim=list(x.shape), stride=list(x.stride()), data_type=TYPES[x.dtype]) for x in inputs
+        ]
+        results = OPERATIONS[row["op"]](self, row, *self.tensors)
+        for result, output in zip(results, self.outputs, strict=True):
+            self.tensors.append(shaped_like(result, output).set_output(True).set_data_type(TYPES[output.dtype]))
+
+    def product(self, row: Workload, a: cudnn.tensor, b: cudnn.tensor, *rest: cudnn.tensor) -> list[cudnn.tensor]:
+        geometry = {key: row[key] for key in ("padding", "stride", "dilation") if key in row}
+        if len(row.get("x", ())) == 3:
+            geometry = {key: [0 if key == "padding" else 1, *value] for key, value in geometry.items()}
+        y, addends = getattr(self.graph, row["op"])(a, b, **geometry), list(rest)
+        for step in row["epilogue"]:
+            shaped_like(y, self.outputs[0])  # Left alone, a convolution's result is channels last even for NCHW.
+            if step == "bias":
+                y = self.graph.bias(input=y, bias=addends.pop(0))
+            elif step == "residual":
+                y = self.graph.add(a=y, b=addends.pop(0))
+            else:
+                y = getattr(self.graph, step)(input=y)
+        return [y]
+
+    def row_norm(
+        self, row: Workload, x: cudnn.tensor, scale: cudnn.tensor, bias: cudnn.tensor | None = None
+    ) -> list[cudnn.tensor]:
+        norm, phase = getattr(self.graph, row["op"]), cudnn.norm_forward_phase.INFERENCE
+        return norm(norm_forward_phase=phase, input=x, scale=scale, bias=bias, epsilon=self.scalar(EPSILON))[:1]
+
+    def layernorm_backward(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
+        return self.graph.layernorm_backward(*inputs)
+
+    def silu_mul(self, row: Workload, gate: cudnn.tensor, x: cudnn.tensor) -> list[cudnn.tensor]:
+        return [self.graph.mul(a=self.graph.swish(input=gate), b=x)]
+
+    def batchnorm_relu(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
+        y, *statistics = self.graph.batchnorm(*inputs, self.scalar(EPSILON), self.scalar(MOMENTUM))
+        return [self.graph.relu(input=y), *statistics]
+
+    def scalar(self, value: float) -> cudnn.tensor:
+        tensor = self.graph.tensor(dim=[1] * 4, stride=[1] * 4, data_type=cudnn.data_type.FLOAT, is_pass_by_value=True)
+        self.scalars[tensor] = torch.full([1] * 4, value)
+        return tensor
 
 
-def launchers(
-    graph: cudnn.pygraph, tensors: list[cudnn.tensor], operands: list[torch.Tensor]
-) -> Iterator[Callable[..., None]]:
+# Its Python API has no pooling (and so no whole ResNet), gather, softmax or group norm.
+OPERATIONS = {
+    **dict.fromkeys(["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"], Declaration.product),
+    **dict.fromkeys(["layernorm", "rmsnorm"], Declaration.row_norm),
+    "layernorm_backward": Declaration.layernorm_backward,
+    "silu_mul": Declaration.silu_mul,
+    "batchnorm_relu": Declaration.batchnorm_relu,
+}
+
+
+def as_image(x: torch.Tensor) -> torch.Tensor:
+    """cuDNN's fused engines want at least four dimensions."""
+    return x[..., None, None] if x.ndim == 2 else x.unflatten(2, (1, -1)) if x.ndim == 3 else x
+
+
+def shaped_like(tensor: cudnn.tensor, array: torch.Tensor) -> cudnn.tensor:
+    return tensor.set_dim(list(array.shape)).set_stride(list(array.stride()))
+
+
+def launchers(declared: Declaration, operands: list[torch.Tensor]) -> Iterator[Callable[..., None]]:
     """The plans that build and run; the heuristics also list some that do not."""
-    for index in range(graph.get_execution_plan_count()):
+    for index in range(declared.graph.get_execution_plan_count()):
         try:
-            call = launcher(graph, tensors, index)
+            call = launcher(declared, index)
             call(*operands)
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError):
             continue
         yield call
 
 
-def launcher(graph: cudnn.pygraph, tensors: list[cudnn.tensor], index: int) -> Callable[..., None]:
+def launcher(declared: Declaration, index: int) -> Callable[..., None]:
+    graph = declared.graph
     graph.build_plan_at_index(index)
     workspace = torch.empty(max(1, graph.get_workspace_size_plan_at_index(index)), dtype=torch.uint8, device="cuda")
 
     def call(*operands: torch.Tensor) -> None:
-        graph.execute_plan_at_index(dict(zip(tensors, operands, strict=True)), workspace, index, handle=handle())
+        pack = dict(zip(declared.tensors, operands, strict=True)) | declared.scalars
+        graph.execute_plan_at_index(pack, workspace, index, handle=handle())
 
     return call

@@ -7,15 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
-from benchmarks.problem import Problem, Workload, random_tensor
+from benchmarks.problem import TYPES, Problem, Workload, new_graph, random_tensor
 
-# Each workload type as PyTorch's, as ours, and the error that it excuses.
-TYPES = {
-    "float16": (torch.float16, fe.DataType_t.HALF, 2e-3),
-    "bfloat16": (torch.bfloat16, fe.DataType_t.BFLOAT16, 1e-2),
-    "tfloat32": (torch.float32, fe.DataType_t.FLOAT, 4e-3),
-    "float32": (torch.float32, fe.DataType_t.FLOAT, 1e-4),
-}
 # Any other step of an epilogue adds the next input: a bias or a residual.
 ACTIVATIONS = {
     "relu": (F.relu, fe.PointwiseMode_t.RELU_FWD),
@@ -108,15 +101,9 @@ def layer(
     bias_axis: int = 1,
 ) -> Problem:
     """Appends the row's epilogue to an operation, given in PyTorch's terms and in ours."""
-    dtype, io_type, tolerance = TYPES[row["dtype"]]
+    dtype, _, tolerance = TYPES[row["dtype"]]
     epilogue, layout = row.get("epilogue", []), row.get("layout", "contiguous")
-    graph = (
-        fe.Graph()
-        .set_io_data_type(io_type)
-        .set_intermediate_data_type(fe.DataType_t.FLOAT)
-        .set_compute_data_type(fe.DataType_t.FLOAT)
-        .set_allow_tf32(row["dtype"] == "tfloat32")
-    )
+    graph = new_graph(row)
     tensors = [graph.tensor_like(operand) for operand in inputs]
     y = ours(graph, *tensors)
     shape = list(y.get_dim())
@@ -135,7 +122,7 @@ def layer(
 
     function = with_epilogue(pytorch, len(inputs), epilogue)
     expected = function(*(operand.float() for operand in inputs + addends))
-    return Problem([*inputs, *addends, output], graph, [*tensors, y], function, expected, tolerance)
+    return Problem([*inputs, *addends, output], graph, [*tensors, y], function, [expected], tolerance)
 
 
 def with_epilogue(

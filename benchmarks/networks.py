@@ -27,7 +27,7 @@ def resnet50(row: Workload) -> Problem:
     fold_batch_norms(model)
     model.to(dtype=torch.float16, memory_format=torch.channels_last)
     operands = [images, torch.empty_like(expected, dtype=torch.float16)]
-    return Problem(operands, network.graph, [network.images, network.logits], model, expected, tolerance=2e-2)
+    return Problem(operands, network.graph, [network.images, network.logits], model, [expected], tolerance=2e-2)
 
 
 def calibrate(model: nn.Module) -> None:

@@ -10,6 +10,12 @@ from benchmarks.report import print_failure
 from benchmarks.timing import microseconds
 
 
+def start() -> fe.Handle:
+    torch.set_grad_enabled(False)
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+    return fe.create_handle("cuda")
+
+
 def launcher(problem: Problem, handle: fe.Handle) -> Callable[..., object]:
     """The graph's current plan, as a function of the operands."""
     workspace = torch.empty(problem.graph.get_workspace_size(), dtype=torch.uint8, device="cuda")

@@ -10,11 +10,9 @@ from benchmarks.timing import microseconds
 
 
 def time_cudnn(row: Workload, problem: Problem) -> float | None:
-    if not row["op"].startswith(("conv_", "matmul")):  # Its Python API has no pooling, and so no whole ResNet.
-        return None
-    from benchmarks.cudnn_peer import time_best_plan  # Late, so that a missing cuDNN costs only its column.
+    from benchmarks import cudnn_peer  # Late, so that a missing cuDNN costs only its column.
 
-    return time_best_plan(row, problem)
+    return cudnn_peer.time_best_plan(row, problem) if row["op"] in cudnn_peer.OPERATIONS else None
 
 
 def time_eager(row: Workload, problem: Problem) -> float:
@@ -30,7 +28,7 @@ def time_compiled(row: Workload, problem: Problem) -> float | None:
 
 def time_pytorch(function: Callable[..., torch.Tensor], row: Workload, problem: Problem) -> float:
     allow_tf32(row["dtype"] == "tfloat32")
-    return microseconds(function, [operands[:-1] for operands in problem.copies])
+    return microseconds(function, [operands[: problem.arity] for operands in problem.copies])
 
 
 def allow_tf32(allow: bool) -> None:

@@ -16,6 +16,13 @@ Workload = dict[str, Any]
 
 ROTATED_BYTES = 200e6  # Four times an H100's L2.
 MAX_COPIES = 16
+# Each workload type as PyTorch's, as ours, and the error that it excuses.
+TYPES = {
+    "float16": (torch.float16, fe.DataType_t.HALF, 2e-3),
+    "bfloat16": (torch.bfloat16, fe.DataType_t.BFLOAT16, 1e-2),
+    "tfloat32": (torch.float32, fe.DataType_t.FLOAT, 4e-3),
+    "float32": (torch.float32, fe.DataType_t.FLOAT, 1e-4),
+}
 
 
 def load_workloads() -> list[Workload]:
@@ -28,14 +35,28 @@ def random_tensor(shape: list[int], dtype: torch.dtype, layout: str = "contiguou
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
+def new_graph(row: Workload) -> fe.Graph:
+    return (
+        fe.Graph()
+        .set_io_data_type(TYPES[row["dtype"]][1])
+        .set_intermediate_data_type(fe.DataType_t.FLOAT)
+        .set_compute_data_type(fe.DataType_t.FLOAT)
+        .set_allow_tf32(row["dtype"] == "tfloat32")
+    )
+
+
 @dataclass
 class Problem:
-    operands: list[torch.Tensor]  # The inputs, then the output.
+    operands: list[torch.Tensor]  # The inputs, then the outputs.
     graph: fe.Graph
     tensors: list[fe.Tensor_attributes]  # The graph's tensor for each operand.
-    pytorch: Callable[..., torch.Tensor]
-    expected: torch.Tensor  # By PyTorch in float32.
+    pytorch: Callable[..., object]
+    expected: list[torch.Tensor]  # For each output, by PyTorch in float32.
     tolerance: float  # As a fraction of the largest expected value.
+
+    @property
+    def arity(self) -> int:
+        return len(self.operands) - len(self.expected)
 
     @cached_property
     def copies(self) -> list[list[torch.Tensor]]:
@@ -44,8 +65,9 @@ class Problem:
         return [self.operands] + [[operand.clone() for operand in self.operands] for _ in range(count - 1)]
 
     def check(self, call: Callable[..., object]) -> None:
-        """Raises unless the call writes the expected values to its last operand."""
-        output = self.operands[-1].fill_(math.nan)
+        """Raises unless the call writes the expected values to its last operands."""
+        outputs = [output.fill_(math.nan) for output in self.operands[self.arity :]]
         call(*self.operands)
-        largest = self.expected.nan_to_num(neginf=0).abs().max().item()
-        torch.testing.assert_close(output.float(), self.expected, rtol=0, atol=self.tolerance * largest)
+        for output, expected in zip(outputs, self.expected, strict=True):
+            largest = expected.nan_to_num(neginf=0).abs().max().item()
+            torch.testing.assert_close(output.float(), expected, rtol=0, atol=self.tolerance * largest)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-START, END = "<!-- table -->", "<!-- /table -->"
+import torch
+
 OURS = ("Ours", "Autotuned")
 
 
@@ -20,6 +21,10 @@ class Result:
     def ratio(self, plan: str) -> float | None:
         """The fastest peer's time over ours."""
         return min(self.peers.values()) / self.ours[plan] if plan in self.ours and self.peers else None
+
+
+def machine() -> str:
+    return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}."
 
 
 def line(*cells: object) -> str:
@@ -52,12 +57,13 @@ def summary(results: list[Result]) -> str:
     return "\n".join([*lines, "", *notes]).strip()
 
 
-def write_table(path: Path, table: str) -> None:
-    """Replaces what is between the markers; a file without them gets them at its end."""
-    before, _, rest = (path.read_text("utf-8") if path.exists() else "").partition(START)
-    after = rest.partition(END)[2] or "\n"
+def write_table(path: Path, name: str, table: str) -> None:
+    """Replaces what is between the table's markers; a file without them gets them at its end."""
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = (path.read_text("utf-8") if path.exists() else "").partition(start)
+    after = rest.partition(end)[2] or "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"{before}{START}\n{table}\n{END}{after}", "utf-8")
+    path.write_text(f"{before}{start}\n{table}\n{end}{after}", "utf-8")
 
 
 def print_failure(what: str, error: Exception) -> None:

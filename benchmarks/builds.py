@@ -1,0 +1,63 @@
+"""How long building and planning take: `python -m benchmarks.builds`."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import frontend as fe
+from benchmarks import report
+from samples.resnet import ResNet
+
+
+def build_resnet50() -> float:
+    import torchvision
+
+    weights = {name: value.numpy() for name, value in torchvision.models.resnet50().state_dict().items()}
+    graph, handle = ResNet(weights, batch=64).graph, fe.create_handle("cuda")
+    start = time.perf_counter()
+    graph.build(handle)
+    return time.perf_counter() - start
+
+
+def plan_a_tower(nodes: int) -> float:
+    """Declares and plans layer norms, matmuls and pointwise nodes, down to every kernel's source."""
+    start, graph = time.perf_counter(), fe.Graph().set_io_data_type(fe.DataType_t.HALF)
+    x, w, scale = (graph.tensor(fe.Tensor_attributes().set_dim(dims)) for dims in ([1, 256, 64], [1, 64, 64], [64]))
+    for _ in range(nodes // 5):
+        x = x + graph.relu(graph.layernorm(x, scale, scale, fe.Layernorm_attributes())[0] @ w) * 0.5
+    x.set_output(True)
+    graph.build_operation_graph(fe.create_handle("sm_90")).create_plans().get_workspace_size()
+    return time.perf_counter() - start
+
+
+def in_new_process(function: Callable[..., float], *arguments: int) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return f"{pool.submit(function, *arguments).result():.2f}"
+
+
+def main(write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None) -> None:
+    """Time each step in a process of its own, starting from an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FRONTEND_CACHE_DIR"] = cache
+        lines = [
+            f"{report.machine()} {os.cpu_count()} cores.\n",
+            report.line("Step", "Seconds"),
+            report.line("---", "---:"),
+            report.line("Build ResNet-50 at batch 64, empty cache", in_new_process(build_resnet50)),
+            report.line("Build it again, from the cache", in_new_process(build_resnet50)),
+            *(report.line(f"Declare and plan {n:,} nodes", in_new_process(plan_a_tower, n)) for n in (500, 5000)),
+        ]
+    print(*lines, sep="\n")
+    if write:
+        report.write_table(write, "builds", "\n".join(lines))
+
+
+if __name__ == "__main__":
+    typer.run(main)

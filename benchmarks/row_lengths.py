@@ -1,0 +1,42 @@
+"""How close softmax and the row norms come to the speed of a copy: `python -m benchmarks.row_lengths`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks import memory, ours, report
+from benchmarks.timing import microseconds
+
+ELEMENTS = 2**26
+LENGTHS = [64, 100, 256, 333, 768, 1000, 1024, 2048, 4096, 4097, 5120, 8192, 12288, 16384, 32000, 32768, 50257]
+LENGTHS += [65536, 100000, 131071, 131072]
+OPERATIONS = [memory.softmax, memory.layernorm, memory.rmsnorm]
+
+
+def main(write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None) -> None:
+    """Check each operation at each length, then time it with the heuristics' plan, next to a copy of its input."""
+    handle = ours.start()
+    lines = [
+        report.machine() + "\n",
+        report.line("Length", "Copy (µs)", *(operation.__name__ for operation in OPERATIONS)),
+        report.line(*["---:"] * (2 + len(OPERATIONS))),
+    ]
+    print(*lines, sep="\n")
+    for length in LENGTHS:
+        row = {"x": [ELEMENTS // length, length], "dtype": "bfloat16"}
+        copy = microseconds(torch.Tensor.copy_, [[memory.data(row), memory.data(row)]])
+        shares = []
+        for operation in OPERATIONS:
+            problem = operation(row)
+            problem.graph.build(handle)
+            shares.append(f"{copy / ours.time_current_plan(problem, handle):.0%}")
+        lines.append(report.line(f"{length:,}", f"{copy:.1f}", *shares))
+        print(lines[-1], flush=True)
+    if write:
+        report.write_table(write, "row lengths", "\n".join(lines))
+
+
+if __name__ == "__main__":
+    typer.run(main)
