@@ -64,8 +64,8 @@ class Plan(ABC):
     @property
     def name(self) -> str:
         products = [pick.candidate for pick in self.picks if pick.group.is_product]
-        engines = dict.fromkeys(c.engines[0] for c in products or [pick.candidate for pick in self.picks])
-        return products[0].name if len(products) == 1 else ", ".join(engines)
+        named = products or [pick.candidate for pick in self.picks]
+        return named[0].name if len(named) == 1 else ", ".join(dict.fromkeys(c.engines[0] for c in named))
 
     @property
     def notes(self) -> list[NumericalNote_t]:

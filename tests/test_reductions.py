@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
-from tests.helpers import FLOATS, Net, assert_close, assert_equal, channels_last, conv_reference, gapped, row_major
+from tests.helpers import (
+    FLOATS,
+    Net,
+    assert_close,
+    assert_equal,
+    bfloat16,
+    channels_last,
+    conv_reference,
+    gapped,
+    row_major,
+)
 
 
 def product(x, axes):
@@ -145,3 +155,24 @@ def test_reduction_of_a_matmul(handle, mode, axes):
     a, b = net.exact(A, B)
     for index, results in net.each_plan(handle, Y):
         assert_equal(results[Y], MODES[mode](a @ b + 100, axes), f"plan {index}")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "stride"),
+    [(np.float16, 3, 3), (np.float16, 333, 333), (bfloat16, 100, 105), (np.float32, 1031, 1031), (np.float64, 9, 9)],
+)
+def test_rows_that_start_anywhere(handle, dtype, length, stride):
+    """Operands of other types and phases lie along them, and the rows around must stay as they are."""
+    net, shape = Net(dtype), (11, length)
+    X, Weight = net.integers(shape, [stride, 1]), net.integers((1, length))
+    Other, Mask = net.integers(shape, [stride + 2, 1], np.int8), net.integers((1, length), dtype=np.float32)
+    x, weight, other, mask = net.exact(X, Weight, Other, Mask)
+    Total = net.reduce(X * Weight + Other, "ADD", [1]).set_data_type(fe.DataType_t.FLOAT)
+    Y = ((X + Total) * Mask).set_stride([stride, 1])
+    total = (x * weight + other).sum(1, keepdim=True)
+    for index, results in net.each_plan(handle, Y, Total):
+        assert_equal(results[Total], total, f"plan {index}")
+        assert_equal(results[Y], (x + total) * mask, f"plan {index}")
+    if handle.device != "cpu" and length > 9:
+        widths = {net.graph.get_plan_name_at_index(i).partition(" each")[0][-1] for i in range(index + 1)}
+        assert str(16 // np.dtype(dtype).itemsize) in widths, "no plan moved whole vectors"

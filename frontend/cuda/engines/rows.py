@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...dtypes import TYPES
 from ...ir import Node, Value
-from ...layout import Dims, ceil_div
+from ...layout import Dims
 from ...loops import Affine, Loop, Side, Walk, affine, axis_loops, count
 from ...ops.reduce import Reduce
 from ...planning.group import Group
@@ -17,6 +17,7 @@ from ..expressions import Statements, declared, define_totals, indented, instruc
 from ..fused import define_loads, define_partial_totals, define_stores
 from ..kernel import Kernel
 from ..source import Source
+from ..target import Target
 from .teams import Load, Team
 from .threads import stored_bytes
 
@@ -104,17 +105,43 @@ class Rows:
         """Whether it comes from far away, rather than from a cache that all the rows share."""
         return access.moves_with(Side.ROW) or not self.walk.sides[Side.ROW]
 
+    def is_in_phase(self, access: Access) -> bool:
+        """Whether each of its rows starts as far into an aligned vector as that of the largest tensor does."""
+        largest = Access(self._largest, self.walk)
+        return (
+            access.offset == largest.offset and access.size <= largest.size and access.value.alignment >= VECTOR_BYTES
+        )
+
+    @cached_property
+    def _may_shift(self) -> bool:
+        """Whether sweeps can use whole vectors although rows are not aligned; see kernels/shifted.cuh."""
+        stores = [Access(value, self.walk) for value in self.element_stores]
+        steps = {tuple(digit.moves for digit in access.digits[Side.DEPTH]) for access in (*self.deep_loads, *stores)}
+        return (
+            self.along is Side.DEPTH and not self.across and steps == {((1,),)} and all(map(self.is_in_phase, stores))
+        )
+
+    def define_lead(self, source: Source, team: Team) -> None:
+        """Defines `lead(p, row)`: how many elements before its row a sweep starts."""
+        lead = "0"
+        if team.is_shifted(self.load):
+            Access(self._largest, self.walk).define(source, "Largest", Side.DEPTH, 1, None)
+            lead = "u32(Largest::row(p, row).offset) % WIDTH"
+        source.define(f"DEVICE Index lead(const Params& p, Index row) {{ return {lead}; }}\n")
+
     @cached_property
     def load(self) -> Load:
         largest, sweeps = Access(self._largest, self.walk), [self.swept_nodes(*sweep) for sweep in self.sweeps]
         streamed = [access.size for access in self.deep_loads if self.is_streamed(access)]
         cached = [access.size for access in self.deep_loads if not self.is_streamed(access)]
         merged = [node for nodes in self.levels for node in nodes]
+        full = min(MAX_WIDTH, VECTOR_BYTES // largest.size)
         return Load(
             rows=count(self.walk.sides[Side.ROW]),
             depth=count(self.walk.sides[Side.DEPTH]),
             is_deep=self.along is Side.DEPTH,
-            widest=largest.contiguous(self.along, min(MAX_WIDTH, VECTOR_BYTES // largest.size)),
+            widest=largest.contiguous(self.along, full),
+            widest_shifted=full if self._may_shift else 1,
             streamed=tuple(streamed),
             cached=tuple(cached),
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
@@ -127,7 +154,7 @@ class Rows:
             may_split=len(sweeps) == 1,
         )
 
-    def kernel(self, team: Team) -> Kernel:
+    def kernel(self, team: Team, target: Target) -> Kernel:
         whole = next((node.origin for node in self.group.reductions or self.group.epilogue if node.origin), None)
         source, load = Source(whole.op.label if whole else "reduction"), self.load
         source.constants(IS_DEEP=load.is_deep)
@@ -136,13 +163,15 @@ class Rows:
         buffer_bytes, shared_bytes = team.shared_bytes(load)
         source.constants(THREADS=team.threads, MEMBERS=team.members, CLUSTER=team.cluster, ITEMS=team.items)
         source.constants(WIDTH=team.width, RESIDENT=team.is_resident(load), PERSISTENT=team.is_persistent(load))
-        source.constants(BACKWARDS=not self.levels, BUFFER_BYTES=buffer_bytes, BLOCKS_PER_SM=1)
+        source.constants(BACKWARDS=not self.levels, SHIFTED=team.is_shifted(load), BUFFER_BYTES=buffer_bytes)
+        source.constants(BLOCKS_PER_SM=team.resident_blocks(load, team.is_persistent(load), target))
         source.integer("rows", load.rows)
         source.integer("depth", load.depth)
-        source.integer("chunks", ceil_div(load.depth, team.chunk(load)))
+        source.integer("chunks", team.chunks(load))
         source.integer("parts", team.parts)
         source.divisor("tiles", team.tiles(load))
         source.reaches(2 * team.tiles(load) * team.threads * team.width)
+        self.define_lead(source, team)
         _Generator(self, team, source).define()
         return source.kernel("rows.cuh", team.clusters * team.cluster, team.threads, shared_bytes)
 
@@ -160,7 +189,8 @@ class _Generator:
     def __init__(self, rows: Rows, team: Team, source: Source) -> None:
         self._rows, self._team, self._source = rows, team, source
         deep = [access.value for access in rows.deep_loads]
-        self._held = define_loads(source, "In", deep, rows.walk, rows.along)
+        phases = {a.value: f"static constexpr bool IN_PHASE = {int(rows.is_in_phase(a))};" for a in rows.deep_loads}
+        self._held = define_loads(source, "In", deep, rows.walk, rows.along, phases)
         per_row = [value for value in rows.group.loads if value not in deep]
         self._per_row = define_loads(source, "PerRow", per_row, rows.walk, Side.ROW)
         self._row_vectors = {value: name.lower() for value, name in self._per_row.items()}

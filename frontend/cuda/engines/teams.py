@@ -9,7 +9,7 @@ from ..target import Target
 from .threads import LAUNCH_MICROSECONDS, soft_maximum
 
 CANDIDATES = 12
-MAX_THREADS, MAX_CLUSTER, MAX_ITEMS, MAX_ELEMENTS = 512, 8, 32, 64
+MAX_THREADS, MAX_CLUSTER, MAX_ITEMS, MAX_ELEMENTS = 512, 8, 32, 72
 REGISTERS_PER_SM, THREADS_PER_SM, MAX_REGISTERS = 65536, 2048, 240
 
 
@@ -23,7 +23,9 @@ class Model:
     SHUFFLE = 30.0
     START = 400.0
     ISSUE_RATE = 100.0  # instructions of threads that an SM issues in a cycle
-    ACCESS = 5.0  # instructions, as are the next two
+    ACCESS = 5.0  # instructions, as are the next four
+    SKEW = 20.0
+    EDGE = 8.0
     MERGE = 4.0
     SETUP = 40.0
     REREAD = 0.7  # what reading a row again costs, next to the first time
@@ -37,6 +39,7 @@ class Load(NamedTuple):
     depth: int
     is_deep: bool  # the data are contiguous along the depth
     widest: int  # vector
+    widest_shifted: int  # and if sweeps start before their rows
     streamed: tuple[int, ...]  # the element sizes of the full-size inputs
     cached: tuple[int, ...]  # and of those that all rows share
     stored: int  # bytes for each element
@@ -47,6 +50,10 @@ class Load(NamedTuple):
     total_words: tuple[int, ...]  # for each merge
     across_words: int
     may_split: bool
+
+    def span(self, width: int) -> int:
+        """The depth that a sweep with such vectors may have to cover."""
+        return self.depth + max(0, width - self.widest)
 
 
 class Team(NamedTuple):
@@ -69,11 +76,17 @@ class Team(NamedTuple):
     def chunk(self, load: Load) -> int:
         return self.members * self.cluster * self.items * self.width // self.own(load)
 
+    def is_shifted(self, load: Load) -> bool:
+        return self.width > load.widest
+
+    def chunks(self, load: Load) -> int:
+        return ceil_div(load.span(self.width), self.chunk(load))
+
     def tiles(self, load: Load) -> int:
         return ceil_div(load.rows, self.threads // self.members * self.own(load))
 
     def is_resident(self, load: Load) -> bool:
-        return self.chunk(load) >= load.depth
+        return self.chunks(load) == 1
 
     def is_persistent(self, load: Load) -> bool:
         return self.clusters < self.tiles(load)
@@ -92,9 +105,10 @@ class Team(NamedTuple):
             return self.items * sum(max(1, size * self.width / 4) for size in sizes)
 
         held, floats = words(load.streamed), self.items * self.width * len(load.streamed)
-        kept = max(held, floats) if self.is_resident(load) and load.sweeps > 1 else held
+        kept = 1.25 * max(held, floats) if self.is_resident(load) and load.sweeps > 1 else held
         state = self.own(load) * (2 * max(load.total_words, default=0) + load.row_operands)
-        return 32 + kept + prefetches * held + words(load.cached) + load.across_words * self.items * self.width + state
+        state += load.across_words * self.items * self.width + 16 * self.is_shifted(load)
+        return 32 + kept + prefetches * held + words(load.cached) + state
 
     def resident_blocks(self, load: Load, prefetches: bool, target: Target) -> int:
         registers = 8 * ceil_div(round(self.registers(load, prefetches)), 8)
@@ -103,7 +117,7 @@ class Team(NamedTuple):
 
     def microseconds(self, load: Load, target: Target) -> float:
         is_resident, is_persistent = self.is_resident(load), self.is_persistent(load)
-        rounds = ceil_div(ceil_div(load.depth, self.chunk(load)), self.parts)
+        rounds = ceil_div(self.chunks(load), self.parts)
         turns, blocks = ceil_div(self.tiles(load) * self.parts, self.clusters), self.clusters * self.cluster
         reads = 1 if is_resident else load.sweeps
 
@@ -117,6 +131,7 @@ class Team(NamedTuple):
         steps = (lanes * min(lanes, warps)).bit_length() + max(1, warps // lanes) if lanes * warps > 1 else 0
         accesses = reads * len(load.streamed) + len(load.cached) + bool(load.stored)
         per_item = self.width * (load.instructions + accesses) + Model.ACCESS * accesses
+        per_item += self.is_shifted(load) * (Model.SKEW * len(load.cached) + Model.EDGE * load.sweeps)
         merging = self.own(load) * (steps * sum(load.total_words) * Model.MERGE + load.row_instructions)
         issued = turns * (rounds * self.items * per_item + merging) + Model.SETUP
         busy = ceil_div(blocks, target.sms) * self.threads * issued / Model.ISSUE_RATE
@@ -145,8 +160,8 @@ def ranked_teams(load: Load, target: Target) -> list[tuple[float, Team]]:
 
 
 def _shapes(load: Load, target: Target) -> Iterator[Team]:
-    for width in {load.widest} if load.is_deep else {load.widest, 1}:
-        steps = load.depth // width if load.is_deep else load.depth
+    for width in {load.widest, max(load.widest, load.widest_shifted)} if load.is_deep else {load.widest, 1}:
+        steps = ceil_div(load.span(width), width) if load.is_deep else load.depth
         for threads in (128, 256, MAX_THREADS):
             for members in (2**n for n in range(threads.bit_length()) if 2**n < 2 * steps):
                 has_clusters = load.is_deep and members == threads and target.architecture >= 90
@@ -160,7 +175,7 @@ def _shapes(load: Load, target: Target) -> Iterator[Team]:
 
 
 def _grids(team: Team, load: Load, target: Target) -> Iterator[Team]:
-    tiles, chunks = team.tiles(load), ceil_div(load.depth, team.chunk(load))
+    tiles, chunks = team.tiles(load), team.chunks(load)
     if load.across_words and not load.is_deep:
         return
     if (resident := team.resident_blocks(load, False, target)) and not load.across_words:

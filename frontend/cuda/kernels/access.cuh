@@ -75,15 +75,21 @@ template <class T, int N, class Visit> DEVICE void each_piece(const Params& p, P
 
 template <class T, int N> using Pieces = Vec<Vec<typename T::Type, smaller(N, T::VECTOR)>, N / smaller(N, T::VECTOR)>;
 
+// One access, or zeros. Narrow elements stay packed until they are used.
+template <class Type, int N> DEVICE auto read_if(const void* address, bool is_wanted) {
+  Bits<sizeof(Type) * N> bits{};
+  if (is_wanted) bits = read<decltype(bits)>(address);
+  if constexpr (sizeof(bits) >= 4 && sizeof(Type) < 4)
+#pragma unroll
+    for (u32& word : bits.words) word = opaque(word);
+  return reinterpret<Vec<Type, N>>(bits);
+}
+
 // What lies outside the tensor reads as zero.
 template <class T, int N> DEVICE auto load(const Params& p, const Point& at, bool is_wanted = true) {
-  using Piece = Bits<sizeof(typename T::Type) * smaller(N, T::VECTOR)>;
-  Vec<Piece, N / smaller(N, T::VECTOR)> pieces{};
+  Pieces<T, N> pieces;
   each_piece<T, N>(p, at, [&](int piece, const void* address, bool is_inside) {
-    if (is_wanted && is_inside) pieces[piece] = read<Piece>(address);
-    if constexpr (sizeof(Piece) >= 4 && sizeof(typename T::Type) < 4)
-#pragma unroll
-      for (u32& word : pieces[piece].words) word = opaque(word);
+    pieces[piece] = read_if<typename T::Type, smaller(N, T::VECTOR)>(address, is_wanted && is_inside);
   });
   return reinterpret<Vec<typename T::Type, N>>(pieces);
 }

@@ -6,6 +6,8 @@
 // otherwise its vectors span OWN rows.
 #pragma once
 
+#include "shifted.cuh"
+
 constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * CLUSTER;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
 
@@ -60,7 +62,24 @@ template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
 struct Site : Memory<WIDTH> {
   int item;
 
+  template <class T> DEVICE auto get() const {
+    if constexpr (!SHIFTED) return Memory::get<T>();
+    else if constexpr (T::IN_PHASE) return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
+    else return load_skewed<T, WIDTH>(p, at, p.depth, is_wanted);
+  }
+
+  template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
+    if constexpr (!SHIFTED) Memory::put<T>(values);
+    else if (is_wanted) store_clipped<T>(p, at, p.depth, values);
+  }
+
   template <class Totals> DEVICE void fold(Vec<Totals, OWN>& totals, Vec<Totals, WIDTH> terms) const {
+    if (SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth)) {
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i)
+        if (is_wanted && within(at[DEPTH] + i, p.depth)) totals[0] = totals[0].with(terms[i]);
+      return;
+    }
 #pragma unroll
     for (int half = WIDTH / 2; half >= OWN; half /= 2)
 #pragma unroll
@@ -93,7 +112,7 @@ struct Team {
   DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
 
   DEVICE Site site(Index tile, Index chunk, int item) const {
-    const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP};
+    const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - lead(p, row(tile))};
     return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item};
   }
 
