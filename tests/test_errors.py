@@ -27,6 +27,21 @@ def pool(net, **settings):
     return net.pool(net.random((1, 1, 4, 4)), **settings)[0]
 
 
+def norm(net, name, scale_shape=(1, 6, 1), **settings):
+    attributes = configure(getattr(fe, f"{name.capitalize()}_attributes")(), **settings)
+    return getattr(net.graph, name)(net.random((2, 6, 5)), net.random(scale_shape), None, attributes)[0]
+
+
+def gather(net, index_type=np.int32, **settings):
+    return net.graph.gather(
+        net.random((4, 3)), net.input([0], dtype=index_type), configure(fe.Gather_attributes(), **settings)
+    )
+
+
+def resize(net, **settings):
+    return net.pool(net.random((1, 1, 4, 4)), "BILINEAR", **settings)[0]
+
+
 BAD_GRAPHS = {
     "missing dimensions": lambda net: net.op("NEG", declare(net)),
     "negative dimension": lambda net: net.op("NEG", declare(net, dim=[2, -3])),
@@ -57,6 +72,24 @@ BAD_GRAPHS = {
     "reshape to another volume": lambda net: net.reshape(net.random((2, 3)), [7]),
     "output with a zero stride": lambda net: net.op("NEG", net.random((2, 3))).set_stride([0, 1]),
     "output with overlapping rows": lambda net: net.op("NEG", net.random((2, 3))).set_stride([2, 1]),
+    "reduction axis out of range": lambda net: net.reduce(net.random((2, 3)), "ADD", [2]),
+    "repeated reduction axis": lambda net: net.reduce(net.random((2, 3)), "ADD", [1, -1]),
+    "softmax axis out of range": lambda net: net.graph.softmax(net.random((2,)), fe.Softmax_attributes().set_axis(1)),
+    "scale of another size": lambda net: norm(net, "layernorm", (1, 1, 4)),
+    "negative epsilon": lambda net: norm(net, "layernorm", epsilon=-1.0),
+    "no groups": lambda net: norm(net, "groupnorm"),
+    "channels not divisible by groups": lambda net: norm(net, "groupnorm", groups=4),
+    "float indices": lambda net: gather(net, np.float32),
+    "gather axis out of range": lambda net: gather(net, axis=2),
+    "not a permutation": lambda net: net.transpose(net.random((2, 3)), [0, 0]),
+    "parts of other sizes": lambda net: net.concatenate([net.random((2, 3)), net.random((3, 3))], 1),
+    "slice with a step of zero": lambda net: net.random((2, 3))[::0],
+    "resizing without a size": resize,
+    "resizing with a window": lambda net: resize(net, size=[2, 2], window=[2, 2]),
+    "resizing past the limit": lambda net: resize(net, size=[1, 2**28]),
+    "in place on another shape": lambda net: net.op("NEG", net.random((2, 3))).set_in_place(net.random((3, 2))),
+    "array passed by value": lambda net: net.op("NEG", declare(net, dim=[2], is_pass_by_value=True)),
+    "no distribution": lambda net: net.graph.rng(fe.Rng_attributes().set_dim([2]).set_seed(1)),
 }
 
 

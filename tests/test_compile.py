@@ -1,0 +1,95 @@
+"""Kernels compile for each architecture without spills, stack frames or the assembler's performance notes."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import frontend as fe
+from frontend.cuda.compiler import compile_source
+from tests.helpers import Net, bfloat16, channels_last, column_major, row_major
+from tests.test_fusion import KERNELS, declare
+
+ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_120"]
+
+
+def conv(x, w, layout=channels_last, **settings):
+    def outputs(net):
+        y = net.conv(declare(net, x, layout), declare(net, w, layout), **settings)
+        return [net.graph.relu(y + declare(net, (1, w[0], 1, 1)) + declare(net, y.get_dim(), layout))]
+
+    return outputs
+
+
+def gradients(net):
+    shapes = (32, 128, 14, 14), (128, 64, 3, 3), (32, 64, 27, 27)
+    dy, w, x = (declare(net, shape, channels_last) for shape in shapes)
+    return [net.dgrad(dy, w, stride=[2, 2], padding=[1, 1]), net.wgrad(dy, x, stride=[2, 2], padding=[1, 1])]
+
+
+def matmul(net):
+    product = declare(net, (1, 2048, 512)) @ declare(net, (1, 512, 3072), column_major)
+    return [net.graph.gelu(product * 0.01)]
+
+
+def tf32(net):
+    net.graph.set_allow_tf32(True)
+    return matmul(net)
+
+
+def rows(net):
+    outputs = []
+    for length in (333, 8192, 50257):
+        x, scale = declare(net, (2048, length)), declare(net, (1, length))
+        outputs.append(net.graph.layernorm(x, scale, scale, fe.Layernorm_attributes())[0])
+        outputs.append(net.graph.softmax(declare(net, (2048, length)), fe.Softmax_attributes()))
+    return outputs
+
+
+def norms_backward(net):
+    layer = (declare(net, shape) for shape in [(8192, 1024), (8192, 1024), (1, 1024)])
+    batch = (declare(net, shape, channels_last) for shape in [(32, 64, 28, 28), (32, 64, 28, 28), (1, 64, 1, 1)])
+    return [
+        *net.graph.layernorm_backward(*layer, fe.Layernorm_backward_attributes()),
+        *net.graph.batchnorm_backward(*batch, fe.Batchnorm_backward_attributes()),
+    ]
+
+
+# The type, the graph, and the engine that it must use, if any.
+CASES = {
+    "3x3": (np.float16, conv((64, 128, 28, 28), (128, 128, 3, 3), padding=[1, 1]), None),
+    "1x1": (bfloat16, conv((64, 256, 14, 14), (1024, 256, 1, 1)), None),
+    "320 filters": (np.float16, conv((8, 320, 64, 64), (320, 320, 3, 3), padding=[1, 1]), None),
+    "stem": (np.float16, conv((16, 3, 224, 224), (64, 3, 7, 7), stride=[2, 2], padding=[3, 3]), None),
+    "depthwise": (np.float16, conv((32, 96, 56, 56), (96, 1, 3, 3), padding=[1, 1]), "narrow_groups"),
+    "fma": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3), row_major), "implicit_gemm_fma"),
+    "winograd": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3)), "winograd"),
+    "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
+    "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),
+    "gradients": (np.float16, gradients, None),
+    "matmul": (bfloat16, matmul, None),
+    "tf32": (np.float32, tf32, None),
+    "int8": (np.int8, matmul, None),
+    "fp8": (ml_dtypes.float8_e4m3fn, matmul, None),
+    "double": (np.float64, lambda net: [declare(net, (1, 512, 512)) @ declare(net, (1, 512, 512))], None),
+    "rows": (bfloat16, rows, None),
+    "norms backward": (bfloat16, norms_backward, None),
+    **{outputs.__name__: (np.float16, outputs, None) for outputs in KERNELS},
+}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", CASES)
+def test_compiles_cleanly(name, architecture):
+    dtype, outputs, engine = CASES[name]
+    net = Net(dtype)
+    for tensor in outputs(net):
+        tensor.set_output(True)
+    if engine:
+        net.graph.select_engines([engine])
+    plan = net.graph.build_operation_graph(fe.create_handle(architecture))._chosen_plan()
+    for source in {kernel.source for kernel in plan.all_kernels}:
+        report = compile_source(source, plan.target)[1]
+        assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 3, report
+        assert not re.search(r"warning|performance", report, re.IGNORECASE), report
