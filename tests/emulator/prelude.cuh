@@ -23,7 +23,7 @@ inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 #ifndef CLUSTER_SIZE
 #define CLUSTER_SIZE 1
 #endif
-constexpr int MAX_THREADS = 512 * CLUSTER_SIZE, MAX_COPIES = 1024;
+constexpr int MAX_THREADS = 1024 * CLUSTER_SIZE, MAX_COPIES = 1024;
 struct Copy { u32 to, bytes, group; const void* from; };
 struct Thread { Copy copies[MAX_COPIES]; u32 issued, landed, groups; };
 struct Barrier { int arrived, generation; };

@@ -17,11 +17,10 @@ from ..expressions import Statements, declared, define_totals, indented, instruc
 from ..fused import define_loads, define_partial_totals, define_stores
 from ..kernel import Kernel
 from ..source import Source
-from ..target import Target
 from .teams import Load, Team
 from .threads import stored_bytes
 
-MAX_WIDTH = 8
+MAX_WIDTH, SMALLEST_COPY = 8, 4
 
 
 @dataclass(frozen=True)
@@ -121,6 +120,24 @@ class Rows:
             self.along is Side.DEPTH and not self.across and steps == {((1,),)} and all(map(self.is_in_phase, stores))
         )
 
+    @cached_property
+    def _width(self) -> int:
+        """Of the vectors that teams along the depth use where they can."""
+        largest = Access(self._largest, self.walk)
+        full = min(MAX_WIDTH, VECTOR_BYTES // largest.size)
+        return full if self._may_shift else largest.contiguous(self.along, full)
+
+    @cached_property
+    def stageable(self) -> list[Access]:
+        """The operands whose vectors one asynchronous copy can bring to shared memory."""
+        width, is_shifted = self._width, self._width > Access(self._largest, self.walk).vector(self.along, self._width)
+        return [
+            access
+            for access in self.deep_loads
+            if self.along is Side.DEPTH and self.is_streamed(access) and access.size * width >= SMALLEST_COPY
+            if (self.is_in_phase(access) if is_shifted else access.vector(Side.DEPTH, width) == width)
+        ]
+
     def define_lead(self, source: Source, team: Team) -> None:
         """Defines `lead(p, row)`: how many elements before its row a sweep starts."""
         lead = "0"
@@ -135,15 +152,15 @@ class Rows:
         streamed = [access.size for access in self.deep_loads if self.is_streamed(access)]
         cached = [access.size for access in self.deep_loads if not self.is_streamed(access)]
         merged = [node for nodes in self.levels for node in nodes]
-        full = min(MAX_WIDTH, VECTOR_BYTES // largest.size)
         return Load(
             rows=count(self.walk.sides[Side.ROW]),
             depth=count(self.walk.sides[Side.DEPTH]),
             is_deep=self.along is Side.DEPTH,
-            widest=largest.contiguous(self.along, full),
-            widest_shifted=full if self._may_shift else 1,
+            widest=largest.contiguous(self.along, self._width),
+            widest_shifted=self._width,
             streamed=tuple(streamed),
             cached=tuple(cached),
+            stageable=sum(access.size for access in self.stageable),
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
             sweeps=len(sweeps),
             instructions=instructions({*(node for nodes in sweeps for node in nodes), *self.group.reductions}),
@@ -154,7 +171,7 @@ class Rows:
             may_split=len(sweeps) == 1,
         )
 
-    def kernel(self, team: Team, target: Target) -> Kernel:
+    def kernel(self, team: Team) -> Kernel:
         whole = next((node.origin for node in self.group.reductions or self.group.epilogue if node.origin), None)
         source, load = Source(whole.op.label if whole else "reduction"), self.load
         source.constants(IS_DEEP=load.is_deep)
@@ -164,7 +181,7 @@ class Rows:
         source.constants(THREADS=team.threads, MEMBERS=team.members, CLUSTER=team.cluster, ITEMS=team.items)
         source.constants(WIDTH=team.width, RESIDENT=team.is_resident(load), PERSISTENT=team.is_persistent(load))
         source.constants(BACKWARDS=not self.levels, SHIFTED=team.is_shifted(load), BUFFER_BYTES=buffer_bytes)
-        source.constants(BLOCKS_PER_SM=team.resident_blocks(load, team.is_persistent(load), target))
+        source.constants(STAGED_BYTES=load.stageable, BLOCKS_PER_SM=team.blocks_by_registers(load))
         source.integer("rows", load.rows)
         source.integer("depth", load.depth)
         source.integer("chunks", team.chunks(load))
@@ -189,13 +206,20 @@ class _Generator:
     def __init__(self, rows: Rows, team: Team, source: Source) -> None:
         self._rows, self._team, self._source = rows, team, source
         deep = [access.value for access in rows.deep_loads]
-        phases = {a.value: f"static constexpr bool IN_PHASE = {int(rows.is_in_phase(a))};" for a in rows.deep_loads}
-        self._held = define_loads(source, "In", deep, rows.walk, rows.along, phases)
+        self._staged = rows.stageable if team.is_staged else []
+        self._held = define_loads(source, "In", deep, rows.walk, rows.along, dict(map(self._traits, rows.deep_loads)))
         per_row = [value for value in rows.group.loads if value not in deep]
-        self._per_row = define_loads(source, "PerRow", per_row, rows.walk, Side.ROW)
-        self._row_vectors = {value: name.lower() for value, name in self._per_row.items()}
+        traits = dict.fromkeys(per_row, "static constexpr bool PER_ROW = true;")
+        self._held |= define_loads(source, "PerRow", per_row, rows.walk, Side.ROW, traits)
+        self._row_vectors = {value: f"{self._held[value].lower()}.items[0]" for value in per_row}
         is_resident = team.is_resident(rows.load)
-        self._resident = [access.value for access in rows.deep_loads if is_resident and rows.is_streamed(access)]
+        self._resident = [a.value for a in rows.deep_loads if is_resident and rows.is_streamed(a)] + per_row
+
+    def _traits(self, access: Access) -> tuple[Value, str]:
+        """STAGED_AFTER counts the bytes that earlier operands stage for each element; it is -1 if this one does not."""
+        after = sum(a.size for a in self._staged[: self._staged.index(access)]) if access in self._staged else -1
+        in_phase = int(self._rows.is_in_phase(access))
+        return access.value, f"static constexpr int PER_ROW = 0, IN_PHASE = {in_phase}, STAGED_AFTER = {after};"
 
     def define(self) -> None:
         rows, source = self._rows, self._source
@@ -207,7 +231,8 @@ class _Generator:
             before.append("Across<Totals> across;")
             after.append("team.put_across(across);")
 
-        tile = [f"const auto {name.lower()} = team.template get<{name}>();" for name in self._per_row.values()]
+        staged = ", ".join(self._held[access.value] for access in self._staged)
+        tile = [f"team.template stage<{staged}>();"] if staged else []
         for number, sweep in enumerate(rows.sweeps):
             tile += (
                 self._reduce(number, *sweep) if number < len(rows.levels) else self._sweep(*sweep, "Totals", "across")
@@ -237,8 +262,8 @@ class _Generator:
 
     def _sweep(self, reductions: list[Node], stores: list[Value], struct: str, totals: str) -> list[str]:
         rows, nodes = self._rows, self._rows.swept_nodes(reductions, stores)
-        names = {value: f"{name}[i % OWN]" for value, name in self._row_vectors.items()}
-        names |= {value: f"{name.lower()}.items[site.item][i]" for value, name in self._held.items()}
+        names = {value: f"{name.lower()}.items[site.item][i]" for value, name in self._held.items()}
+        names |= {value: f"{name}[i % OWN]" for value, name in self._row_vectors.items()}
         structs = define_stores(self._source, "Out", stores, rows.walk, rows.along)
         statements, vectors = Statements(self._source, names), {v: name.lower() for v, name in structs.items()}
         statements.compute(nodes)

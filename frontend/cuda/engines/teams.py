@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...layout import ceil_div
+from ...layout import ceil_div, round_up
 from ..target import Target
 from .threads import LAUNCH_MICROSECONDS, soft_maximum
 
 CANDIDATES = 12
-MAX_THREADS, MAX_CLUSTER, MAX_ITEMS, MAX_ELEMENTS = 512, 8, 32, 72
-REGISTERS_PER_SM, THREADS_PER_SM, MAX_REGISTERS = 65536, 2048, 240
+THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512, 1024), (1, 2, 4, 8), (1, 2, 8, 2**20)
+LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 4), 32, 72
+REGISTERS_PER_SM, MAX_REGISTERS = 65536, 240
+RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class Model:
@@ -42,7 +44,8 @@ class Load(NamedTuple):
     widest_shifted: int  # and if sweeps start before their rows
     streamed: tuple[int, ...]  # the element sizes of the full-size inputs
     cached: tuple[int, ...]  # and of those that all rows share
-    stored: int  # bytes for each element
+    stageable: int  # bytes for each element
+    stored: int  # likewise
     sweeps: int
     instructions: int  # for each element
     row_instructions: int
@@ -62,13 +65,14 @@ class Team(NamedTuple):
     cluster: int
     width: int
     items: int  # vectors that a thread has of each chunk
+    is_staged: bool = False
     parts: int = 1  # teams that share a row's depth
     clusters: int = 0  # in the grid
 
     @property
     def name(self) -> str:
         size = f"{self.members}{f'x{self.cluster}' if self.cluster > 1 else ''} of {self.threads} threads"
-        return f"{size}, {self.items}x{self.width} each, {self.clusters * self.cluster} blocks"
+        return f"{size}, {self.items}x{self.width} each{', staged' * self.is_staged}, {self.clusters * self.cluster} blocks"
 
     def own(self, load: Load) -> int:
         return 1 if load.is_deep else self.width
@@ -95,10 +99,11 @@ class Team(NamedTuple):
         """Of one buffer for merging, which is a power of two, and of everything. Structs may be padded to 8 bytes."""
         words = 2 * max(load.total_words, default=0) * self.own(load)
         cells = self.threads // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
-        buffer = 1 << (4 * words * cells).bit_length()
-        return max(4, buffer), 2 * max(4, buffer) + 8 * load.across_words * self.width * self.threads
+        buffer = 1 << max(3, (4 * words * cells - 1).bit_length())
+        per_element = 8 * load.across_words + self.is_staged * load.stageable * self.chunks(load) * self.items
+        return buffer, 2 * buffer + per_element * self.width * self.threads
 
-    def registers(self, load: Load, prefetches: bool) -> float:
+    def registers(self, load: Load) -> float:
         """For a thread, roughly."""
 
         def words(sizes: tuple[int, ...]) -> float:
@@ -108,18 +113,21 @@ class Team(NamedTuple):
         kept = 1.25 * max(held, floats) if self.is_resident(load) and load.sweeps > 1 else held
         state = self.own(load) * (2 * max(load.total_words, default=0) + load.row_operands)
         state += load.across_words * self.items * self.width + 16 * self.is_shifted(load)
-        return 32 + kept + prefetches * held + words(load.cached) + state
+        return 32 + kept + bool(load.across_words) * held + words(load.cached) + state
 
-    def resident_blocks(self, load: Load, prefetches: bool, target: Target) -> int:
-        registers = 8 * ceil_div(round(self.registers(load, prefetches)), 8)
-        by_registers = REGISTERS_PER_SM // (self.threads * registers) if registers <= MAX_REGISTERS else 0
-        return min(by_registers, THREADS_PER_SM // self.threads, target.shared_bytes // self.shared_bytes(load)[1])
+    def blocks_by_registers(self, load: Load) -> int:
+        registers = round_up(round(self.registers(load)), 8)
+        return REGISTERS_PER_SM // (self.threads * registers) if registers <= MAX_REGISTERS else 0
+
+    def resident_blocks(self, load: Load, target: Target) -> int:
+        by_memory = (target.shared_bytes + RESERVED_BYTES) // (self.shared_bytes(load)[1] + RESERVED_BYTES)
+        return min(self.blocks_by_registers(load), by_memory)
 
     def microseconds(self, load: Load, target: Target) -> float:
         is_resident, is_persistent = self.is_resident(load), self.is_persistent(load)
         rounds = ceil_div(self.chunks(load), self.parts)
         turns, blocks = ceil_div(self.tiles(load) * self.parts, self.clusters), self.clusters * self.cluster
-        reads = 1 if is_resident else load.sweeps
+        reads = 1 if is_resident or self.is_staged else load.sweeps
 
         neighbours = min(32, self.members if load.is_deep else self.threads // self.members)
         line = neighbours * self.width * min(load.streamed, default=4)
@@ -138,9 +146,9 @@ class Team(NamedTuple):
 
         barrier = Model.CLUSTER_BARRIER if self.cluster > 1 else Model.BARRIER if warps > 1 else 0
         waits = len(load.total_words) * (steps * Model.SHUFFLE + barrier) + bool(load.cached) * rounds * Model.CACHE
-        fetching = reads * rounds * Model.MEMORY
+        fetching = (1 if self.is_staged else reads * rounds) * Model.MEMORY
         turn = max(waits + issued / turns, fetching) if is_persistent else waits + issued + fetching
-        waves = max(1, blocks / (target.sms * self.resident_blocks(load, is_persistent, target)))
+        waves = max(1, blocks / (target.sms * self.resident_blocks(load, target)))
         waiting = waves * (turns * turn + Model.START)
 
         partial_words = load.across_words * self.clusters * load.depth
@@ -160,31 +168,32 @@ def ranked_teams(load: Load, target: Target) -> list[tuple[float, Team]]:
 
 
 def _shapes(load: Load, target: Target) -> Iterator[Team]:
-    for width in {load.widest, max(load.widest, load.widest_shifted)} if load.is_deep else {load.widest, 1}:
+    for width in {load.widest, load.widest_shifted} if load.is_deep else {load.widest, 1}:
         steps = ceil_div(load.span(width), width) if load.is_deep else load.depth
-        for threads in (128, 256, MAX_THREADS):
+        may_stage = load.stageable and width == load.widest_shifted and load.sweeps > 1 and not load.across_words
+        for threads in THREADS:
             for members in (2**n for n in range(threads.bit_length()) if 2**n < 2 * steps):
                 has_clusters = load.is_deep and members == threads and target.architecture >= 90
-                for cluster in (1, 2, 4, MAX_CLUSTER) if has_clusters else (1,):
-                    whole = ceil_div(steps, members * cluster)
+                for cluster in CLUSTERS if has_clusters else (1,):
+                    whole, team = ceil_div(steps, members * cluster), Team(threads, members, cluster, width, 0)
                     if whole <= min(MAX_ITEMS, MAX_ELEMENTS // width) and (cluster == 1 or whole > 1):
-                        yield Team(threads, members, cluster, width, whole)
-                for items in (1, 4, 8, 16) if not load.across_words else ():
+                        yield team._replace(items=whole)
+                    if may_stage:
+                        yield from (team._replace(items=n, is_staged=True) for n in STAGED_ITEMS if n < whole)
+                for items in LOOPED_ITEMS if not load.across_words else ():
                     if items * members < steps and items * width <= MAX_ELEMENTS:
                         yield Team(threads, members, 1, width, items)
 
 
 def _grids(team: Team, load: Load, target: Target) -> Iterator[Team]:
-    tiles, chunks = team.tiles(load), team.chunks(load)
-    if load.across_words and not load.is_deep:
-        return
-    if (resident := team.resident_blocks(load, False, target)) and not load.across_words:
-        wave = target.sms * resident
-        splits = {min(chunks, max(1, n * wave // (2 * tiles))) for n in (1, 2, 8)} if load.may_split else set()
+    """Blocks that come and go keep memory busier than persistent ones, so only sums across the rows get those."""
+    tiles, chunks, wave = team.tiles(load), team.chunks(load), target.sms * team.resident_blocks(load, target)
+    if wave and not load.across_words:
+        splits = {min(chunks, max(1, n * wave // (2 * tiles))) for n in HALF_WAVES} if load.may_split else set()
         yield from (team._replace(parts=parts, clusters=tiles * parts) for parts in {1, *splits})
-    if team.is_resident(load) and (resident := team.resident_blocks(load, True, target)):
+    elif wave and load.is_deep:
         # Clusters cannot use every SM, as those come in groups of uneven sizes.
-        wave = max(1, target.sms * resident // team.cluster * (10 - (team.cluster > 2)) // 10)
-        clusters = ceil_div(tiles, ceil_div(tiles, wave))
-        if clusters > 1 or not load.across_words:  # one part would leave the next kernel nothing to merge
-            yield team._replace(clusters=clusters)
+        wave = max(1, wave // team.cluster * (10 - (team.cluster > 2)) // 10)
+        counts = {ceil_div(tiles, ceil_div(tiles, n * wave)) for n in (1, 2, 4)}
+        # One part would leave the next kernel nothing to merge.
+        yield from (team._replace(clusters=clusters) for clusters in counts if clusters > 1)

@@ -1,6 +1,6 @@
 // Reductions with the pointwise work around them. A team of threads, which may span a cluster of blocks, sweeps along
-// the depth of a row as often as the generated function asks, and merges its totals between sweeps. A row that fits in
-// the team's registers is RESIDENT, and is read only once.
+// the depth of a row as often as the generated function asks, and merges its totals between sweeps. A row is read only
+// once if it is RESIDENT in the team's registers, or STAGED in shared memory.
 //
 // Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
 // otherwise its vectors span OWN rows.
@@ -50,10 +50,10 @@ template <int SPACING, int COUNT, int BLOCKS, class State, int N> DEVICE void me
   }
 }
 
-// A thread's part of one chunk of an operand.
+// A thread's part of one chunk of an operand, or its rows' values of one that is PER_ROW.
 template <class T> struct Held {
   using Tensor = T;
-  Vec<typename T::Type, WIDTH> items[ITEMS], next[ITEMS];
+  Vec<Vec<typename T::Type, T::PER_ROW ? OWN : WIDTH>, T::PER_ROW ? 1 : ITEMS> items, next;
 };
 
 template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
@@ -63,12 +63,31 @@ struct Site : Memory<WIDTH> {
   int item;
 
   template <class T> DEVICE auto get() const {
+#ifdef HINT
+    if constexpr (HINT & 6 && sizeof(typename T::Type) * WIDTH == 16 && T::VECTOR == WIDTH && T::IN_PHASE) {
+      Vec<u32, 4> w{};
+      if (is_wanted && HINT & 2) asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
+      if (is_wanted && HINT & 4) asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
+      return reinterpret<Vec<typename T::Type, WIDTH>>(w);
+    } else
+#endif
     if constexpr (!SHIFTED) return Memory::get<T>();
     else if constexpr (T::IN_PHASE) return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
     else return load_skewed<T, WIDTH>(p, at, p.depth, is_wanted);
   }
 
+  template <class T> DEVICE void copy_to(u32 offset) const {
+    copy_async<sizeof(typename T::Type) * WIDTH>(offset, T::address(p, locate<T>(p, at)), is_wanted);
+  }
+
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
+#ifdef HINT
+    if constexpr (HINT & 1 && sizeof(values) == 16 && T::VECTOR == WIDTH) {
+      const auto w = reinterpret<Vec<u32, 4>>(values);
+      if (is_wanted) asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(T::address(p, locate<T>(p, at))), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+      return;
+    }
+#endif
     if constexpr (!SHIFTED) Memory::put<T>(values);
     else if (is_wanted) store_clipped<T>(p, at, p.depth, values);
   }
@@ -84,15 +103,15 @@ struct Site : Memory<WIDTH> {
     for (int half = WIDTH / 2; half >= OWN; half /= 2)
 #pragma unroll
       for (int i = 0; i < half; ++i) terms[i] = terms[i].with(terms[i + half]);
+    if (is_wanted)
 #pragma unroll
-    for (int i = 0; i < OWN; ++i)
-      if (is_wanted) totals[i] = totals[i].with(terms[i]);
+      for (int i = 0; i < OWN; ++i) totals[i] = totals[i].with(terms[i]);
   }
 
   template <class Totals> DEVICE void fold_across(Across<Totals>& totals, const Vec<Totals, WIDTH>& terms) const {
+    if (is_wanted)
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
-      if (is_wanted) totals[item][i] = totals[item][i].with(terms[i]);
+      for (int i = 0; i < WIDTH; ++i) totals[item][i] = totals[item][i].with(terms[i]);
   }
 };
 
@@ -116,9 +135,31 @@ struct Team {
     return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item};
   }
 
-  template <class T> DEVICE void fetch(Vec<typename T::Type, WIDTH> (&items)[ITEMS], Index tile, Index chunk) const {
+  // Each thread reads only what it staged itself, so that needs no barrier.
+  template <class T> DEVICE u32 staged(Index chunk, int item) const {
+    const u32 before = (u32(chunk) * ITEMS + item) * STAGED_BYTES + T::STAGED_AFTER;
+    return 2 * BUFFER_BYTES + (before * THREADS + thread_index() * sizeof(typename T::Type)) * WIDTH;
+  }
+
+  template <class... T> DEVICE void stage() const {
+#pragma unroll 1
+    for (Index chunk = 0; chunk < p.chunks; ++chunk)
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) items[item] = site(tile, chunk, item).template get<T>();
+      for (int item = 0; item < ITEMS; ++item) (site(tile, chunk, item).template copy_to<T>(staged<T>(chunk, item)), ...);
+    commit_copies();
+    await_copies<0>();
+  }
+
+  template <class T> DEVICE void fetch(auto& items, Index tile, Index chunk) const {
+    if constexpr (T::PER_ROW) {
+      items[0] = load<T, OWN>(p, {0, row(tile), 0, 0}, row(tile) < p.rows);
+    } else {
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) {
+        if constexpr (T::STAGED_AFTER < 0) items[item] = site(tile, chunk, item).template get<T>();
+        else items[item] = read_if<typename T::Type, WIDTH>(shared(staged<T>(chunk, item)), true);
+      }
+    }
   }
 
   // A PERSISTENT block takes many tiles, and fetches each while it works on the one before.
@@ -127,7 +168,7 @@ struct Team {
     (fetch<typename Resident::Tensor>(resident.next, tile, 0), ...);
 #pragma unroll 1
     do {
-      (memcpy(resident.items, resident.next, sizeof(resident.next)), ...);
+      ((resident.items = resident.next), ...);
       if (PERSISTENT) (fetch<typename Resident::Tensor>(resident.next, tile + step, 0), ...);
       work();
     } while (PERSISTENT && (tile += step) < p.tiles);
@@ -139,6 +180,7 @@ struct Team {
 #pragma unroll 1
     do {
       const Index chunk = BACKWARDS ? p.chunks - 1 - step : step;
+      if (!RESIDENT && !BACKWARDS && !site(tile, chunk, 0).is_wanted) break;
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
@@ -151,7 +193,6 @@ struct Team {
   }
 
   // For what a row has one of.
-  template <class T> DEVICE auto get() const { return load<T, OWN>(p, {0, row(tile), 0, 0}, row(tile) < p.rows); }
   template <class T> DEVICE void put(const Vec<typename T::Type, OWN>& values) const {
     store<T>(p, {part, row(tile), 0, 0}, values, member == 0 && row(tile) < p.rows);
   }

@@ -7,7 +7,7 @@ DEVICE void compute(const Params& p, Point at) {
 #pragma unroll UNROLL
   for (Index depth = 0; depth < p.depth; ++depth) {
     at[DEPTH] = depth;
-    const auto a = cast<Sum>(load<A, WIDTH>(p, at)), b = cast<Sum>(load<B, WIDTH>(p, at, IS_PRODUCT));
+    const auto a = cast<Sum>(input<A, WIDTH>(p, at)), b = cast<Sum>(input<B, WIDTH>(p, at, IS_PRODUCT));
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) sum[i] += IS_PRODUCT ? a[i] * b[i] : a[i];
   }
