@@ -71,12 +71,15 @@ class Gpu(Device):
 
     def load(self, kernels: Sequence[Kernel]) -> None:
         missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._functions}
-        shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        attributes = driver.CUfunction_attribute
         with self._current:
             for source, cubin in compiler.cubins(missing, self.target).items():
                 module = _checked(driver.cuModuleLoadData(cubin))
                 function = _checked(driver.cuModuleGetFunction(module, missing[source].name.encode()))
-                _checked(driver.cuFuncSetAttribute(function, shared_limit, missing[source].shared_bytes))
+                # Launches of one function differ in their shared memory, so it is allowed all that there is.
+                static = _checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, limit, self.target.shared_bytes - static))
                 self._functions[source] = function
 
     def allocate(self, size: int, content: Array | None = None) -> Allocation:

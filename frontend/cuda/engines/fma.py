@@ -65,8 +65,12 @@ class FmaTile(MultistageTile):
     own_columns: int
     sum_bytes: int
 
-    def registers(self, work: Work) -> int:
+    @property
+    def _registers(self) -> int:
         return 168 if self.own_rows * self.own_columns > 16 else 96
+
+    def registers(self, work: Work) -> int:
+        return self._registers
 
     def product_cycles(self, work: Work, target: Target) -> tuple[float, float]:
         products = self.rows * self.columns * self.depth
@@ -76,6 +80,7 @@ class FmaTile(MultistageTile):
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         width = Access(gemm.group.stores[0], gemm.nest.output).contiguous(Side.COLUMN, 4)
         source.constants(OWN_ROWS=self.own_rows, OWN_COLUMNS=self.own_columns, WIDTH=width)
+        source.constants(BLOCKS_PER_SM=multistage.REGISTERS_PER_SM // (self.threads * self._registers))
         shared_bytes = self.define_operands(source, gemm, OUTER_SIDES)
         define_epilogue(source, gemm.group, gemm.nest.output)
         return source.kernel("fma.cuh", schedule.tiles, self.threads, shared_bytes)

@@ -14,7 +14,7 @@ template <class T, int RUN, int COUNT, int SPACING> DEVICE Vec<Sum, COUNT> load_
   return reinterpret<Vec<Sum, COUNT>>(pieces);
 }
 
-KERNEL(THREADS, 1) {
+KERNEL(THREADS, BLOCKS_PER_SM) {
   const Job job = job_at(p, block_index());
   const int row = thread_index() / ACROSS * HEIGHT, column = thread_index() % ACROSS * WIDTH;
 

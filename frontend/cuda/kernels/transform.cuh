@@ -13,10 +13,12 @@ template <class Line> DEVICE Vec<Sum, NEW_SIZE> transformed(Line line) {
 }
 
 DEVICE void compute(const Params& p, Point at) {
+  Sum x[SIZE * SIZE];
+#pragma unroll
+  for (int cell = 0; cell < SIZE * SIZE; ++cell) x[cell] = cast<Sum>(load<A, 1>(p, {0, 0, at[COLUMN], cell})[0]);
   Vec<Sum, NEW_SIZE> half[SIZE];
 #pragma unroll
-  for (int i = 0; i < SIZE; ++i)
-    half[i] = transformed([&](int j) { return cast<Sum>(load<A, 1>(p, {0, 0, at[COLUMN], i * SIZE + j})[0]); });
+  for (int i = 0; i < SIZE; ++i) half[i] = transformed([&](int j) { return x[i * SIZE + j]; });
   Vec<Sum, NEW_SIZE> full[NEW_SIZE];
 #pragma unroll
   for (int j = 0; j < NEW_SIZE; ++j) full[j] = transformed([&](int i) { return half[i][j]; });
