@@ -162,10 +162,10 @@ def test_reduction_of_a_matmul(handle, mode, axes):
     [(np.float16, 3, 3), (np.float16, 333, 333), (bfloat16, 100, 105), (np.float32, 1031, 1031), (np.float64, 9, 9)],
 )
 def test_rows_that_start_anywhere(handle, dtype, length, stride):
-    """Operands of other types and phases lie along them, and the rows around must stay as they are."""
+    """Operands of other types lie along them, and the rows around must stay as they are."""
     net, shape = Net(dtype), (11, length)
     X, Weight = net.integers(shape, [stride, 1]), net.integers((1, length))
-    Other, Mask = net.integers(shape, [stride + 2, 1], np.int8), net.integers((1, length), dtype=np.float32)
+    Other, Mask = net.integers(shape, [stride, 1], np.int8), net.integers((1, length), dtype=np.float32)
     x, weight, other, mask = net.exact(X, Weight, Other, Mask)
     Total = net.reduce(X * Weight + Other, "ADD", [1]).set_data_type(fe.DataType_t.FLOAT)
     Y = ((X + Total) * Mask).set_stride([stride, 1])

@@ -66,7 +66,7 @@ def in_parts(group: Group, reductions: Sequence[Node], dims: layout.Dims) -> tup
 def _finish(group: Group, target: Target) -> list[Kernel]:
     """Merges parts, which are few enough to need no further cut."""
     rows = Rows(group, group.reductions[0].op.dims)
-    return [rows.kernel(ranked_teams(rows.load._replace(may_split=False), target)[0][1])]
+    return rows.kernels(ranked_teams(rows.load._replace(may_split=False), target)[0][1], target)
 
 
 def _teams(rows: Rows, target: Target) -> list[Candidate]:
@@ -77,11 +77,11 @@ def _teams(rows: Rows, target: Target) -> list[Candidate]:
 
         def kernels() -> list[Kernel]:
             if not unfinished:
-                return [rows.kernel(team)]
+                return rows.kernels(team, target)
             assert isinstance(op := unfinished[0].op, Reduce)
             dims = layout.resized(op.dims, op.axes[0], team.clusters if rows.across else team.parts)
             first, finishing = in_parts(rows.group, unfinished, dims)
-            return [replace(rows, group=first).kernel(team), *_finish(finishing, target)]
+            return [*replace(rows, group=first).kernels(team, target), *_finish(finishing, target)]
 
         return Candidate(("reduction",), team.name, microseconds, kernels)
 

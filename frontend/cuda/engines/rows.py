@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +17,8 @@ from ..expressions import Statements, declared, define_totals, indented, instruc
 from ..fused import define_loads, define_partial_totals, define_stores
 from ..kernel import Kernel
 from ..source import Source
+from ..target import Target
+from . import shifted
 from .teams import Load, Team
 from .threads import stored_bytes
 
@@ -100,66 +102,49 @@ class Rows:
         loads = (Access.broadcast(value, self.walk) for value in self.group.loads)
         return [access for access in loads if access.moves_with(Side.DEPTH)]
 
-    def is_streamed(self, access: Access) -> bool:
+    def _is_streamed(self, access: Access) -> bool:
         """Whether it comes from far away, rather than from a cache that all the rows share."""
         return access.moves_with(Side.ROW) or not self.walk.sides[Side.ROW]
 
-    def is_in_phase(self, access: Access) -> bool:
-        """Whether each of its rows starts as far into an aligned vector as that of the largest tensor does."""
-        largest = Access(self._largest, self.walk)
-        return (
-            access.offset == largest.offset and access.size <= largest.size and access.value.alignment >= VECTOR_BYTES
-        )
+    @cached_property
+    def streamed(self) -> list[Access]:
+        return list(filter(self._is_streamed, self.deep_loads))
 
     @cached_property
-    def _may_shift(self) -> bool:
-        """Whether sweeps can use whole vectors although rows are not aligned; see kernels/shifted.cuh."""
-        stores = [Access(value, self.walk) for value in self.element_stores]
-        steps = {tuple(digit.moves for digit in access.digits[Side.DEPTH]) for access in (*self.deep_loads, *stores)}
-        return (
-            self.along is Side.DEPTH and not self.across and steps == {((1,),)} and all(map(self.is_in_phase, stores))
-        )
+    def cached(self) -> list[Access]:
+        return [access for access in self.deep_loads if not self._is_streamed(access)]
 
     @cached_property
-    def _width(self) -> int:
-        """Of the vectors that teams along the depth use where they can."""
-        largest = Access(self._largest, self.walk)
+    def _widths(self) -> tuple[int, int]:
+        """Of the widest vectors, in sweeps that start with their rows, and in those that may be shifted."""
+        largest, stores = Access(self._largest, self.walk), [Access(value, self.walk) for value in self.element_stores]
         full = min(MAX_WIDTH, VECTOR_BYTES // largest.size)
-        return full if self._may_shift else largest.contiguous(self.along, full)
+        may_shift = self.along is Side.DEPTH and not self.across
+        may_shift &= shifted.is_possible(largest, [*self.streamed, *stores], self.cached)
+        return (aligned := largest.contiguous(self.along, full)), full if may_shift else aligned
 
     @cached_property
     def stageable(self) -> list[Access]:
-        """The operands whose vectors one asynchronous copy can bring to shared memory."""
-        width, is_shifted = self._width, self._width > Access(self._largest, self.walk).vector(self.along, self._width)
+        """The operands whose widest vectors one asynchronous copy can bring to shared memory."""
+        aligned, width = self._widths
         return [
             access
-            for access in self.deep_loads
-            if self.along is Side.DEPTH and self.is_streamed(access) and access.size * width >= SMALLEST_COPY
-            if (self.is_in_phase(access) if is_shifted else access.vector(Side.DEPTH, width) == width)
+            for access in (self.streamed if self.along is Side.DEPTH else ())
+            if access.size * width >= SMALLEST_COPY and (width > aligned or access.vector(Side.DEPTH, width) == width)
         ]
-
-    def define_lead(self, source: Source, team: Team) -> None:
-        """Defines `lead(p, row)`: how many elements before its row a sweep starts."""
-        lead = "0"
-        if team.is_shifted(self.load):
-            Access(self._largest, self.walk).define(source, "Largest", Side.DEPTH, 1, None)
-            lead = "u32(Largest::row(p, row).offset) % WIDTH"
-        source.define(f"DEVICE Index lead(const Params& p, Index row) {{ return {lead}; }}\n")
 
     @cached_property
     def load(self) -> Load:
-        largest, sweeps = Access(self._largest, self.walk), [self.swept_nodes(*sweep) for sweep in self.sweeps]
-        streamed = [access.size for access in self.deep_loads if self.is_streamed(access)]
-        cached = [access.size for access in self.deep_loads if not self.is_streamed(access)]
+        sweeps = [self.swept_nodes(*sweep) for sweep in self.sweeps]
         merged = [node for nodes in self.levels for node in nodes]
         return Load(
             rows=count(self.walk.sides[Side.ROW]),
             depth=count(self.walk.sides[Side.DEPTH]),
             is_deep=self.along is Side.DEPTH,
-            widest=largest.contiguous(self.along, self._width),
-            widest_shifted=self._width,
-            streamed=tuple(streamed),
-            cached=tuple(cached),
+            widest=self._widths[0],
+            widest_shifted=self._widths[1],
+            streamed=tuple(access.size for access in self.streamed),
+            cached=tuple(access.size for access in self.cached),
             stageable=sum(access.size for access in self.stageable),
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
             sweeps=len(sweeps),
@@ -171,7 +156,7 @@ class Rows:
             may_split=len(sweeps) == 1,
         )
 
-    def kernel(self, team: Team) -> Kernel:
+    def kernels(self, team: Team, target: Target) -> list[Kernel]:
         whole = next((node.origin for node in self.group.reductions or self.group.epilogue if node.origin), None)
         source, load = Source(whole.op.label if whole else "reduction"), self.load
         source.constants(IS_DEEP=load.is_deep)
@@ -188,9 +173,12 @@ class Rows:
         source.integer("parts", team.parts)
         source.divisor("tiles", team.tiles(load))
         source.reaches(2 * team.tiles(load) * team.threads * team.width)
-        self.define_lead(source, team)
-        _Generator(self, team, source).define()
-        return source.kernel("rows.cuh", team.clusters * team.cluster, team.threads, shared_bytes)
+        is_shifted = team.is_shifted(load)
+        shifted.define_lead(source, Access(self._largest, self.walk) if is_shifted else None)
+        copies = {access.value: shifted.copies(access, team.width, target) for access in self.cached if is_shifted}
+        _Generator(self, team, source, {value: access for value, (_, access) in copies.items()}).define()
+        before = [kernel for making, _ in copies.values() for kernel in making.steps]
+        return [*before, source.kernel("rows.cuh", team.clusters * team.cluster, team.threads, shared_bytes)]
 
     def walk_of_parts(self, side: Side, parts: int) -> Walk:
         """Through totals that were taken along one side. The batch numbers their parts, on that side's first axis."""
@@ -203,23 +191,27 @@ class Rows:
 class _Generator:
     """Writes `compute(team)`: the sweeps, and what happens between them."""
 
-    def __init__(self, rows: Rows, team: Team, source: Source) -> None:
+    def __init__(self, rows: Rows, team: Team, source: Source, copies: Mapping[Value, Access]) -> None:
         self._rows, self._team, self._source = rows, team, source
         deep = [access.value for access in rows.deep_loads]
         self._staged = rows.stageable if team.is_staged else []
-        self._held = define_loads(source, "In", deep, rows.walk, rows.along, dict(map(self._traits, rows.deep_loads)))
+        self._held = {value: f"In{number}" for number, value in enumerate(deep)}
+        for access in rows.deep_loads:
+            self._define_operand(self._held[access.value], access, copies.get(access.value))
         per_row = [value for value in rows.group.loads if value not in deep]
         traits = dict.fromkeys(per_row, "static constexpr bool PER_ROW = true;")
         self._held |= define_loads(source, "PerRow", per_row, rows.walk, Side.ROW, traits)
         self._row_vectors = {value: f"{self._held[value].lower()}.items[0]" for value in per_row}
         is_resident = team.is_resident(rows.load)
-        self._resident = [a.value for a in rows.deep_loads if is_resident and rows.is_streamed(a)] + per_row
+        self._resident = [access.value for access in rows.streamed if is_resident] + per_row
 
-    def _traits(self, access: Access) -> tuple[Value, str]:
+    def _define_operand(self, name: str, access: Access, copies: Access | None) -> None:
         """STAGED_AFTER counts the bytes that earlier operands stage for each element; it is -1 if this one does not."""
         after = sum(a.size for a in self._staged[: self._staged.index(access)]) if access in self._staged else -1
-        in_phase = int(self._rows.is_in_phase(access))
-        return access.value, f"static constexpr int PER_ROW = 0, IN_PHASE = {in_phase}, STAGED_AFTER = {after};"
+        traits = f"static constexpr int PER_ROW = 0, BY_LEAD = {int(copies is not None)}, STAGED_AFTER = {after};"
+        access = copies or access
+        pointer = self._source.pointer(name.lower(), access.value, is_elementwise=True)
+        access.define(self._source, name, self._rows.along, VECTOR_BYTES, pointer, traits)
 
     def define(self) -> None:
         rows, source = self._rows, self._source

@@ -72,7 +72,8 @@ class Team(NamedTuple):
     @property
     def name(self) -> str:
         size = f"{self.members}{f'x{self.cluster}' if self.cluster > 1 else ''} of {self.threads} threads"
-        return f"{size}, {self.items}x{self.width} each{', staged' * self.is_staged}, {self.clusters * self.cluster} blocks"
+        share = f"{self.items}x{self.width} each{', staged' * self.is_staged}"
+        return f"{size}, {share}, {self.clusters * self.cluster} blocks"
 
     def own(self, load: Load) -> int:
         return 1 if load.is_deep else self.width
@@ -112,7 +113,7 @@ class Team(NamedTuple):
         held, floats = words(load.streamed), self.items * self.width * len(load.streamed)
         kept = 1.25 * max(held, floats) if self.is_resident(load) and load.sweeps > 1 else held
         state = self.own(load) * (2 * max(load.total_words, default=0) + load.row_operands)
-        state += load.across_words * self.items * self.width + 16 * self.is_shifted(load)
+        state += load.across_words * self.items * self.width + 8 * self.is_shifted(load)
         return 32 + kept + bool(load.across_words) * held + words(load.cached) + state
 
     def blocks_by_registers(self, load: Load) -> int:

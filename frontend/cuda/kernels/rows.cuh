@@ -3,10 +3,8 @@
 // once if it is RESIDENT in the team's registers, or STAGED in shared memory.
 //
 // Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
-// otherwise its vectors span OWN rows.
+// otherwise its vectors span OWN rows. A SHIFTED sweep starts a lead before its row; see engines/shifted.py.
 #pragma once
-
-#include "shifted.cuh"
 
 constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * CLUSTER;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
@@ -61,10 +59,13 @@ template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
 // One vector of a sweep.
 struct Site : Memory<WIDTH> {
   int item;
+  Index lead;
+
+  DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
   template <class T> DEVICE auto get() const {
 #ifdef HINT
-    if constexpr (HINT & 6 && sizeof(typename T::Type) * WIDTH == 16 && T::VECTOR == WIDTH && T::IN_PHASE) {
+    if constexpr (HINT & 6 && sizeof(typename T::Type) * WIDTH == 16 && T::VECTOR == WIDTH && !SHIFTED) {
       Vec<u32, 4> w{};
       if (is_wanted && HINT & 2) asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
       if (is_wanted && HINT & 4) asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
@@ -72,8 +73,8 @@ struct Site : Memory<WIDTH> {
     } else
 #endif
     if constexpr (!SHIFTED) return Memory::get<T>();
-    else if constexpr (T::IN_PHASE) return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
-    else return load_skewed<T, WIDTH>(p, at, p.depth, is_wanted);
+    else if constexpr (T::BY_LEAD) return load<T, WIDTH>(p, {0, lead, 0, at[DEPTH] + lead}, is_wanted);
+    else return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
   }
 
   template <class T> DEVICE void copy_to(u32 offset) const {
@@ -88,15 +89,22 @@ struct Site : Memory<WIDTH> {
       return;
     }
 #endif
-    if constexpr (!SHIFTED) Memory::put<T>(values);
-    else if (is_wanted) store_clipped<T>(p, at, p.depth, values);
+    if constexpr (!SHIFTED) {
+      Memory::put<T>(values);
+    } else if (auto* address = T::address(p, locate<T>(p, at)); is_wanted) {
+      if (!hangs_over()) return write(address, values);
+#pragma unroll
+      for (int i = 0; i < WIDTH; ++i)
+        if (within(at[DEPTH] + i, p.depth)) write(address + i, values[i]);
+    }
   }
 
   template <class Totals> DEVICE void fold(Vec<Totals, OWN>& totals, Vec<Totals, WIDTH> terms) const {
-    if (SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth)) {
+    if (SHIFTED && !is_wanted) return;
+    if (hangs_over()) {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
-        if (is_wanted && within(at[DEPTH] + i, p.depth)) totals[0] = totals[0].with(terms[i]);
+        if (within(at[DEPTH] + i, p.depth)) totals[0] = totals[0].with(terms[i]);
       return;
     }
 #pragma unroll
@@ -131,8 +139,9 @@ struct Team {
   DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
 
   DEVICE Site site(Index tile, Index chunk, int item) const {
-    const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - lead(p, row(tile))};
-    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item};
+    const Index before = lead(p, row(tile));
+    const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - before};
+    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item, before};
   }
 
   // Each thread reads only what it staged itself, so that needs no barrier.
