@@ -19,7 +19,8 @@ _CHEAP = {Mode.IDENTITY, Mode.ADD, Mode.SUB, Mode.MUL, Mode.MAX, Mode.MIN, Mode.
 def instructions(nodes: Iterable[Node]) -> int:
     def each(node: Node) -> int:
         if isinstance(node.op, Pointwise):
-            return 1 if node.op.mode in _CHEAP else 2 if node.op.function.integers else _COSTLY
+            function = node.op.function
+            return function.instructions or (1 if node.op.mode in _CHEAP else 2 if function.integers else _COSTLY)
         return _MOMENTS if isinstance(node.op, Reduce) and node.op.monoid is Monoid.MOMENTS else 1
 
     return sum(map(each, nodes))

@@ -21,6 +21,7 @@ class Function(NamedTuple):
     parameters: tuple[str, ...] = ()  # fields of Pointwise_attributes
     integers: bool = False  # whether it is defined on them
     is_test: bool = False
+    instructions: int | None = None  # for the cost models, where their guess would be far off
 
 
 def _exact(arity: int, numpy: Callable[..., Any], cuda: str, parameters: tuple[str, ...] = ()) -> Function:
@@ -134,3 +135,6 @@ FUNCTIONS = {
     Mode.LOGICAL_OR: _test(2, np.logical_or, "{0} != 0 || {1} != 0"),
     Mode.LOGICAL_NOT: _test(1, np.logical_not, "{0} == 0"),
 }
+
+# For a difference from the maximum, whose own rounding already costs as much accuracy as this does.
+QUICK_EXP = Function(1, np.exp, "quick_exp({0})", instructions=3)

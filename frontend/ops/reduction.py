@@ -11,6 +11,8 @@ from ..errors import bad_shape, not_set
 from ..ir import Operation
 from ..layout import Dims
 from .composite import Composite, Term
+from .functions import QUICK_EXP
+from .pointwise import Pointwise
 from .reduce import Monoid
 
 _FORMULAS: dict[ReductionMode_t, Callable[[Term, Dims], Term]] = {
@@ -82,13 +84,20 @@ class Softmax_attributes(NodeAttributes):
 
     def _softmax(self, x: Term) -> list[Term]:
         axes = [checked_axis(self.axis, x.dims)]
-        odds = (x - x.reduce(Monoid.MAX, axes)).map(Mode.EXP)
+        (odds,) = (x - x.reduce(Monoid.MAX, axes)).apply(Odds(x.dims, Mode.EXP))
         return [odds * odds.sum(axes).map(Mode.RECIPROCAL)]
 
     def _log_softmax(self, x: Term) -> list[Term]:
         axes = [checked_axis(self.axis, x.dims)]
         shifted = x - x.reduce(Monoid.MAX, axes)
-        return [shifted - shifted.map(Mode.EXP).sum(axes).map(Mode.LOG)]
+        (odds,) = shifted.apply(Odds(x.dims, Mode.EXP))
+        return [shifted - odds.sum(axes).map(Mode.LOG)]
+
+
+class Odds(Pointwise):
+    """Softmax's exponential."""
+
+    function = QUICK_EXP
 
 
 def distinct_axes(axes: Dims, x: Dims) -> Dims:

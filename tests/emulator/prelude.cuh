@@ -23,7 +23,7 @@ inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 #ifndef CLUSTER_SIZE
 #define CLUSTER_SIZE 1
 #endif
-constexpr int MAX_THREADS = 1024 * CLUSTER_SIZE, MAX_COPIES = 1024;
+constexpr int MAX_THREADS = 512 * CLUSTER_SIZE, MAX_COPIES = 1024;
 struct Copy { u32 to, bytes, group; const void* from; };
 struct Thread { Copy copies[MAX_COPIES]; u32 issued, landed, groups; };
 struct Barrier { int arrived, generation; };
@@ -78,6 +78,7 @@ inline double multiply(double a, double b) { return a * b; }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float rough_reciprocal(float x) { return 1 / x; }
+inline float rough_exp2(float x) { return __builtin_exp2f(x); }
 
 inline float widen(f16 x) { return reinterpret<_Float16>(x); }
 inline void narrow(float x, f16& to) { to = reinterpret<f16>(_Float16(x)); }

@@ -22,7 +22,8 @@ from . import shifted
 from .teams import Load, Team
 from .threads import stored_bytes
 
-MAX_WIDTH, SMALLEST_COPY = 8, 4
+MAX_WIDTH = 8
+SMALLEST_COPY, FAST_ACCESS = 4, 8  # bytes; aligned accesses of the latter beat shifted ones of 16
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,10 @@ class Rows:
         """Of the widest vectors, in sweeps that start with their rows, and in those that may be shifted."""
         largest, stores = Access(self._largest, self.walk), [Access(value, self.walk) for value in self.element_stores]
         full = min(MAX_WIDTH, VECTOR_BYTES // largest.size)
-        may_shift = self.along is Side.DEPTH and not self.across
+        aligned = largest.contiguous(self.along, full)
+        may_shift = self.along is Side.DEPTH and not self.across and aligned * largest.size < FAST_ACCESS
         may_shift &= shifted.is_possible(largest, [*self.streamed, *stores], self.cached)
-        return (aligned := largest.contiguous(self.along, full)), full if may_shift else aligned
+        return aligned, full if may_shift else aligned
 
     @cached_property
     def stageable(self) -> list[Access]:

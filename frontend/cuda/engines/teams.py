@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ...layout import ceil_div, round_up
 from ..target import Target
-from .threads import LAUNCH_MICROSECONDS, soft_maximum
+from .threads import LAUNCH_MICROSECONDS
 
 CANDIDATES = 12
-THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512, 1024), (1, 2, 4, 8), (1, 2, 8, 2**20)
+THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512), (1, 2, 4, 8), (1, 2, 8, 2**20)
 LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 4), 32, 72
 REGISTERS_PER_SM, MAX_REGISTERS = 65536, 240
 RESERVED_BYTES = 1024  # of shared memory, for each block
@@ -18,20 +18,30 @@ RESERVED_BYTES = 1024  # of shared memory, for each block
 class Model:
     """Fitted to the times of all candidates on Hopper. Latencies are in cycles."""
 
-    MEMORY = 1300.0
-    CACHE = 300.0
-    BARRIER = 150.0
-    CLUSTER_BARRIER = 700.0
-    SHUFFLE = 30.0
-    START = 400.0
-    ISSUE_RATE = 100.0  # instructions of threads that an SM issues in a cycle
-    ACCESS = 5.0  # instructions, as are the next four
-    SKEW = 20.0
-    EDGE = 8.0
-    MERGE = 4.0
-    SETUP = 40.0
-    REREAD = 0.7  # what reading a row again costs, next to the first time
-    LINE_BYTES = 24.0  # are wasted with each stretch of memory that a warp reads
+    MEMORY = 1000.0
+    CACHE = 400.0
+    SHARED = 60.0
+    BARRIER = 59.0
+    CLUSTER_BARRIER = 1000.0
+    SHUFFLE = 11.0
+    START = 150.0
+    SERIAL = 1.7  # between two instructions of one thread
+    ISSUE_RATE = 128.0  # instructions of threads that an SM issues in a cycle
+    # In instructions:
+    ACCESS = 10.0
+    EDGE = 30.0
+    MERGE = 3.2
+    SETUP = 60.0
+    # Next to the cost of moving the bytes once:
+    REREAD = 0.77  # a row that L2 may have lost
+    REFETCH = 0.037  # from L2
+    TAIL = 0.043  # the last wave's blocks do not end together
+    CLUSTERING = 0.0033  # for each block of a cluster
+    LINE_BYTES = 6.0  # are wasted with each stretch of memory that a warp reads
+    L1_BYTES = 190e3
+    L2_BYTES = 39e6
+    FINISH_MICROSECONDS = 1.8
+    OVERLAP = 4.0  # the higher, the better memory, instructions and latencies hide each other
 
 
 class Load(NamedTuple):
@@ -125,37 +135,51 @@ class Team(NamedTuple):
         return min(self.blocks_by_registers(load), by_memory)
 
     def microseconds(self, load: Load, target: Target) -> float:
-        is_resident, is_persistent = self.is_resident(load), self.is_persistent(load)
-        rounds = ceil_div(self.chunks(load), self.parts)
-        turns, blocks = ceil_div(self.tiles(load) * self.parts, self.clusters), self.clusters * self.cluster
-        reads = 1 if is_resident or self.is_staged else load.sweeps
-
-        neighbours = min(32, self.members if load.is_deep else self.threads // self.members)
-        line = neighbours * self.width * min(load.streamed, default=4)
-        is_whole = line >= (load.depth if load.is_deep else load.rows) * min(load.streamed, default=4)
-        traffic = (sum(load.streamed) * (1 + Model.REREAD * (reads - 1)) + load.stored) * load.rows * load.depth
-        memory = traffic * (1 if is_whole else 1 + (Model.LINE_BYTES / line) ** 2) / target.bytes_per_microsecond
-
-        lanes, warps = self._lanes(load), self.members * self.cluster // self._lanes(load)
-        steps = (lanes * min(lanes, warps)).bit_length() + max(1, warps // lanes) if lanes * warps > 1 else 0
-        accesses = reads * len(load.streamed) + len(load.cached) + bool(load.stored)
-        per_item = self.width * (load.instructions + accesses) + Model.ACCESS * accesses
-        per_item += self.is_shifted(load) * (Model.SKEW * len(load.cached) + Model.EDGE * load.sweeps)
-        merging = self.own(load) * (steps * sum(load.total_words) * Model.MERGE + load.row_instructions)
-        issued = turns * (rounds * self.items * per_item + merging) + Model.SETUP
-        busy = ceil_div(blocks, target.sms) * self.threads * issued / Model.ISSUE_RATE
-
-        barrier = Model.CLUSTER_BARRIER if self.cluster > 1 else Model.BARRIER if warps > 1 else 0
-        waits = len(load.total_words) * (steps * Model.SHUFFLE + barrier) + bool(load.cached) * rounds * Model.CACHE
-        fetching = (1 if self.is_staged else reads * rounds) * Model.MEMORY
-        turn = max(waits + issued / turns, fetching) if is_persistent else waits + issued + fetching
-        waves = max(1, blocks / (target.sms * self.resident_blocks(load, target)))
-        waiting = waves * (turns * turn + Model.START)
+        blocks, capacity = self.clusters * self.cluster, target.sms * self.resident_blocks(load, target)
+        waves, turns = max(1, blocks / capacity), ceil_div(self.tiles(load) * self.parts, self.clusters)
+        instructions, latency = self._turn(load)
+        busy = ceil_div(blocks, target.sms) * self.threads * (turns * instructions + Model.SETUP) / Model.ISSUE_RATE
+        waiting = waves * (turns * latency + Model.START)
+        memory = self._traffic(load, min(blocks, capacity)) * (1 + Model.TAIL / waves) / target.bytes_per_microsecond
+        limits = memory, busy / target.megahertz, waiting / target.megahertz
+        main = float(sum(limit**Model.OVERLAP for limit in limits) ** (1 / Model.OVERLAP))
 
         partial_words = load.across_words * self.clusters * load.depth
         partial_words += sum(load.total_words) * self.parts * load.rows if self.parts > 1 else 0
-        finishing = 2.5 + 12 * partial_words / target.bytes_per_microsecond if partial_words else 0
-        return LAUNCH_MICROSECONDS + soft_maximum(memory, soft_maximum(busy, waiting) / target.megahertz) + finishing
+        finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
+        return LAUNCH_MICROSECONDS * (1 + self.is_shifted(load) * len(load.cached)) + main + finishing
+
+    def _turn(self, load: Load) -> tuple[float, float]:
+        """The instructions of a thread for one tile, and the cycles that it takes."""
+        rounds, reads = ceil_div(self.chunks(load), self.parts), 1 if self.is_resident(load) else load.sweeps
+        lanes, warps = self._lanes(load), self.members * self.cluster // self._lanes(load)
+        steps = (lanes * min(lanes, warps)).bit_length() + max(1, warps // lanes) if lanes * warps > 1 else 0
+        accesses = (reads + self.is_staged) * len(load.streamed) + len(load.cached) + bool(load.stored)
+        instructions: float = (
+            rounds * self.items * (self.width * (load.instructions + accesses) + Model.ACCESS * accesses)
+        )
+        instructions += self.own(load) * (steps * sum(load.total_words) * Model.MERGE + load.row_instructions)
+        instructions += self.is_shifted(load) * Model.EDGE * (1 + sum(load.total_words)) / warps
+
+        barrier = Model.CLUSTER_BARRIER if self.cluster > 1 else Model.BARRIER if warps > 1 else 0
+        working = len(load.total_words) * (steps * Model.SHUFFLE + barrier) + instructions * Model.SERIAL
+        working += (bool(load.cached) * Model.CACHE + self.is_staged * reads * Model.SHARED) * rounds
+        fetching = (1 if self.is_staged else reads * rounds) * Model.MEMORY
+        return instructions, max(working, fetching) if self.is_persistent(load) else working + fetching
+
+    def _traffic(self, load: Load, running_blocks: int) -> float:
+        """In bytes that would take as long to stream."""
+        size, streamed = min(load.streamed, default=4), sum(load.streamed)
+        line = min(32, self.members if load.is_deep else self.threads // self.members) * self.width * size
+        line *= self.items if load.is_deep and not self.is_staged else 1  # L1 merges the loads of one chunk
+        waste = 0 if line >= (load.depth if load.is_deep else load.rows) * size else Model.LINE_BYTES / line
+        open_bytes = running_blocks * self.threads // self.members * self.own(load) * load.depth * streamed
+        again = 0 if self.is_resident(load) or self.is_staged else (load.sweeps - 1) * streamed
+        shared_bytes = sum(load.cached) * load.depth * (self.width if self.is_shifted(load) else 1)
+        extra = again * Model.REREAD * min(1, open_bytes / Model.L2_BYTES)
+        extra += (again + sum(load.cached) * min(1, shared_bytes / Model.L1_BYTES)) * Model.REFETCH
+        slowdown = 1 + waste + Model.CLUSTERING * (self.cluster - 1)
+        return (streamed + load.stored + extra) * load.rows * load.depth * slowdown
 
     def _lanes(self, load: Load) -> int:
         """The members in one warp."""

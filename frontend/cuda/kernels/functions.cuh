@@ -44,6 +44,13 @@ template <class T> DEVICE T relu_backward(T dy, T x, T lower, T upper, T slope) 
 
 DEVICE double rough_reciprocal(double x) { return 1 / x; }
 
+// The square reaches the subnormal numbers, which the instruction alone would flush.
+DEVICE float quick_exp(float x) {
+  const float root = rough_exp2(x * 0.7213475204444817f);
+  return multiply(root, root);
+}
+DEVICE double quick_exp(double x) { return exp(x); }
+
 template <class T> DEVICE T sigmoid(T x) {
   const T small = exp(-fabs(x));  // cannot overflow
   return (x >= 0 ? 1 : small) * rough_reciprocal(1 + small);

@@ -57,6 +57,10 @@ DEVICE float rough_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 DEVICE float widen(f16 x) {
   float wide;

@@ -64,14 +64,6 @@ struct Site : Memory<WIDTH> {
   DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
   template <class T> DEVICE auto get() const {
-#ifdef HINT
-    if constexpr (HINT & 6 && sizeof(typename T::Type) * WIDTH == 16 && T::VECTOR == WIDTH && !SHIFTED) {
-      Vec<u32, 4> w{};
-      if (is_wanted && HINT & 2) asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
-      if (is_wanted && HINT & 4) asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(T::address(p, locate<T>(p, at))));
-      return reinterpret<Vec<typename T::Type, WIDTH>>(w);
-    } else
-#endif
     if constexpr (!SHIFTED) return Memory::get<T>();
     else if constexpr (T::BY_LEAD) return load<T, WIDTH>(p, {0, lead, 0, at[DEPTH] + lead}, is_wanted);
     else return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
@@ -82,13 +74,6 @@ struct Site : Memory<WIDTH> {
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-#ifdef HINT
-    if constexpr (HINT & 1 && sizeof(values) == 16 && T::VECTOR == WIDTH) {
-      const auto w = reinterpret<Vec<u32, 4>>(values);
-      if (is_wanted) asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(T::address(p, locate<T>(p, at))), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
-      return;
-    }
-#endif
     if constexpr (!SHIFTED) {
       Memory::put<T>(values);
     } else if (auto* address = T::address(p, locate<T>(p, at)); is_wanted) {
