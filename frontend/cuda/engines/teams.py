@@ -18,30 +18,30 @@ RESERVED_BYTES = 1024  # of shared memory, for each block
 class Model:
     """Fitted to the times of all candidates on Hopper. Latencies are in cycles."""
 
-    MEMORY = 1000.0
-    CACHE = 400.0
-    SHARED = 60.0
-    BARRIER = 59.0
-    CLUSTER_BARRIER = 1000.0
-    SHUFFLE = 11.0
-    START = 150.0
-    SERIAL = 1.7  # between two instructions of one thread
+    MEMORY = 450.0
+    CACHE = 300.0
+    SHARED = 230.0
+    BARRIER = 36.0
+    CLUSTER_BARRIER = 2600.0
+    SHUFFLE = 6.5
+    START = 140.0
+    SERIAL = 4.1  # between two instructions of one thread
     ISSUE_RATE = 128.0  # instructions of threads that an SM issues in a cycle
     # In instructions:
-    ACCESS = 10.0
-    EDGE = 30.0
-    MERGE = 3.2
-    SETUP = 60.0
+    ACCESS = 7.5
+    EDGE = 15.0
+    MERGE = 1.1
+    SETUP = 18.0
     # Next to the cost of moving the bytes once:
-    REREAD = 0.77  # a row that L2 may have lost
-    REFETCH = 0.037  # from L2
-    TAIL = 0.043  # the last wave's blocks do not end together
-    CLUSTERING = 0.0033  # for each block of a cluster
-    LINE_BYTES = 6.0  # are wasted with each stretch of memory that a warp reads
-    L1_BYTES = 190e3
-    L2_BYTES = 39e6
-    FINISH_MICROSECONDS = 1.8
-    OVERLAP = 4.0  # the higher, the better memory, instructions and latencies hide each other
+    REREAD = 0.83  # a row that L2 may have lost
+    REFETCH = 0.023  # from L2
+    TAIL = 0.031  # the last wave's blocks do not end together
+    CLUSTERING = 0.0032  # for each block of a cluster
+    LINE_BYTES = 7.4  # are wasted with each stretch of memory that a warp reads
+    L1_BYTES = 260e3
+    L2_BYTES = 58e6
+    FINISH_MICROSECONDS = 2.5
+    OVERLAP = 3.8  # the higher, the better memory, instructions and latencies hide each other
 
 
 class Load(NamedTuple):
