@@ -110,7 +110,9 @@ OPERATIONS = {
 
 def as_image(x: torch.Tensor) -> torch.Tensor:
     """cuDNN's fused engines want at least four dimensions."""
-    return x[..., None, None] if x.ndim == 2 else x.unflatten(2, (1, -1)) if x.ndim == 3 else x
+    if x.ndim == 2:
+        return x.view(len(x), 1, 1, -1).movedim(-1, 1)
+    return x.unflatten(2, (1, -1)) if x.ndim == 3 else x
 
 
 def shaped_like(tensor: cudnn.tensor, array: torch.Tensor) -> cudnn.tensor:
