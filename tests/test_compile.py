@@ -25,7 +25,8 @@ def conv(x, w, layout=channels_last, **settings):
 def gradients(net):
     shapes = (32, 128, 14, 14), (128, 64, 3, 3), (32, 64, 27, 27)
     dy, w, x = (declare(net, shape, channels_last) for shape in shapes)
-    return [net.dgrad(dy, w, stride=[2, 2], padding=[1, 1]), net.wgrad(dy, x, stride=[2, 2], padding=[1, 1])]
+    settings = {"stride": [2, 2], "padding": [1, 1]}
+    return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
 
 
 def matmul(net):

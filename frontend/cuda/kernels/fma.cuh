@@ -15,11 +15,9 @@ template <class T, int RUN, int COUNT, int SPACING> DEVICE Vec<Sum, COUNT> load_
 }
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
-  const Job job = job_at(p, block_index());
   const int row = thread_index() / ACROSS * HEIGHT, column = thread_index() % ACROSS * WIDTH;
-
   Vec<Sum, WIDTH> sums[OWN_ROWS][OWN_COLUMNS / WIDTH]{};
-  each_block<1>(p, job, [&](u32 a_tile, u32 b_tile, int depth) {
+  each_block<1>(p, job_at(p, block_index()), [&](u32 a_tile, u32 b_tile, int depth) {
     const auto a = load_runs<A, HEIGHT, OWN_ROWS, DOWN * HEIGHT>(a_tile + LoaderA::offset(row, depth));
     const auto b = load_runs<B, WIDTH, OWN_COLUMNS, ACROSS * WIDTH>(b_tile + LoaderB::offset(column, depth));
 #pragma unroll
@@ -28,6 +26,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
       for (int j = 0; j < OWN_COLUMNS; ++j) sums[i][j / WIDTH][j % WIDTH] += a[i] * b[j];
   });
 
+  const Job job = job_at(p, opaque(block_index()));  // anew, to spare registers during the products
 #pragma unroll
   for (int j = 0; j < OWN_COLUMNS / WIDTH; ++j)
 #pragma unroll

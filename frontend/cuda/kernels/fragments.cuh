@@ -50,7 +50,7 @@ struct WarpEpilogue {
   const Params& p;
   Index batch, first_row, first_column;
   u32 staging;
-  int lane = thread_index() % 32;
+  int lane = opaque(thread_index()) % 32;
   ColumnWords columns[CHUNKS];
 
   // Pieces of 16 bytes are swizzled, so that rows and columns are both free of bank conflicts.
@@ -102,6 +102,8 @@ struct WarpEpilogue {
       Vec<Totals, 2> totals[8];
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
+        // The branch also keeps the assembler from interleaving the slabs until it runs out of registers.
+        if (first_row + slab * SLAB_STEP >= p.rows) continue;
         Squares squares;
         if (HAS_STAGED_INPUT)
           each_square(slab, chunk, [&](int square, u32 line) { squares[square] = load_matrices<false>(line); });
@@ -122,12 +124,14 @@ struct WarpEpilogue {
   // Each step halves the pieces that a lane looks after, until it has two columns of all the warp's rows.
   DEVICE void put_part(int chunk, Vec<Totals, 2> (&totals)[8]) const {
 #pragma unroll
-    for (int half = 4; half; half /= 2)
+    for (int step = 0; step < 3; ++step)
 #pragma unroll
-      for (int i = 0; i < 2 * half; ++i) {
-        const bool is_upper = lane & 4 * half;
-        const Totals lower = totals[i / 2][i % 2], upper = totals[i / 2 + half][i % 2];
-        totals[i / 2][i % 2] = (is_upper ? upper : lower).with(shuffle_state(is_upper ? lower : upper, lane ^ 4 * half));
+      for (int i = 0; i < 8; ++i) {  // constant bounds let both loops unroll, which keeps the totals in registers
+        const int half = 4 >> step;
+        if (i >= 2 * half) continue;
+        Totals kept = totals[i / 2][i % 2], given = totals[i / 2 + half][i % 2];
+        if (lane & 4 * half) kept = given, given = totals[i / 2][i % 2];
+        totals[i / 2][i % 2] = kept.with(shuffle_state(given, lane ^ 4 * half));
       }
     const Index part = first_row / (SLABS * SLAB_STEP) * (SLAB_STEP / 16) + first_row % SLAB_STEP / 16;
     const int column = chunk * 64 + 2 * lane;

@@ -98,8 +98,9 @@ DEVICE void signal(u32 barrier) {
 DEVICE u32 multiply_blocks(Sums& sums, Slot& slot, int blocks, int first_row) {
   u32 previous = 0;
   if (PROMOTE) each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+  int block = 0;
 #pragma unroll 1
-  for (int block = 0; block < blocks; ++block, previous = slot.stage, slot.next()) {
+  do {
     await_phase(FULL + 8 * slot.stage, slot.lap);
     if constexpr (PROMOTE) {  // FP8 products lose low bits of what they add to, so each block starts afresh
       Sums part;
@@ -112,7 +113,8 @@ DEVICE u32 multiply_blocks(Sums& sums, Slot& slot, int blocks, int first_row) {
       await_products<1>();
       if (block) signal(EMPTY + 8 * previous);
     }
-  }
+    previous = slot.stage, slot.next();
+  } while (++block < blocks);
   return previous;
 }
 
@@ -153,10 +155,10 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   await_previous_kernel();
 
   if (warp < 4) {
-    give_up_registers<CONSUMERS == 2 ? 56 : 32>();
+    give_up_registers<CONSUMERS == 2 ? 40 : 32>();
     if (thread_index() % 32 == 0) produce(p, warp);
   } else {
-    claim_registers<CONSUMERS == 2 ? 224 : 160>();
+    claim_registers<CONSUMERS == 2 ? 232 : 160>();
     consume(p, warp - 4);
   }
 }
