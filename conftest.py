@@ -21,6 +21,14 @@ def has_gpu():
         return False
 
 
+def create_handle(device):
+    if device == "emulator":
+        from tests import emulator
+
+        return emulator.create_handle()
+    return fe.create_handle(device)
+
+
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         return  # Workers inherit the controller's environment, and so share its cache.
@@ -40,11 +48,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["cpu", "emulator", CUDA])
 def handle(request):
     """Every back end, including the portable kernels built for the host."""
-    if request.param == "emulator":
-        from tests.emulator import create_handle
+    return create_handle(request.param)
 
-        return create_handle()
-    return fe.create_handle(request.param)
+
+@pytest.fixture(params=["emulator", CUDA])
+def device_handle(request):
+    """The back ends that run our kernels."""
+    return create_handle(request.param)
 
 
 @pytest.fixture(params=["cpu", CUDA])

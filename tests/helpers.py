@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
+from frontend.cuda.engines.teams import all_teams
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, bfloat16, np.float32, np.float64]
@@ -133,6 +134,17 @@ class Net:
             if handle.device.startswith("cuda"):
                 dirty_the_memory_pool(sum(8 * np.prod(tensor.get_dim()) for tensor in outputs))
             yield index, graph.build_plan_at_index(index).run(self.feeds, handle)
+
+
+def favour_teams(monkeypatch, is_wanted):
+    """Puts first a few teams of a kind that the cost model may take only for larger tensors."""
+
+    def ranked(load, target):
+        options = all_teams(load, target)
+        wanted = [team for _, team in options if is_wanted(team, load)]
+        return [*((0, team) for team in wanted[:: 1 + len(wanted) // 3]), options[0]]
+
+    monkeypatch.setattr("frontend.cuda.engines.reductions.ranked_teams", ranked)
 
 
 def dirty_the_memory_pool(size):

@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
-from tests.helpers import Net, assert_close, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
+from tests.helpers import (
+    Net,
+    assert_close,
+    assert_equal,
+    bfloat16,
+    channels_last,
+    conv_reference,
+    favour_teams,
+    gapped,
+    row_major,
+)
 
 GROUPS = 4
 # The stem of the attributes' name, and the norm without its scale and bias.
@@ -171,3 +181,27 @@ def test_rows_of_any_length(gpu_handle, name, length):
         Y, expected = forward(net.graph, name, X, Scale, Bias)[0], NORMS[name][1](x) * scale + bias
     for index, results in net.each_plan(gpu_handle, Y):
         assert_close(results[Y], expected, label=f"plan {index}")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "parameters", "layout"),
+    [
+        ("batchnorm", (5, 48, 19, 21), (1, 48, 1, 1), channels_last),
+        ("batchnorm", (9, 2, 40, 40), (1, 2, 1, 1), row_major),
+        ("layernorm", (2, 9001), (1, 9001), row_major),
+    ],
+)
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_rows_staged_in_shared_memory(device_handle, monkeypatch, name, shape, parameters, layout, is_spread):
+    favour_teams(monkeypatch, lambda team, load: team.is_staged and team.is_spread == is_spread)
+    net, shape = Net(np.float16), shape if device_handle.device == "emulator" else (*shape[:-1], 41 * shape[-1])
+    parameters = (1, shape[-1]) if name == "layernorm" else parameters
+    Dy, X, Scale, Bias = (net.random(*each) for each in [(shape, layout), (shape, layout), [parameters], [parameters]])
+    outputs = [forward(net.graph, name, X, Scale, Bias)[0], backward(net.graph, name, Dy, X, Scale)[0]]
+
+    dy, x, scale, bias = net.exact(Dy, X, Scale, Bias)
+    y = NORMS[name][1](x.requires_grad_()) * scale + bias
+    for index, results in net.each_plan(device_handle, *outputs):
+        for T, expected in zip(outputs, [y.detach(), *torch.autograd.grad(y, x, dy, retain_graph=True)], strict=True):
+            assert_close(results[T], expected, label=f"plan {index}")
+        assert index or ("staged, spread" if is_spread else "staged, ") in net.graph.explain()

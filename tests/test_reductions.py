@@ -14,6 +14,7 @@ from tests.helpers import (
     bfloat16,
     channels_last,
     conv_reference,
+    favour_teams,
     gapped,
     row_major,
 )
@@ -161,8 +162,9 @@ def test_reduction_of_a_matmul(handle, mode, axes):
     ("dtype", "length", "stride"),
     [(np.float16, 3, 3), (np.float16, 333, 333), (bfloat16, 100, 105), (np.float32, 1031, 1031), (np.float64, 9, 9)],
 )
-def test_rows_that_start_anywhere(handle, dtype, length, stride):
+def test_rows_that_start_anywhere(handle, monkeypatch, dtype, length, stride):
     """Operands of other types lie along them, and the rows around must stay as they are."""
+    favour_teams(monkeypatch, lambda team, load: team.is_shifted(load))
     net, shape = Net(dtype), (11, length)
     X, Weight = net.integers(shape, [stride, 1]), net.integers((1, length))
     Other, Mask = net.integers(shape, [stride, 1], np.int8), net.integers((1, length), dtype=np.float32)

@@ -163,11 +163,15 @@ class Gpu(Device):
         config.gridDimX, config.gridDimY, config.gridDimZ = (*kernel.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = (*kernel.block, 1, 1)[:3]
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, stream
-        if self.target.architecture >= 90:  # see await_previous_kernel
-            early = driver.CUlaunchAttribute()
-            early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        attribute, kinds = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+        if kernel.is_cooperative:
+            attribute.id, attribute.value.cooperative = kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        elif self.target.architecture >= 90:  # see await_previous_kernel
+            attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        else:
+            return config
+        config.attrs, config.numAttrs = [attribute], 1
         return config
 
 

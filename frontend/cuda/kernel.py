@@ -37,6 +37,7 @@ class Kernel:
     writes: tuple[Value, ...]
     reads: tuple[Value, ...]
     aligned_reads: tuple[Value, ...] = ()  # it reads each element of these before it writes the one at that position
+    is_cooperative: bool = False  # its blocks wait for each other, and so must all run at once
 
     @property
     def tensors(self) -> list[Value]:

@@ -20,7 +20,9 @@ inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 
 // Threads
 
-#ifndef CLUSTER_SIZE
+#ifdef COOPERATING_BLOCKS  // a cooperative grid runs as one cluster
+#define CLUSTER_SIZE COOPERATING_BLOCKS
+#elif !defined(CLUSTER_SIZE)
 #define CLUSTER_SIZE 1
 #endif
 constexpr int MAX_THREADS = 512 * CLUSTER_SIZE, MAX_COPIES = 1024;
@@ -45,6 +47,7 @@ inline int thread_index() { return state.thread % state.threads; }
 inline int block_index() { return state.block + block_rank(); }
 inline int block_count() { return state.blocks; }
 inline void await_previous_kernel() {}
+inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 inline void meet(Barrier& barrier, int threads) {
   const int generation = barrier.generation;
@@ -54,6 +57,7 @@ inline void meet(Barrier& barrier, int threads) {
 }
 inline void sync_block() { meet(state.block_barriers[block_rank()], state.threads); }
 inline void sync_cluster() { meet(state.cluster_barrier, CLUSTER_SIZE * state.threads); }
+inline void sync_grid() { sync_cluster(); }
 inline void leave_cluster() { sync_cluster(); }
 inline void sync_warp() { meet(state.warp_barriers[state.thread / 32], 32); }
 

@@ -79,7 +79,7 @@ def _teams(rows: Rows, target: Target) -> list[Candidate]:
             if not unfinished:
                 return rows.kernels(team, target)
             assert isinstance(op := unfinished[0].op, Reduce)
-            dims = layout.resized(op.dims, op.axes[0], team.clusters if rows.across else team.parts)
+            dims = layout.resized(op.dims, op.axes[0], team.teams if rows.across else team.parts)
             first, finishing = in_parts(rows.group, unfinished, dims)
             return [*replace(rows, group=first).kernels(team, target), *_finish(finishing, target)]
 

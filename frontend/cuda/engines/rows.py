@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...dtypes import TYPES
+from ...enums import DataType_t
 from ...ir import Node, Value
 from ...layout import Dims
 from ...loops import Affine, Loop, Side, Walk, affine, axis_loops, count
+from ...ops.nested import temporary
 from ...ops.reduce import Reduce
 from ...planning.group import Group
 from ..access import VECTOR_BYTES, Access
@@ -131,8 +133,8 @@ class Rows:
         aligned, width = self._widths
         return [
             access
-            for access in (self.streamed if self.along is Side.DEPTH else ())
-            if access.size * width >= SMALLEST_COPY and (width > aligned or access.vector(Side.DEPTH, width) == width)
+            for access in self.streamed
+            if access.size * width >= SMALLEST_COPY and (width > aligned or access.vector(self.along, width) == width)
         ]
 
     @cached_property
@@ -164,23 +166,26 @@ class Rows:
         source.constants(IS_DEEP=load.is_deep)
         if team.cluster > 1:
             source.macro("CLUSTER_SIZE", str(team.cluster))
+        if team.is_spread:
+            source.macro("COOPERATING_BLOCKS", str(team.teams * team.blocks))
         buffer_bytes, shared_bytes = team.shared_bytes(load)
-        source.constants(THREADS=team.threads, MEMBERS=team.members, CLUSTER=team.cluster, ITEMS=team.items)
+        source.constants(THREADS=team.threads, MEMBERS=team.members, BLOCKS=team.blocks, ITEMS=team.items)
         source.constants(WIDTH=team.width, RESIDENT=team.is_resident(load), PERSISTENT=team.is_persistent(load))
         source.constants(BACKWARDS=not self.levels, SHIFTED=team.is_shifted(load), BUFFER_BYTES=buffer_bytes)
-        source.constants(STAGED_BYTES=load.stageable, BLOCKS_PER_SM=team.blocks_by_registers(load))
+        source.constants(STAGED_BYTES=load.stageable, SPREAD=team.is_spread, MAIL_WORDS=team.total_words(load))
+        source.constants(BLOCKS_PER_SM=1 if team.is_spread else team.blocks_by_registers(load))
         source.integer("rows", load.rows)
         source.integer("depth", load.depth)
         source.integer("chunks", team.chunks(load))
         source.integer("parts", team.parts)
         source.divisor("tiles", team.tiles(load))
-        source.reaches(2 * team.tiles(load) * team.threads * team.width)
+        source.reaches(3 * team.tiles(load) * team.threads * team.width)
         is_shifted = team.is_shifted(load)
         shifted.define_lead(source, Access(self._largest, self.walk) if is_shifted else None)
-        copies = {access.value: shifted.copies(access, team.width, target) for access in self.cached if is_shifted}
-        _Generator(self, team, source, {value: access for value, (_, access) in copies.items()}).define()
-        before = [kernel for making, _ in copies.values() for kernel in making.steps]
-        return [*before, source.kernel("rows.cuh", team.clusters * team.cluster, team.threads, shared_bytes)]
+        before, copies = shifted.copies(self.cached, team.width, target) if is_shifted and self.cached else ([], {})
+        _Generator(self, team, source, copies).define()
+        kernel = source.kernel("rows.cuh", team.teams * team.blocks, team.threads, shared_bytes)
+        return [*before, replace(kernel, is_cooperative=team.is_spread)]
 
     def walk_of_parts(self, side: Side, parts: int) -> Walk:
         """Through totals that were taken along one side. The batch numbers their parts, on that side's first axis."""
@@ -220,17 +225,19 @@ class _Generator:
         before = [f"Held<{name}> {name.lower()};" for name in self._held.values()]
         after = []
         if rows.across:
-            walk = rows.walk_of_parts(Side.ROW, self._team.clusters)
+            walk = rows.walk_of_parts(Side.ROW, self._team.teams)
             define_partial_totals(source, rows.across, walk, Side.DEPTH)
             before.append("Across<Totals> across;")
             after.append("team.put_across(across);")
 
-        staged = ", ".join(self._held[access.value] for access in self._staged)
-        tile = [f"team.template stage<{staged}>();"] if staged else []
-        for number, sweep in enumerate(rows.sweeps):
-            tile += (
-                self._reduce(number, *sweep) if number < len(rows.levels) else self._sweep(*sweep, "Totals", "across")
-            )
+        if self._team.is_spread:
+            cells = self._team.teams * self._team.blocks * self._team.threads // self._team.members
+            mail = temporary((2, cells * self._team.total_words(rows.load)), DataType_t.INT32)
+            before.append(f"u32* const mail = (u32*){source.pointer('mail', mail, is_written=True)};")
+
+        tile = []
+        for number in range(len(rows.sweeps)):
+            tile += self._reduce(number) if number < len(rows.levels) else self._sweep(number, "Totals", "across")
         stored = [value for value in rows.group.stores if value in rows.reduced]
         stores = define_stores(source, "RowOut", stored, rows.walk_of_parts(Side.DEPTH, self._team.parts), Side.ROW)
         tile += [f"team.template put<{name}>({self._row_vectors[value]});" for value, name in stores.items()]
@@ -240,10 +247,11 @@ class _Generator:
         lines = [head, "DEVICE void compute(auto& team) {", *indented(["const Params& p = team.p;", *body]), "}\n"]
         source.define("\n".join(lines))
 
-    def _reduce(self, number: int, reductions: list[Node], stores: list[Value]) -> list[str]:
+    def _reduce(self, number: int) -> list[str]:
+        reductions, _ = self._rows.sweeps[number]
         struct, totals, nodes = f"Totals{number}", f"totals{number}", self._rows.levels[number]
         define_totals(self._source, struct, reductions)
-        sweep = self._sweep(reductions, stores, struct, totals)
+        sweep = self._sweep(number, struct, totals)
         statements = Statements(self._source, {value: f"{name}[i]" for value, name in self._row_vectors.items()})
         statements.unpack(totals, reductions)
         statements.compute(nodes)
@@ -251,10 +259,11 @@ class _Generator:
         vectors = {value: f"row{number}_{n}" for n, value in enumerate(made)}
         statements.assign(vectors)
         self._row_vectors |= vectors
-        merging = [f"team.combine({totals});", *declared(vectors, "OWN"), *statements.loop("OWN")]
-        return [f"Vec<{struct}, OWN> {totals};", *sweep, *merging]
+        merging = [f"team.combine({totals});", *([f"team.exchange({totals}, mail);"] if self._team.is_spread else [])]
+        return [f"Vec<{struct}, OWN> {totals};", *sweep, *merging, *declared(vectors, "OWN"), *statements.loop("OWN")]
 
-    def _sweep(self, reductions: list[Node], stores: list[Value], struct: str, totals: str) -> list[str]:
+    def _sweep(self, number: int, struct: str, totals: str) -> list[str]:
+        reductions, stores = self._rows.sweeps[number]
         rows, nodes = self._rows, self._rows.swept_nodes(reductions, stores)
         names = {value: f"{name.lower()}.items[site.item][i]" for value, name in self._held.items()}
         names |= {value: f"{name}[i % OWN]" for value, name in self._row_vectors.items()}
@@ -271,7 +280,8 @@ class _Generator:
         read = {value for node in (*nodes, *reductions) for value in node.inputs}
         fresh = [value for value in self._held if value in read and value not in self._resident]
         body = indented([*before, *statements.loop("WIDTH"), *after])
-        return ["team.sweep([&](const auto& site) {", *body, f"}}{self._listed(fresh)});"]
+        staging = ", ".join(self._held[access.value] for access in self._staged if number == 0)
+        return [f"team.template sweep<{staging}>([&](const auto& site) {{", *body, f"}}{self._listed(fresh)});"]
 
     def _listed(self, values: Sequence[Value]) -> str:
         return "".join(f", {self._held[value].lower()}" for value in values)

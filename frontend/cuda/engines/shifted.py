@@ -6,11 +6,12 @@ An operand that all the rows share is then misaligned for most of them, and so i
 
 from collections.abc import Sequence
 
-from ...backend import Candidate
+from ...ir import Role, Value
 from ...layout import round_up
 from ...loops import Loop, Nest, Side, count
 from ...ops.nested import remap, temporary
 from ..access import VECTOR_BYTES, Access
+from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
 from . import threads
@@ -19,21 +20,28 @@ from . import threads
 def is_possible(largest: Access, full: Sequence[Access], shared: Sequence[Access]) -> bool:
     """All must be contiguous along the depth, and the full-size tensors' rows must start where the largest's do."""
     steps = {tuple(digit.moves for digit in access.digits[Side.DEPTH]) for access in (*full, *shared)}
-    return steps == {((1,),)} and all(
-        access.offset == largest.offset and access.size <= largest.size and access.value.alignment >= VECTOR_BYTES
-        for access in full
+    return (
+        steps == {((1,),)}
+        and len(shared) <= threads.MAX_INPUTS
+        and all(
+            access.offset == largest.offset and access.size <= largest.size and access.value.alignment >= VECTOR_BYTES
+            for access in full
+        )
     )
 
 
-def copies(shared: Access, width: int, target: Target) -> tuple[Candidate, Access]:
-    """The kernel that makes them, and a walk through them whose row is the lead."""
-    depth = count(shared.walk.sides[Side.DEPTH])
+def copies(shared: Sequence[Access], width: int, target: Target) -> tuple[list[Kernel], dict[Value, Access]]:
+    """The kernels that make them, and for each operand a walk through its copies whose row is the lead."""
+    depth = count(shared[0].walk.sides[Side.DEPTH])
     lead, position = Loop("lead", width), Loop("position", round_up(depth + width - 1, width), is_dynamic=True)
-    line = shared.value.viewed((depth,), (1,))
-    made = temporary((width, position.extent), line.dtype, source=line)
     nest = Nest.of([[lead * -1 + position]], [lead, position], row=[lead], column=[position])
     walk = nest.output.with_side(Side.COLUMN, ()).with_side(Side.DEPTH, [position])
-    return threads.copy(remap("shift", line, made, nest), target), Access(made, walk)
+    made = {a.value: temporary((width, position.extent), a.value.dtype, source=a.value) for a in shared}
+    nodes = [remap("shift", value.viewed((depth,), (1,)), copy, nest) for value, copy in made.items()]
+    # Those of constants are made at build, and the others on each run.
+    by_role = ([n for n in nodes if n.outputs[0].role is role] for role in (Role.CONSTANT, Role.VIRTUAL))
+    kernels = [kernel for alike in by_role if alike for kernel in threads.copy_together(alike, nest, target).steps]
+    return kernels, {value: Access(copy, walk) for value, copy in made.items()}
 
 
 def define_lead(source: Source, largest: Access | None) -> None:

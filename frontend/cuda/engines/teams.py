@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from ...layout import ceil_div, round_up
@@ -10,7 +11,8 @@ from .threads import LAUNCH_MICROSECONDS
 
 CANDIDATES = 12
 THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512), (1, 2, 4, 8), (1, 2, 8, 2**20)
-LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 4), 32, 72
+LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 3, 4), 32, 72
+SPREAD_TEAMS, SPREAD_ITEMS = (1, 2, 4, 8), (2, 4)
 REGISTERS_PER_SM, MAX_REGISTERS = 65536, 240
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
@@ -41,6 +43,8 @@ class Model:
     L1_BYTES = 260e3
     L2_BYTES = 58e6
     FINISH_MICROSECONDS = 2.5
+    COOPERATIVE_MICROSECONDS = 2.0  # such a kernel does not start while the one before it drains
+    EXCHANGE_MICROSECONDS = 3.0
     OVERLAP = 3.8  # the higher, the better memory, instructions and latencies hide each other
 
 
@@ -72,24 +76,29 @@ class Load(NamedTuple):
 class Team(NamedTuple):
     threads: int  # in a block
     members: int  # of a team, in a block
-    cluster: int
+    blocks: int  # of a team
     width: int
     items: int  # vectors that a thread has of each chunk
     is_staged: bool = False
     parts: int = 1  # teams that share a row's depth
-    clusters: int = 0  # in the grid
+    teams: int = 0  # in the grid
+    is_spread: bool = False  # its blocks are no cluster, and merge through global memory
 
     @property
     def name(self) -> str:
-        size = f"{self.members}{f'x{self.cluster}' if self.cluster > 1 else ''} of {self.threads} threads"
-        share = f"{self.items}x{self.width} each{', staged' * self.is_staged}"
-        return f"{size}, {share}, {self.clusters * self.cluster} blocks"
+        size = f"{self.members}{f'x{self.blocks}' if self.blocks > 1 else ''} of {self.threads} threads"
+        share = f"{self.items}x{self.width} each{', staged' * self.is_staged}{', spread' * self.is_spread}"
+        return f"{size}, {share}, {self.teams * self.blocks} blocks"
+
+    @property
+    def cluster(self) -> int:
+        return 1 if self.is_spread else self.blocks
 
     def own(self, load: Load) -> int:
         return 1 if load.is_deep else self.width
 
     def chunk(self, load: Load) -> int:
-        return self.members * self.cluster * self.items * self.width // self.own(load)
+        return self.members * self.blocks * self.items * self.width // self.own(load)
 
     def is_shifted(self, load: Load) -> bool:
         return self.width > load.widest
@@ -104,11 +113,15 @@ class Team(NamedTuple):
         return self.chunks(load) == 1
 
     def is_persistent(self, load: Load) -> bool:
-        return self.clusters < self.tiles(load)
+        return self.teams < self.tiles(load)
+
+    def total_words(self, load: Load) -> int:
+        """The most that a thread merges at once. Structs may be padded to 8 bytes."""
+        return 2 * max(load.total_words, default=0) * self.own(load)
 
     def shared_bytes(self, load: Load) -> tuple[int, int]:
-        """Of one buffer for merging, which is a power of two, and of everything. Structs may be padded to 8 bytes."""
-        words = 2 * max(load.total_words, default=0) * self.own(load)
+        """Of one buffer for merging, which is a power of two, and of everything."""
+        words = self.total_words(load)
         cells = self.threads // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
         buffer = 1 << max(3, (4 * words * cells - 1).bit_length())
         per_element = 8 * load.across_words + self.is_staged * load.stageable * self.chunks(load) * self.items
@@ -122,7 +135,7 @@ class Team(NamedTuple):
 
         held, floats = words(load.streamed), self.items * self.width * len(load.streamed)
         kept = 1.25 * max(held, floats) if self.is_resident(load) and load.sweeps > 1 else held
-        state = self.own(load) * (2 * max(load.total_words, default=0) + load.row_operands)
+        state = self.total_words(load) + self.own(load) * load.row_operands
         state += load.across_words * self.items * self.width + 8 * self.is_shifted(load)
         return 32 + kept + bool(load.across_words) * held + words(load.cached) + state
 
@@ -135,8 +148,8 @@ class Team(NamedTuple):
         return min(self.blocks_by_registers(load), by_memory)
 
     def microseconds(self, load: Load, target: Target) -> float:
-        blocks, capacity = self.clusters * self.cluster, target.sms * self.resident_blocks(load, target)
-        waves, turns = max(1, blocks / capacity), ceil_div(self.tiles(load) * self.parts, self.clusters)
+        blocks, capacity = self.teams * self.blocks, target.sms * self.resident_blocks(load, target)
+        waves, turns = max(1, blocks / capacity), ceil_div(self.tiles(load) * self.parts, self.teams)
         instructions, latency = self._turn(load)
         busy = ceil_div(blocks, target.sms) * self.threads * (turns * instructions + Model.SETUP) / Model.ISSUE_RATE
         waiting = waves * (turns * latency + Model.START)
@@ -144,10 +157,12 @@ class Team(NamedTuple):
         limits = memory, busy / target.megahertz, waiting / target.megahertz
         main = float(sum(limit**Model.OVERLAP for limit in limits) ** (1 / Model.OVERLAP))
 
-        partial_words = load.across_words * self.clusters * load.depth
+        partial_words = load.across_words * self.teams * load.depth
         partial_words += sum(load.total_words) * self.parts * load.rows if self.parts > 1 else 0
         finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
-        return LAUNCH_MICROSECONDS * (1 + self.is_shifted(load) * len(load.cached)) + main + finishing
+        if self.is_spread:
+            main += Model.COOPERATIVE_MICROSECONDS + turns * len(load.total_words) * Model.EXCHANGE_MICROSECONDS
+        return LAUNCH_MICROSECONDS * (1 + (self.is_shifted(load) and bool(load.cached))) + main + finishing
 
     def _turn(self, load: Load) -> tuple[float, float]:
         """The instructions of a thread for one tile, and the cycles that it takes."""
@@ -188,8 +203,12 @@ class Team(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def ranked_teams(load: Load, target: Target) -> list[tuple[float, Team]]:
+    return all_teams(load, target)[:CANDIDATES]
+
+
+def all_teams(load: Load, target: Target) -> list[tuple[float, Team]]:
     teams = dict.fromkeys(team for shape in _shapes(load, target) for team in _grids(shape, load, target))
-    return sorted((team.microseconds(load, target), team) for team in teams)[:CANDIDATES]
+    return sorted((team.microseconds(load, target), team) for team in teams)
 
 
 def _shapes(load: Load, target: Target) -> Iterator[Team]:
@@ -205,6 +224,10 @@ def _shapes(load: Load, target: Target) -> Iterator[Team]:
                         yield team._replace(items=whole)
                     if may_stage:
                         yield from (team._replace(items=n, is_staged=True) for n in STAGED_ITEMS if n < whole)
+                for teams, items in product(SPREAD_TEAMS, SPREAD_ITEMS) if may_stage else ():
+                    blocks = target.sms // teams
+                    if blocks > 1 and items * members * blocks < steps:
+                        yield Team(threads, members, blocks, width, items, is_staged=True, teams=teams, is_spread=True)
                 for items in LOOPED_ITEMS if not load.across_words else ():
                     if items * members < steps and items * width <= MAX_ELEMENTS:
                         yield Team(threads, members, 1, width, items)
@@ -213,12 +236,15 @@ def _shapes(load: Load, target: Target) -> Iterator[Team]:
 def _grids(team: Team, load: Load, target: Target) -> Iterator[Team]:
     """Blocks that come and go keep memory busier than persistent ones, so only sums across the rows get those."""
     tiles, chunks, wave = team.tiles(load), team.chunks(load), target.sms * team.resident_blocks(load, target)
-    if wave and not load.across_words:
+    if team.is_spread:
+        # All the blocks of the grid meet in each merge, so the teams must have as many tiles each.
+        yield from [team] if wave and tiles % team.teams == 0 else []
+    elif wave and not load.across_words:
         splits = {min(chunks, max(1, n * wave // (2 * tiles))) for n in HALF_WAVES} if load.may_split else set()
-        yield from (team._replace(parts=parts, clusters=tiles * parts) for parts in {1, *splits})
+        yield from (team._replace(parts=parts, teams=tiles * parts) for parts in {1, *splits})
     elif wave and load.is_deep:
         # Clusters cannot use every SM, as those come in groups of uneven sizes.
-        wave = max(1, wave // team.cluster * (10 - (team.cluster > 2)) // 10)
-        counts = {ceil_div(tiles, ceil_div(tiles, n * wave)) for n in (1, 2, 4)}
+        wave = max(1, wave // team.blocks * (10 - (team.blocks > 2)) // 10)
+        teams = ceil_div(tiles, ceil_div(tiles, wave))
         # One part would leave the next kernel nothing to merge.
-        yield from (team._replace(clusters=clusters) for clusters in counts if clusters > 1)
+        yield from [team._replace(teams=teams)] if teams > 1 else []

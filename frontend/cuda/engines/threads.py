@@ -1,7 +1,7 @@
 """The kernels in which each thread works alone: pointwise work, sums and transforms. They take any strides."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from string import ascii_uppercase
@@ -23,6 +23,7 @@ from ..target import Target
 
 THREADS = 128
 SECTOR_BYTES = 32
+MAX_INPUTS = len(ascii_uppercase)  # which name them
 FULL_UNROLL, PARTIAL_UNROLL = 64, 8
 ENOUGH_THREADS = 2**15  # to hide the latency of long sums
 LAUNCH_MICROSECONDS, LOAD_MICROSECONDS = 1.2, 0.35
@@ -67,6 +68,14 @@ def moved(group: Group, target: Target) -> Candidate:
 
 def copy(node: Node, target: Target) -> Candidate:
     return moved(Group.of(node), target)
+
+
+def copy_together(nodes: Sequence[Node], nest: Nest, target: Target) -> Candidate:
+    """Runs in one kernel several Remaps that have this nest, with no depth."""
+    inputs, outputs = tuple(node.inputs[0] for node in nodes), tuple(node.outputs[0] for node in nodes)
+    group = Group.of(replace(nodes[0], inputs=inputs, outputs=outputs))
+    work = Work("copies", group, replace(nest, inputs=nest.inputs * len(nodes)))
+    return work.candidate(target, lambda source: source.macro("INPUTS", ", ".join(work.names)))
 
 
 def stored_bytes(value: Value) -> int:

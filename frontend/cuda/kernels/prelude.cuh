@@ -29,6 +29,23 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Needs a cooperative launch, for which the driver supplies a counter: the second word at the address in these two
+// registers, as driver_abi.h in CUDA's cooperative groups has it. A round of arrivals adds up to its top bit.
+DEVICE void sync_grid() {
+  sync_block();
+  if (thread_index() == 0) {
+    u64 words;
+    u32 arrived, now, share = block_index() ? 1 : (1u << 31) + 1 - block_count();
+    asm("{.reg .u32 low, high; mov.u32 low, %%envreg2; mov.u32 high, %%envreg1; mov.b64 %0, {low, high};}" : "=l"(words));
+    asm volatile("atom.release.gpu.add.u32 %0, [%1 + 4], %2;" : "=r"(arrived) : "l"(words), "r"(share) : "memory");
+    do asm volatile("ld.acquire.gpu.u32 %0, [%1 + 4];" : "=r"(now) : "l"(words) : "memory");
+    while (now >> 31 == arrived >> 31);
+  }
+  sync_block();
+}
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Arithmetic
 
 // Hides where a word came from, so that the compiler does not split it up.

@@ -1,16 +1,17 @@
-// Reductions with the pointwise work around them. A team of threads, which may span a cluster of blocks, sweeps along
-// the depth of a row as often as the generated function asks, and merges its totals between sweeps. A row is read only
-// once if it is RESIDENT in the team's registers, or STAGED in shared memory.
+// Reductions with the pointwise work around them. A team of threads sweeps along the depth of a row as often as the
+// generated function asks, and merges its totals between sweeps. A row is read only once if it is RESIDENT in the team's
+// registers, or STAGED in shared memory. A team's BLOCKS are a cluster, or are SPREAD over a cooperative grid.
 //
 // Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
 // otherwise its vectors span OWN rows. A SHIFTED sweep starts a lead before its row; see engines/shifted.py.
 #pragma once
 
-constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * CLUSTER;
+constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * BLOCKS, CLUSTER = SPREAD ? 1 : BLOCKS;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
+constexpr int CHUNKS_IN_FLIGHT = ceil_div(16, ITEMS);  // on their way to shared memory
 
-// Merges the states of COUNT threads that lie SPACING apart, in each of BLOCKS blocks. All get the same bits.
-template <int SPACING, int COUNT, int BLOCKS, class State, int N> DEVICE void merge(Vec<State, N>& states, u32 buffer) {
+// Merges the states of COUNT threads that lie SPACING apart, in each of RANKS blocks. All get the same bits.
+template <int SPACING, int COUNT, int RANKS, class State, int N> DEVICE void merge(Vec<State, N>& states, u32 buffer) {
   constexpr int LANES = SPACING < 32 ? smaller(COUNT, 32 / SPACING) : 1, WARPS = COUNT / LANES;
   const int thread = thread_index(), rank = u32(thread) / SPACING % COUNT, lane = thread % 32;
   const auto within_warp = [&](int lanes) {
@@ -22,7 +23,7 @@ template <int SPACING, int COUNT, int BLOCKS, class State, int N> DEVICE void me
     }
   };
   within_warp(LANES);
-  if constexpr (WARPS * BLOCKS > 1) {
+  if constexpr (WARPS * RANKS > 1) {
     // A cell for each warp of each team, word by word, so that banks do not conflict.
     constexpr int TEAMS = THREADS / COUNT, WORDS = sizeof(states) / 4, WORD_BYTES = 4 * TEAMS * WARPS;
     const u32 first = buffer + 4 * (u32(thread) / (SPACING * COUNT) * SPACING + u32(thread) % SPACING);
@@ -30,16 +31,16 @@ template <int SPACING, int COUNT, int BLOCKS, class State, int N> DEVICE void me
 #pragma unroll
     for (int word = 0; word < WORDS; ++word)
       if (rank % LANES == 0) write(shared(first + 4 * TEAMS * (rank / LANES) + word * WORD_BYTES), words[word]);
-    BLOCKS > 1 ? sync_cluster() : sync_block();
+    RANKS > 1 ? sync_cluster() : sync_block();
 
-    constexpr int READERS = smaller(LANES, WARPS * BLOCKS);
+    constexpr int READERS = smaller(LANES, WARPS * RANKS);
 #pragma unroll
-    for (int step = 0; step < WARPS * BLOCKS; step += READERS) {
+    for (int step = 0; step < WARPS * RANKS; step += READERS) {
       const u32 cell = step + rank % READERS, from = first + 4 * TEAMS * (cell % WARPS);
 #pragma unroll
       for (int word = 0; word < WORDS; ++word)
-        words[word] = BLOCKS > 1 ? read_from_block(cell / WARPS, from + word * WORD_BYTES)
-                                 : read<u32>(shared(from + word * WORD_BYTES));
+        words[word] = RANKS > 1 ? read_from_block(cell / WARPS, from + word * WORD_BYTES)
+                                : read<u32>(shared(from + word * WORD_BYTES));
       const auto others = reinterpret<Vec<State, N>>(words);
 #pragma unroll
       for (int i = 0; i < N; ++i) states[i] = step ? states[i].with(others[i]) : others[i];
@@ -111,16 +112,17 @@ struct Site : Memory<WIDTH> {
 struct Team {
   const Params& p;
   int slot, member;
-  Index tile, part;  // a tile is SLOTS * OWN rows; the parts share out the chunks of their depth
-  u32 buffer = 0;    // alternates, so that one barrier for each merge is enough
+  Index tile, part;             // a tile is SLOTS * OWN rows; the parts share out the chunks of their depth
+  u32 buffer = 0, mailbox = 0;  // alternate, so that one barrier for each merge is enough
 
   DEVICE Team(const Params& p) : p(p) {
     const u32 thread = thread_index(), block = block_index();
     slot = IS_DEEP ? thread / MEMBERS : thread % SLOTS;
-    member = block % CLUSTER * MEMBERS + (IS_DEEP ? thread % MEMBERS : thread / SLOTS);
-    part = block / CLUSTER, tile = take(part, p.tiles);
+    member = block % BLOCKS * MEMBERS + (IS_DEEP ? thread % MEMBERS : thread / SLOTS);
+    part = block / BLOCKS, tile = take(part, p.tiles);
   }
 
+  DEVICE Index teams() const { return u32(block_count()) / BLOCKS; }
   DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
 
   DEVICE Site site(Index tile, Index chunk, int item) const {
@@ -135,13 +137,19 @@ struct Team {
     return 2 * BUFFER_BYTES + (before * THREADS + thread_index() * sizeof(typename T::Type)) * WIDTH;
   }
 
-  template <class... T> DEVICE void stage() const {
-#pragma unroll 1
-    for (Index chunk = 0; chunk < p.chunks; ++chunk)
+  template <class... T> DEVICE void stage(Index chunk) const {
+    if (site(tile, chunk, 0).is_wanted)
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) (site(tile, chunk, item).template copy_to<T>(staged<T>(chunk, item)), ...);
     commit_copies();
-    await_copies<0>();
+  }
+
+  // Brings a chunk of one of this team's later tiles to L2.
+  template <class T> DEVICE void prefetch(int turns, Index chunk) const {
+#pragma unroll
+    for (int item = 0; item < ITEMS; ++item)
+      if (const Site later = site(tile + turns * teams(), chunk, item); later.is_wanted && !T::PER_ROW)
+        prefetch_to_l2(T::address(p, locate<T>(p, later.at)));
   }
 
   template <class T> DEVICE void fetch(auto& items, Index tile, Index chunk) const {
@@ -158,27 +166,35 @@ struct Team {
 
   // A PERSISTENT block takes many tiles, and fetches each while it works on the one before.
   template <class Work, class... Resident> DEVICE void each_tile(Work work, Resident&... resident) {
-    const Index step = u32(block_count()) / CLUSTER;
     (fetch<typename Resident::Tensor>(resident.next, tile, 0), ...);
 #pragma unroll 1
     do {
       ((resident.items = resident.next), ...);
-      if (PERSISTENT) (fetch<typename Resident::Tensor>(resident.next, tile + step, 0), ...);
+      if (PERSISTENT) (fetch<typename Resident::Tensor>(resident.next, tile + teams(), 0), ...);
+      if (PERSISTENT) (prefetch<typename Resident::Tensor>(2, 0), ...);
       work();
-    } while (PERSISTENT && (tile += step) < p.tiles);
+    } while (PERSISTENT && (tile += teams()) < p.tiles);
   }
 
-  // BACKWARDS starts with what the kernel before this one left in L2.
-  template <class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
+  // The first sweep stages operands as it goes. BACKWARDS starts with what the kernel before this one left in L2.
+  template <class... Staging, class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
+    constexpr bool STAGES = sizeof...(Staging);
+#pragma unroll 1
+    for (int chunk = 0; STAGES && chunk < CHUNKS_IN_FLIGHT; ++chunk) stage<Staging...>(chunk);
     Index step = RESIDENT ? 0 : part;
 #pragma unroll 1
     do {
       const Index chunk = BACKWARDS ? p.chunks - 1 - step : step;
       if (!RESIDENT && !BACKWARDS && !site(tile, chunk, 0).is_wanted) break;
+      if (STAGES) stage<Staging...>(chunk + CHUNKS_IN_FLIGHT), await_copies<CHUNKS_IN_FLIGHT>();
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
     } while (!RESIDENT && (step += p.parts) < p.chunks);
+#ifdef EARLY
+#pragma unroll 1
+    for (int chunk = 0; STAGES && PERSISTENT && chunk < EARLY / ITEMS; ++chunk) (prefetch<Staging>(1, chunk), ...);
+#endif
   }
 
   template <class Totals> DEVICE void combine(Vec<Totals, OWN>& totals) {
@@ -186,18 +202,42 @@ struct Team {
     buffer ^= BUFFER_BYTES;
   }
 
+  // Merges what the blocks of a SPREAD team have combined. Each posts its totals, word by word, for all to read.
+  template <class Totals> DEVICE void exchange(Vec<Totals, OWN>& totals, u32* mail) {
+    constexpr int WORDS = sizeof(totals) / 4, CELLS = BLOCKS * SLOTS;
+    const u32 team = u32(block_index()) / BLOCKS;
+    u32* const cells = mail + (2 * team + mailbox) * MAIL_WORDS * CELLS + slot;
+    auto words = reinterpret<Vec<u32, WORDS>>(totals);
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word)
+      if (member % MEMBERS == 0) cells[word * CELLS + member / MEMBERS * SLOTS] = words[word];
+    sync_grid();
+
+    totals = {};
+#pragma unroll
+    for (int first = 0; first < BLOCKS; first += MEMBERS)
+      if (const int block = first + member % MEMBERS; block < BLOCKS) {
+#pragma unroll
+        for (int word = 0; word < WORDS; ++word) words[word] = cells[word * CELLS + block * SLOTS];
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) totals[i] = totals[i].with(reinterpret<Vec<Totals, OWN>>(words)[i]);
+      }
+    combine(totals);
+    mailbox ^= 1;
+  }
+
   // For what a row has one of.
   template <class T> DEVICE void put(const Vec<typename T::Type, OWN>& values) const {
     store<T>(p, {part, row(tile), 0, 0}, values, member == 0 && row(tile) < p.rows);
   }
 
-  // Each cluster leaves one part of the totals across the rows.
+  // Each team leaves one part of the totals across the rows.
   template <class Totals> DEVICE void put_across(Across<Totals>& totals) {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       sync_block();
       merge<MEMBERS, SLOTS, 1>(totals[item], 2 * BUFFER_BYTES);
-      const Point at{Index(u32(block_index()) / CLUSTER), 0, 0, (item * TEAM + member) * STEP};
+      const Point at{Index(u32(block_index()) / BLOCKS), 0, 0, (item * TEAM + member) * STEP};
       put_totals(Memory<WIDTH>{p, at, slot == 0 && at[DEPTH] < p.depth}, totals[item]);
     }
   }
