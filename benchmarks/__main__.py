@@ -1,7 +1,7 @@
 """The command line."""
 
 import re
-import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +10,7 @@ import typer
 
 import frontend as fe
 from benchmarks import layers, memory, networks, ours, report
-from benchmarks.peers import PEERS, allow_tf32, time_peers
+from benchmarks.peers import allow_tf32, time_peers
 from benchmarks.problem import Workload, load_workloads
 from benchmarks.timing import count_launches
 
@@ -37,7 +37,7 @@ def measure(
     row: Workload, handle: fe.Handle, peers: bool, autotune: bool, all_plans: bool, without: list[str]
 ) -> tuple[report.Result, bool]:
     """A row's result, and whether everything of ours that it ran was right."""
-    result = report.Result(row["name"], row["family"])
+    result = report.Result(row["name"])
     try:
         torch.manual_seed(0)
         allow_tf32(False)  # For the expected values.
@@ -45,18 +45,20 @@ def measure(
         # a type with the timed run, tuning has to be on already. Elsewhere it would only waste time.
         torch.backends.cudnn.benchmark = peers and row["dtype"] == "float32"
         problem = PROBLEMS[row["op"]](row)
-
-        start = time.perf_counter()
-        problem.graph.deselect_engines(without).build(handle)
-        build_seconds = time.perf_counter() - start
-        result.ours["Ours"] = ours.time_current_plan(problem, handle)
+        problem.graph.build(handle)
+        result.ours["Heuristics"] = ours.time_current_plan(problem, handle)
         if row["family"] == "network":
             kernels = count_launches(ours.launcher(problem, handle), problem.operands)
-            megabytes = problem.graph.get_workspace_size() / 1e6
-            result.note = f"{kernels} kernels, {megabytes:.1f} MB of workspace, built in {build_seconds:.1f} s"
+            result.note = f"{kernels} kernels, {problem.graph.get_workspace_size() / 1e6:.1f} MB of workspace"
         if autotune:
             problem.graph.autotune()
             result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
+        if without:
+            restricted = PROBLEMS[row["op"]](row)
+            restricted.graph.deselect_engines(without).build(handle)
+            if autotune:
+                restricted.graph.autotune()
+            result.ours[f"Without {', '.join(without)}"] = ours.time_current_plan(restricted, handle)
 
         if peers:
             torch.backends.cudnn.benchmark = True
@@ -71,39 +73,31 @@ def main(
     pattern: Annotated[str, typer.Argument(help="Run the rows whose name or family this regex matches.")] = "",
     peers: Annotated[bool, typer.Option(help="Time cuDNN, PyTorch and torch.compile too.")] = True,
     autotune: Annotated[bool, typer.Option(help="Time the autotuned plan too.")] = True,
-    without: Annotated[list[str] | None, typer.Option(help="Deselect this engine.")] = None,
+    without: Annotated[list[str] | None, typer.Option(help="Time the graph with this engine deselected too.")] = None,
     all_plans: Annotated[bool, typer.Option("--all-plans", help="Check and time every candidate plan.")] = False,
-    write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None,
+    write: Annotated[Path | None, typer.Option(help="Replace each family's table in this Markdown file.")] = None,
 ) -> None:
     """Check each workload against PyTorch in float32, then time it. A ratio above 1 means that we are fastest."""
-    matching = [
-        row
-        for row in load_workloads() + networks.NETWORKS
-        if re.search(pattern, row["name"]) or re.search(pattern, row["family"])
-    ]
-    rows = [row for row in matching if row["op"] in PROBLEMS]
-    if not rows:
+    families = defaultdict[str, list[Workload]](list)
+    for row in load_workloads() + networks.NETWORKS:
+        if row["op"] in PROBLEMS and any(re.search(pattern, row[key]) for key in ("name", "family")):
+            families[row["family"]].append(row)
+    if not families:
         raise typer.BadParameter(f"no workload that we can run matches {pattern!r}")
 
-    handle = ours.start()
-    lines = [
-        f"{report.machine()} "
-        f"Workloads skipped because their operation is not implemented: {len(matching) - len(rows)}.\n",
-        report.header(PEERS),
-    ]
-    print(*lines, sep="\n", flush=True)
-    results, all_right = [], True
-    for row in rows:
-        result, right = measure(row, handle, peers, autotune, all_plans, without or [])
-        results.append(result)
-        all_right &= right
-        lines.append(report.table_row(result, PEERS))
-        print(lines[-1], flush=True)
-    lines.append("\n" + report.summary(results))
-    print(lines[-1], flush=True)
-
-    if write:
-        report.write_table(write, "workloads", "\n".join(lines))
+    handle, all_right = ours.start(), True
+    for family, rows in families.items():
+        results = []
+        for row in rows:
+            result, right = measure(row, handle, peers, autotune, all_plans, without or [])
+            results.append(result)
+            all_right &= right
+            times = (f"{name} {microseconds:.1f} µs" for name, microseconds in (result.peers | result.ours).items())
+            print(f"{result.name}: {', '.join(times)}", flush=True)
+        table = report.family_table(results)
+        print(f"\n{table}\n", flush=True)
+        if write:
+            report.write_table(write, family, table)
     raise typer.Exit(0 if all_right else 1)
 
 

@@ -1,20 +1,16 @@
 """Results as Markdown."""
 
 import statistics
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-OURS = ("Ours", "Autotuned")
-
 
 @dataclass
 class Result:
     name: str
-    family: str
-    ours: dict[str, float] = field(default_factory=dict)  # Microseconds, by the names in OURS.
+    ours: dict[str, float] = field(default_factory=dict)  # Microseconds, by how the plan was chosen.
     peers: dict[str, float] = field(default_factory=dict)
     note: str = ""
 
@@ -31,30 +27,24 @@ def line(*cells: object) -> str:
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
-def header(peers: Iterable[str]) -> str:
-    numbers = [f"{name} (µs)" for name in (*OURS, *peers)] + ["Ratio", "Autotuned"]
-    return line("Workload", "Family", *numbers) + "\n" + line("---", "---", *["---:"] * len(numbers))
-
-
-def table_row(result: Result, peers: Iterable[str]) -> str:
-    times = result.ours | result.peers
-    return line(
-        result.name,
-        result.family,
-        *(f"{times[name]:.1f}" if name in times else "" for name in (*OURS, *peers)),
-        *(f"{ratio:.2f}" if ratio else "" for ratio in map(result.ratio, OURS)),
-    )
-
-
-def summary(results: list[Result]) -> str:
-    lines = [line("Family", "Rows compared", "Ratio", "Autotuned"), line("---", *["---:"] * 3)]
-    for family in dict.fromkeys(result.family for result in results):
-        members = [result for result in results if result.family == family]
-        ratios = [[ratio for result in members if (ratio := result.ratio(plan))] for plan in OURS]
-        means = (f"{statistics.geometric_mean(column):.2f}" if column else "" for column in ratios)
-        lines.append(line(family, f"{len(ratios[0])} of {len(members)}", *means))
+def family_table(results: list[Result]) -> str:
+    """Each row's times and ratios, and the geometric means of the ratios."""
+    plans = list(dict.fromkeys(plan for result in results for plan in result.ours))
+    timed = [*dict.fromkeys(peer for result in results for peer in result.peers), *plans]
+    columns = [*(f"{name} (µs)" for name in timed), *(f"Ratio: {plan.lower()}" for plan in plans)]
+    lines = [line("Workload", *columns), line("---", *["---:"] * len(columns))]
+    for result in results:
+        times = (cell((result.peers | result.ours).get(name), 1) for name in timed)
+        lines.append(line(result.name, *times, *(cell(result.ratio(plan), 2) for plan in plans)))
+    ratios = [[result.ratio(plan) for result in results] for plan in plans]
+    means = (cell(statistics.geometric_mean(column) if all(column) else None, 2) for column in ratios)
+    lines.append(line("**Geometric mean**", *[""] * len(timed), *means))
     notes = [f"- {result.name}: {result.note}" for result in results if result.note]
-    return "\n".join([*lines, "", *notes]).strip()
+    return "\n".join([machine(), "", *lines, "", *notes]).strip()
+
+
+def cell(number: float | None, decimals: int) -> str:
+    return "" if number is None else f"{number:.{decimals}f}"
 
 
 def write_table(path: Path, name: str, table: str) -> None:
