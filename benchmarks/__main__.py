@@ -53,6 +53,8 @@ def measure(
         if autotune:
             problem.graph.autotune()
             result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
+        if row["family"] != "network":
+            result.engine = re.findall(r"\[(\w+)", problem.graph.explain())[0]
         if without:
             restricted = PROBLEMS[row["op"]](row)
             restricted.graph.deselect_engines(without).build(handle)

@@ -12,6 +12,7 @@ class Result:
     name: str
     ours: dict[str, float] = field(default_factory=dict)  # Microseconds, by how the plan was chosen.
     peers: dict[str, float] = field(default_factory=dict)
+    engine: str = ""  # Of the last plan's first step.
     note: str = ""
 
     def ratio(self, plan: str) -> float | None:
@@ -32,13 +33,13 @@ def family_table(results: list[Result]) -> str:
     plans = list(dict.fromkeys(plan for result in results for plan in result.ours))
     timed = [*dict.fromkeys(peer for result in results for peer in result.peers), *plans]
     columns = [*(f"{name} (µs)" for name in timed), *(f"Ratio: {plan.lower()}" for plan in plans)]
-    lines = [line("Workload", *columns), line("---", *["---:"] * len(columns))]
+    lines = [line("Workload", "Engine", *columns), line("---", "---", *["---:"] * len(columns))]
     for result in results:
         times = (cell((result.peers | result.ours).get(name), 1) for name in timed)
-        lines.append(line(result.name, *times, *(cell(result.ratio(plan), 2) for plan in plans)))
+        lines.append(line(result.name, result.engine, *times, *(cell(result.ratio(plan), 2) for plan in plans)))
     ratios = [[result.ratio(plan) for result in results] for plan in plans]
     means = (cell(statistics.geometric_mean(column) if all(column) else None, 2) for column in ratios)
-    lines.append(line("**Geometric mean**", *[""] * len(timed), *means))
+    lines.append(line("**Geometric mean**", "", *[""] * len(timed), *means))
     notes = [f"- {result.name}: {result.note}" for result in results if result.note]
     return "\n".join([machine(), "", *lines, "", *notes]).strip()
 
