@@ -259,8 +259,8 @@ class _Generator:
         vectors = {value: f"row{number}_{n}" for n, value in enumerate(made)}
         statements.assign(vectors)
         self._row_vectors |= vectors
-        merging = [f"team.combine({totals});", *([f"team.exchange({totals}, mail);"] if self._team.is_spread else [])]
-        return [f"Vec<{struct}, OWN> {totals};", *sweep, *merging, *declared(vectors, "OWN"), *statements.loop("OWN")]
+        merging = f"team.exchange({totals}, mail);" if self._team.is_spread else f"team.combine({totals});"
+        return [f"Vec<{struct}, OWN> {totals};", *sweep, merging, *declared(vectors, "OWN"), *statements.loop("OWN")]
 
     def _sweep(self, number: int, struct: str, totals: str) -> list[str]:
         reductions, stores = self._rows.sweeps[number]

@@ -123,7 +123,8 @@ class Team(NamedTuple):
         """Of one buffer for merging, which is a power of two, and of everything."""
         words = self.total_words(load)
         cells = self.threads // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
-        buffer = 1 << max(3, (4 * words * cells - 1).bit_length())
+        transposed = self.is_spread * self.own(load) * self.threads
+        buffer = 1 << max(3, (4 * max(words * cells, transposed) - 1).bit_length())
         per_element = 8 * load.across_words + self.is_staged * load.stageable * self.chunks(load) * self.items
         return buffer, 2 * buffer + per_element * self.width * self.threads
 
@@ -226,7 +227,7 @@ def _shapes(load: Load, target: Target) -> Iterator[Team]:
                         yield from (team._replace(items=n, is_staged=True) for n in STAGED_ITEMS if n < whole)
                 for teams, items in product(SPREAD_TEAMS, SPREAD_ITEMS) if may_stage else ():
                     blocks = target.sms // teams
-                    if blocks > 1 and items * members * blocks < steps:
+                    if blocks > 1 and items * members * blocks < steps and (load.is_deep or members >= width):
                         yield Team(threads, members, blocks, width, items, is_staged=True, teams=teams, is_spread=True)
                 for items in LOOPED_ITEMS if not load.across_words else ():
                     if items * members < steps and items * width <= MAX_ELEMENTS:

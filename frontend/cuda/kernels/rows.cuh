@@ -5,6 +5,12 @@
 // Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
 // otherwise its vectors span OWN rows. A SHIFTED sweep starts a lead before its row; see engines/shifted.py.
 #pragma once
+#ifndef FAST
+#define FAST 1
+#endif
+#ifndef EARLY
+#define EARLY 16
+#endif
 
 constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * BLOCKS, CLUSTER = SPREAD ? 1 : BLOCKS;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
@@ -61,8 +67,9 @@ template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
 struct Site : Memory<WIDTH> {
   int item;
   Index lead;
+  bool is_inner;  // known to lie wholly in its row
 
-  DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
+  DEVICE bool hangs_over() const { return SHIFTED && !is_inner && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
   template <class T> DEVICE auto get() const {
     if constexpr (!SHIFTED) return Memory::get<T>();
@@ -125,10 +132,10 @@ struct Team {
   DEVICE Index teams() const { return u32(block_count()) / BLOCKS; }
   DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
 
-  DEVICE Site site(Index tile, Index chunk, int item) const {
+  DEVICE Site site(Index tile, Index chunk, int item, bool is_inner = false) const {
     const Index before = lead(p, row(tile));
     const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - before};
-    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item, before};
+    return {{p, at, is_inner || (at[ROW] < p.rows && at[DEPTH] < p.depth)}, item, before, is_inner};
   }
 
   // Each thread reads only what it staged itself, so that needs no barrier.
@@ -188,13 +195,16 @@ struct Team {
       if (!RESIDENT && !BACKWARDS && !site(tile, chunk, 0).is_wanted) break;
       if (STAGES) stage<Staging...>(chunk + CHUNKS_IN_FLIGHT), await_copies<CHUNKS_IN_FLIGHT>();
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
+      const auto visit_all = [&](bool is_inner) {
 #pragma unroll
-      for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
+        for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item, is_inner));
+      };
+      // Most chunks are far from the ends of their rows, and get code without branches.
+      const Site first = site(tile, chunk, 0), last = site(tile, chunk, ITEMS - 1);
+      FAST && !RESIDENT && last.is_wanted && !first.hangs_over() && !last.hangs_over() ? visit_all(true) : visit_all(false);
     } while (!RESIDENT && (step += p.parts) < p.chunks);
-#ifdef EARLY
 #pragma unroll 1
     for (int chunk = 0; STAGES && PERSISTENT && chunk < EARLY / ITEMS; ++chunk) (prefetch<Staging>(1, chunk), ...);
-#endif
   }
 
   template <class Totals> DEVICE void combine(Vec<Totals, OWN>& totals) {
@@ -202,28 +212,58 @@ struct Team {
     buffer ^= BUFFER_BYTES;
   }
 
-  // Merges what the blocks of a SPREAD team have combined. Each posts its totals, word by word, for all to read.
+  // OWN neighbouring members exchange states, so that the i-th of them gets everyone's i-th.
+  template <class Totals> DEVICE Vec<Totals, OWN> transposed(const Vec<Totals, OWN>& totals) {
+    constexpr int WORDS = sizeof(Totals) / 4;
+    auto words = reinterpret<Vec<Vec<u32, WORDS>, OWN>>(totals);
+    const u32 thread = thread_index(), turn = thread / SLOTS % OWN;
+    // Each line is rotated, so that banks do not conflict.
+    const auto cell = [&](u32 line, u32 from) { return shared(buffer + 4 * (line * THREADS + (from + line * SLOTS) % THREADS)); };
+#pragma unroll
+    for (int word = 0; word < WORDS && OWN > 1; ++word, buffer ^= BUFFER_BYTES) {
+#pragma unroll
+      for (int i = 0; i < OWN; ++i) write(cell(i, thread), words[i][word]);
+      sync_block();
+#pragma unroll
+      for (int i = 0; i < OWN; ++i) words[i][word] = read<u32>(cell(turn, thread + (i - turn) * SLOTS));
+    }
+    return reinterpret<Vec<Totals, OWN>>(words);
+  }
+
+  // As `combine`, for a SPREAD team, whose blocks post their totals for all to read. Meanwhile no data move, so it
+  // must be short: each thread merges only one of its rows, with its PEERS.
   template <class Totals> DEVICE void exchange(Vec<Totals, OWN>& totals, u32* mail) {
-    constexpr int WORDS = sizeof(totals) / 4, CELLS = BLOCKS * SLOTS;
-    const u32 team = u32(block_index()) / BLOCKS;
-    u32* const cells = mail + (2 * team + mailbox) * MAIL_WORDS * CELLS + slot;
-    auto words = reinterpret<Vec<u32, WORDS>>(totals);
+    constexpr int WORDS = sizeof(Totals) / 4, ROWS = SLOTS * OWN, PEERS = MEMBERS / OWN, CELLS = BLOCKS * ROWS;
+    const u32 team = u32(block_index()) / BLOCKS, rank = u32(member) % MEMBERS, peer = rank / OWN;
+    u32* const cells = mail + (2 * team + mailbox) * MAIL_WORDS * BLOCKS * SLOTS + rank % OWN * SLOTS + slot;
+    const auto with_peers = [&](Vec<Totals, 1> total) {
+      merge<IS_DEEP ? 1 : ROWS, PEERS, 1>(total, buffer);
+      buffer ^= BUFFER_BYTES;
+      return total[0];
+    };
+
+    totals = transposed(totals);
+#pragma unroll
+    for (int i = 1; i < OWN; ++i) totals[0] = totals[0].with(totals[i]);
+    auto words = reinterpret<Vec<u32, WORDS>>(with_peers({totals[0]}));
 #pragma unroll
     for (int word = 0; word < WORDS; ++word)
-      if (member % MEMBERS == 0) cells[word * CELLS + member / MEMBERS * SLOTS] = words[word];
+      if (peer == 0) cells[word * CELLS + member / MEMBERS * ROWS] = words[word];
     sync_grid();
-
-    totals = {};
-#pragma unroll
-    for (int first = 0; first < BLOCKS; first += MEMBERS)
-      if (const int block = first + member % MEMBERS; block < BLOCKS) {
-#pragma unroll
-        for (int word = 0; word < WORDS; ++word) words[word] = cells[word * CELLS + block * SLOTS];
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) totals[i] = totals[i].with(reinterpret<Vec<Totals, OWN>>(words)[i]);
-      }
-    combine(totals);
     mailbox ^= 1;
+
+    Totals total;
+#pragma unroll
+    for (int first = 0; first < BLOCKS; first += PEERS)
+      if (first + peer < BLOCKS) {
+#pragma unroll
+        for (int word = 0; word < WORDS; ++word) words[word] = cells[word * CELLS + (first + peer) * ROWS];
+        total = total.with(reinterpret<Totals>(words));
+      }
+    total = with_peers({total});
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) totals[i] = total;
+    totals = transposed(totals);
   }
 
   // For what a row has one of.
