@@ -65,6 +65,8 @@ class Declaration:
         geometry = {key: row[key] for key in ("padding", "stride", "dilation") if key in row}
         if len(row.get("x", ())) == 3:
             geometry = {key: [0 if key == "padding" else 1, *value] for key, value in geometry.items()}
+        if row["op"] == "conv_wgrad":  # Its Python API takes x before dy.
+            a, b = b, a
         y, addends = getattr(self.graph, row["op"])(a, b, **geometry), list(rest)
         for step in row["epilogue"]:
             shaped_like(y, self.outputs[0])  # Left alone, a convolution's result is channels last even for NCHW.
