@@ -58,7 +58,7 @@ inline void meet(Barrier& barrier, int threads) {
 inline void sync_block() { meet(state.block_barriers[block_rank()], state.threads); }
 inline void sync_cluster() { meet(state.cluster_barrier, CLUSTER_SIZE * state.threads); }
 inline void sync_grid() { sync_cluster(); }
-inline void leave_cluster() { sync_cluster(); }
+inline void join_cluster() { sync_cluster(); }
 inline void sync_warp() { meet(state.warp_barriers[state.thread / 32], 32); }
 
 // Shows each lane's words to the whole warp while `use` runs.
@@ -100,7 +100,7 @@ inline char* shared(u32 offset) {
   if (offset >= state.shared_bytes) state.failure = "it went outside its shared memory", offset = 0;
   return state.shared[block_rank()] + offset;
 }
-inline u32 read_from_block(u32 rank, u32 offset) { return read<u32>(state.shared[rank] + offset); }
+inline void write_to_block(u32 rank, u32 offset, u32 word) { write(state.shared[rank] + offset, word); }
 inline u32 shared_address(u32 offset) { return offset; }
 
 template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {

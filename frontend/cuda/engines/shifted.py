@@ -16,6 +16,8 @@ from ..source import Source
 from ..target import Target
 from . import threads
 
+LINE = 64  # elements; each copy starts on a line of the caches
+
 
 def is_possible(largest: Access, full: Sequence[Access], shared: Sequence[Access]) -> bool:
     """All must be contiguous along the depth, and the full-size tensors' rows must start where the largest's do."""
@@ -33,7 +35,7 @@ def is_possible(largest: Access, full: Sequence[Access], shared: Sequence[Access
 def copies(shared: Sequence[Access], width: int, target: Target) -> tuple[list[Kernel], dict[Value, Access]]:
     """The kernels that make them, and for each operand a walk through its copies whose row is the lead."""
     depth = count(shared[0].walk.sides[Side.DEPTH])
-    lead, position = Loop("lead", width), Loop("position", round_up(depth + width - 1, width), is_dynamic=True)
+    lead, position = Loop("lead", width), Loop("position", round_up(depth + width - 1, LINE), is_dynamic=True)
     nest = Nest.of([[lead * -1 + position]], [lead, position], row=[lead], column=[position])
     walk = nest.output.with_side(Side.COLUMN, ()).with_side(Side.DEPTH, [position])
     made = {a.value: temporary((width, position.extent), a.value.dtype, source=a.value) for a in shared}

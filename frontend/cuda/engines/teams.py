@@ -122,7 +122,7 @@ class Team(NamedTuple):
     def shared_bytes(self, load: Load) -> tuple[int, int]:
         """Of one buffer for merging, which is a power of two, and of everything."""
         words = self.total_words(load)
-        cells = self.threads // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
+        cells = self.threads * self.cluster // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
         transposed = self.is_spread * self.own(load) * self.threads
         buffer = 1 << max(3, (4 * max(words * cells, transposed) - 1).bit_length())
         per_element = 8 * load.across_words + self.is_staged * load.stageable * self.chunks(load) * self.items

@@ -115,13 +115,11 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 // Clusters, on sm_90 and newer
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-// A block's shared memory must last for as long as others read it.
-DEVICE void leave_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-DEVICE u32 read_from_block(u32 rank, u32 offset) {
-  u32 word;
-  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; ld.shared::cluster.u32 %0, [a];}"
-               : "=r"(word) : "r"(shared_address(offset)), "r"(rank) : "memory");
-  return word;
+// A block must have started before others write to its shared memory.
+DEVICE void join_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void write_to_block(u32 rank, u32 offset, u32 word) {
+  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; st.shared::cluster.u32 [a], %0;}"
+               ::"r"(word), "r"(shared_address(offset)), "r"(rank) : "memory");
 }
 
 // Tensor cores

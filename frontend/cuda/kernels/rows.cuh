@@ -5,12 +5,6 @@
 // Neighbouring threads follow the side along which the data are contiguous. If that IS_DEEP, a thread has one row;
 // otherwise its vectors span OWN rows. A SHIFTED sweep starts a lead before its row; see engines/shifted.py.
 #pragma once
-#ifndef FAST
-#define FAST 1
-#endif
-#ifndef EARLY
-#define EARLY 16
-#endif
 
 constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * BLOCKS, CLUSTER = SPREAD ? 1 : BLOCKS;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
@@ -30,23 +24,23 @@ template <int SPACING, int COUNT, int RANKS, class State, int N> DEVICE void mer
   };
   within_warp(LANES);
   if constexpr (WARPS * RANKS > 1) {
-    // A cell for each warp of each team, word by word, so that banks do not conflict.
-    constexpr int TEAMS = THREADS / COUNT, WORDS = sizeof(states) / 4, WORD_BYTES = 4 * TEAMS * WARPS;
+    // Each block has a cell for each warp of each team, word by word, so that banks do not conflict.
+    constexpr int TEAMS = THREADS / COUNT, WORDS = sizeof(states) / 4, WORD_BYTES = 4 * TEAMS * WARPS * RANKS;
     const u32 first = buffer + 4 * (u32(thread) / (SPACING * COUNT) * SPACING + u32(thread) % SPACING);
     auto words = reinterpret<Vec<u32, WORDS>>(states);
+    const u32 mine = first + 4 * TEAMS * (u32(block_index()) % RANKS * WARPS + rank / LANES);
 #pragma unroll
     for (int word = 0; word < WORDS; ++word)
-      if (rank % LANES == 0) write(shared(first + 4 * TEAMS * (rank / LANES) + word * WORD_BYTES), words[word]);
+      if (const u32 to = mine + word * WORD_BYTES; rank % LANES < RANKS)
+        RANKS > 1 ? write_to_block(rank % LANES, to, words[word]) : write(shared(to), words[word]);
     RANKS > 1 ? sync_cluster() : sync_block();
 
     constexpr int READERS = smaller(LANES, WARPS * RANKS);
 #pragma unroll
     for (int step = 0; step < WARPS * RANKS; step += READERS) {
-      const u32 cell = step + rank % READERS, from = first + 4 * TEAMS * (cell % WARPS);
+      const u32 from = first + 4 * TEAMS * (step + rank % READERS);
 #pragma unroll
-      for (int word = 0; word < WORDS; ++word)
-        words[word] = RANKS > 1 ? read_from_block(cell / WARPS, from + word * WORD_BYTES)
-                                : read<u32>(shared(from + word * WORD_BYTES));
+      for (int word = 0; word < WORDS; ++word) words[word] = read<u32>(shared(from + word * WORD_BYTES));
       const auto others = reinterpret<Vec<State, N>>(words);
 #pragma unroll
       for (int i = 0; i < N; ++i) states[i] = step ? states[i].with(others[i]) : others[i];
@@ -67,9 +61,8 @@ template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
 struct Site : Memory<WIDTH> {
   int item;
   Index lead;
-  bool is_inner;  // known to lie wholly in its row
 
-  DEVICE bool hangs_over() const { return SHIFTED && !is_inner && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
+  DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
   template <class T> DEVICE auto get() const {
     if constexpr (!SHIFTED) return Memory::get<T>();
@@ -132,10 +125,10 @@ struct Team {
   DEVICE Index teams() const { return u32(block_count()) / BLOCKS; }
   DEVICE Index row(Index tile) const { return (tile * SLOTS + slot) * OWN; }
 
-  DEVICE Site site(Index tile, Index chunk, int item, bool is_inner = false) const {
+  DEVICE Site site(Index tile, Index chunk, int item) const {
     const Index before = lead(p, row(tile));
     const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - before};
-    return {{p, at, is_inner || (at[ROW] < p.rows && at[DEPTH] < p.depth)}, item, before, is_inner};
+    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item, before};
   }
 
   // Each thread reads only what it staged itself, so that needs no barrier.
@@ -195,16 +188,12 @@ struct Team {
       if (!RESIDENT && !BACKWARDS && !site(tile, chunk, 0).is_wanted) break;
       if (STAGES) stage<Staging...>(chunk + CHUNKS_IN_FLIGHT), await_copies<CHUNKS_IN_FLIGHT>();
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
-      const auto visit_all = [&](bool is_inner) {
 #pragma unroll
-        for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item, is_inner));
-      };
-      // Most chunks are far from the ends of their rows, and get code without branches.
-      const Site first = site(tile, chunk, 0), last = site(tile, chunk, ITEMS - 1);
-      FAST && !RESIDENT && last.is_wanted && !first.hangs_over() && !last.hangs_over() ? visit_all(true) : visit_all(false);
+      for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
     } while (!RESIDENT && (step += p.parts) < p.chunks);
+    // Keeps memory busy during the merge. Fetching more, or later, only gets in the way.
 #pragma unroll 1
-    for (int chunk = 0; STAGES && PERSISTENT && chunk < EARLY / ITEMS; ++chunk) (prefetch<Staging>(1, chunk), ...);
+    for (int chunk = 0; STAGES && PERSISTENT && chunk < CHUNKS_IN_FLIGHT; ++chunk) (prefetch<Staging>(1, chunk), ...);
   }
 
   template <class Totals> DEVICE void combine(Vec<Totals, OWN>& totals) {
@@ -285,7 +274,7 @@ struct Team {
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
   Team team(p);
+  if (CLUSTER > 1) join_cluster();
   await_previous_kernel();
   compute<Held, Across, OWN>(team);
-  if (CLUSTER > 1) leave_cluster();
 }
