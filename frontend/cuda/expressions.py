@@ -79,7 +79,10 @@ def define_totals(source: Source, name: str, reductions: Sequence[Node]) -> None
     ops = [(node.op, TYPES[node.arithmetic].cuda) for node in reductions if isinstance(node.op, Reduce)]
     members = [f"{op.monoid.value}<{dtype}> member{number};" for number, (op, dtype) in enumerate(ops)]
     merged = ", ".join(f"member{number}.with(other.member{number})" for number in range(len(ops)))
-    source.define(struct(name, [*members, f"DEVICE {name} with(const {name}& other) const {{ return {{{merged}}}; }}"]))
+    members.append(f"DEVICE {name} with(const {name}& other) const {{ return {{{merged}}}; }}")
+    counting = [n for n, node in enumerate(reductions) if len(node.inputs) > 1 and node.inputs[0].is_scalar]
+    counts = "".join(f" member{number}.count = other.member{number}.count;" for number in counting)
+    source.define(struct(name, [*members, f"DEVICE void count_like(const {name}& other) {{{counts} }}"]))
 
 
 def total_words(reductions: Iterable[Node]) -> int:

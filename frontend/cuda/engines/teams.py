@@ -12,40 +12,44 @@ from .threads import LAUNCH_MICROSECONDS
 CANDIDATES = 12
 THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512), (1, 2, 4, 8), (1, 2, 8, 2**20)
 LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 3, 4), 32, 72
-SPREAD_TEAMS, SPREAD_ITEMS = (1, 2, 4, 8), (2, 4)
+SPREAD_TEAMS, SPREAD_ITEMS, SPREAD_THREADS = (1, 2, 4, 8), (2, 4), 256  # more threads only lengthen the merges
 REGISTERS_PER_SM, MAX_REGISTERS = 65536, 240
 RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class Model:
-    """Fitted to the times of all candidates on Hopper. Latencies are in cycles."""
+    """Fitted to the times of many candidates on Hopper. Latencies are in cycles."""
 
-    MEMORY = 450.0
-    CACHE = 300.0
-    SHARED = 230.0
+    MEMORY = 220.0
+    CACHE = 370.0
+    SHARED = 290.0
     BARRIER = 36.0
     CLUSTER_BARRIER = 2600.0
-    SHUFFLE = 6.5
-    START = 140.0
-    SERIAL = 4.1  # between two instructions of one thread
+    SHUFFLE = 6.4
+    START = 100.0
+    SERIAL = 2.57  # between two instructions of one thread
     ISSUE_RATE = 128.0  # instructions of threads that an SM issues in a cycle
+    SM_BYTES = 16.5  # that reach a block in a cycle while memory is busy
     # In instructions:
-    ACCESS = 7.5
-    EDGE = 15.0
-    MERGE = 1.1
-    SETUP = 18.0
+    ACCESS = 6.45
+    EDGE = 12.4
+    MERGE = 0.58
+    SETUP = 14.0
     # Next to the cost of moving the bytes once:
-    REREAD = 0.83  # a row that L2 may have lost
-    REFETCH = 0.023  # from L2
-    TAIL = 0.031  # the last wave's blocks do not end together
-    CLUSTERING = 0.0032  # for each block of a cluster
-    LINE_BYTES = 7.4  # are wasted with each stretch of memory that a warp reads
-    L1_BYTES = 260e3
+    REREAD = 1.3  # a row that L2 may have lost
+    REFETCH = 0.02  # from L2
+    TAIL = 0.027  # the last wave's blocks do not end together
+    CLUSTERING = 0.0049  # for each block of a cluster
+    LINE_BYTES = 3.1  # are wasted with each stretch of memory that a warp reads
+    SECTOR_BYTES = 10.6  # stores of shorter stretches cost double
+    STRIDED_BYTES = 20.0  # as LINE_BYTES, for stretches that lie far apart
+    L1_BYTES = 280e3
     L2_BYTES = 58e6
     FINISH_MICROSECONDS = 2.5
-    COOPERATIVE_MICROSECONDS = 2.0  # such a kernel does not start while the one before it drains
-    EXCHANGE_MICROSECONDS = 3.0
-    OVERLAP = 3.8  # the higher, the better memory, instructions and latencies hide each other
+    COOPERATIVE_MICROSECONDS = 1.2  # such a kernel does not start while the one before it drains
+    EXCHANGE_MICROSECONDS = 2.4
+    MAIL_MICROSECONDS = 8.3e-5  # for each word that a block reads
+    OVERLAP = 3.4  # the higher, the better memory, instructions and latencies hide each other
 
 
 class Load(NamedTuple):
@@ -122,7 +126,9 @@ class Team(NamedTuple):
     def shared_bytes(self, load: Load) -> tuple[int, int]:
         """Of one buffer for merging, which is a power of two, and of everything."""
         words = self.total_words(load)
-        cells = self.threads * self.cluster // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
+        cells = (
+            self.threads * self.cluster // self._lanes(load) if self.members * self.cluster > self._lanes(load) else 0
+        )
         transposed = self.is_spread * self.own(load) * self.threads
         buffer = 1 << max(3, (4 * max(words * cells, transposed) - 1).bit_length())
         per_element = 8 * load.across_words + self.is_staged * load.stageable * self.chunks(load) * self.items
@@ -162,7 +168,9 @@ class Team(NamedTuple):
         partial_words += sum(load.total_words) * self.parts * load.rows if self.parts > 1 else 0
         finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
         if self.is_spread:
-            main += Model.COOPERATIVE_MICROSECONDS + turns * len(load.total_words) * Model.EXCHANGE_MICROSECONDS
+            mail = self.blocks * self.threads // self.members * self.own(load) * sum(load.total_words)
+            exchanging = len(load.total_words) * Model.EXCHANGE_MICROSECONDS + mail * Model.MAIL_MICROSECONDS
+            main = memory + Model.COOPERATIVE_MICROSECONDS + turns * exchanging
         return LAUNCH_MICROSECONDS * (1 + (self.is_shifted(load) and bool(load.cached))) + main + finishing
 
     def _turn(self, load: Load) -> tuple[float, float]:
@@ -181,14 +189,19 @@ class Team(NamedTuple):
         working = len(load.total_words) * (steps * Model.SHUFFLE + barrier) + instructions * Model.SERIAL
         working += (bool(load.cached) * Model.CACHE + self.is_staged * reads * Model.SHARED) * rounds
         fetching = (1 if self.is_staged else reads * rounds) * Model.MEMORY
+        fetching += self.threads * rounds * self.items * self.width * sum(load.streamed) / Model.SM_BYTES
         return instructions, max(working, fetching) if self.is_persistent(load) else working + fetching
 
     def _traffic(self, load: Load, running_blocks: int) -> float:
         """In bytes that would take as long to stream."""
         size, streamed = min(load.streamed, default=4), sum(load.streamed)
         line = min(32, self.members if load.is_deep else self.threads // self.members) * self.width * size
+        whole = (load.depth if load.is_deep else load.rows) * size
+        waste = (line < whole and bool(load.stored)) * min(1, Model.SECTOR_BYTES / line) ** 3
         line *= self.items if load.is_deep and not self.is_staged else 1  # L1 merges the loads of one chunk
-        waste = 0 if line >= (load.depth if load.is_deep else load.rows) * size else Model.LINE_BYTES / line
+        waste += (line < whole) * (Model.LINE_BYTES if load.is_deep else Model.STRIDED_BYTES) / line
+        # Memory is read in lines of 128 bytes, whose rest is lost unless other teams take it at that time.
+        waste += self.is_spread * max(0, min(128, whole) / (line * self.teams) - 1)
         open_bytes = running_blocks * self.threads // self.members * self.own(load) * load.depth * streamed
         again = 0 if self.is_resident(load) or self.is_staged else (load.sweeps - 1) * streamed
         shared_bytes = sum(load.cached) * load.depth * (self.width if self.is_shifted(load) else 1)
@@ -225,7 +238,9 @@ def _shapes(load: Load, target: Target) -> Iterator[Team]:
                         yield team._replace(items=whole)
                     if may_stage:
                         yield from (team._replace(items=n, is_staged=True) for n in STAGED_ITEMS if n < whole)
-                for teams, items in product(SPREAD_TEAMS, SPREAD_ITEMS) if may_stage else ():
+                for teams, items in (
+                    product(SPREAD_TEAMS, SPREAD_ITEMS) if may_stage and threads == SPREAD_THREADS else ()
+                ):
                     blocks = target.sms // teams
                     if blocks > 1 and items * members * blocks < steps and (load.is_deep or members >= width):
                         yield Team(threads, members, blocks, width, items, is_staged=True, teams=teams, is_spread=True)

@@ -26,8 +26,8 @@ template <class T> struct Moments {
   T count = 0, mean = 0, squares = 0;
   DEVICE Moments with(const Moments& other) const {
     const T both = count + other.count, gap = other.mean - mean;
-    const T share = other.count * rough_reciprocal(both), step = gap * (count == 0 ? 1 : share);
-    return {both, mean + step, squares + other.squares + count * gap * step};
+    const T ratio = other.count * rough_reciprocal(both), share = count == 0 ? 1 : ratio;
+    return {both, mean + gap * share, squares + other.squares + count * share * gap * gap};
   }
 };
 

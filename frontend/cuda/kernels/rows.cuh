@@ -100,6 +100,9 @@ struct Site : Memory<WIDTH> {
     if (is_wanted)
 #pragma unroll
       for (int i = 0; i < OWN; ++i) totals[i] = totals[i].with(terms[i]);
+    // The counts are equal anyway. Once the compiler sees that, a thread's rows share their divisions.
+#pragma unroll
+    for (int i = 1; i < OWN; ++i) totals[i].count_like(totals[0]);
   }
 
   template <class Totals> DEVICE void fold_across(Across<Totals>& totals, const Vec<Totals, WIDTH>& terms) const {
