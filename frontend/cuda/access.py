@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -69,6 +69,25 @@ def struct(name: str, members: Iterable[str]) -> str:
     return "\n".join([f"struct {name} {{", *(f"  {member}" for member in members), "};\n"])
 
 
+class _Path(NamedTuple):
+    checked_axes: list[int]
+    tracked: list[Affine]
+    digits: list[list[Digit]]
+
+
+@lru_cache(maxsize=4096)  # Every engine asks about the same walks, and networks repeat their layers.
+def _trace(dims: Dims, strides: Dims, walk: Walk) -> _Path:
+    loops, axes = walk.loops, list(zip(walk.indices, dims, strides, strict=True))
+    checked = [
+        axis
+        for axis, (i, dim, _) in enumerate(axes)
+        if i.divisor > 1 or not 0 <= min(e := i.extremes(loops)) <= e[1] < dim
+    ]
+    offset = sum((index * stride for index, dim, stride in axes if dim > 1 and index.divisor == 1), Affine())
+    tracked = [offset, *(walk.indices[axis] for axis in checked)]
+    return _Path(checked, tracked, [digits(side, tracked) for side in walk.sides])
+
+
 @dataclass(frozen=True)
 class Access:
     """A walk through the memory of one tensor."""
@@ -87,24 +106,26 @@ class Access:
         return TYPES[self.value.dtype].size
 
     @cached_property
+    def _path(self) -> _Path:
+        return _trace(self.value.dims, self.value.strides, self.walk)
+
+    @property
     def checked_axes(self) -> list[int]:
         """The axes that the walk can leave."""
-        loops, axes = self.walk.loops, enumerate(zip(self.walk.indices, self.value.dims, strict=True))
-        return [axis for axis, (i, dim) in axes if i.divisor > 1 or not 0 <= min(e := i.extremes(loops)) <= e[1] < dim]
+        return self._path.checked_axes
 
-    @cached_property
+    @property
     def offset(self) -> Affine:
         """Without the axes that need a division first."""
-        axes = zip(self.walk.indices, self.value.dims, self.value.strides, strict=True)
-        return sum((index * stride for index, dim, stride in axes if dim > 1 and index.divisor == 1), Affine())
+        return self.tracked[0]
 
-    @cached_property
+    @property
     def tracked(self) -> list[Affine]:
-        return [self.offset, *(self.walk.indices[axis] for axis in self.checked_axes)]
+        return self._path.tracked
 
-    @cached_property
+    @property
     def digits(self) -> list[list[Digit]]:
-        return [digits(loops, self.tracked) for loops in self.walk.sides]
+        return self._path.digits
 
     def stride(self, loop: Loop) -> int:
         """About how far apart its iterations lie."""
