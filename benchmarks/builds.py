@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,11 @@ from benchmarks import report
 from samples.resnet import ResNet
 
 
-def build_resnet50() -> float:
+def build_resnet50(device: str) -> float:
     import torchvision
 
     weights = {name: value.numpy() for name, value in torchvision.models.resnet50().state_dict().items()}
-    graph, handle = ResNet(weights, batch=64).graph, fe.create_handle("cuda")
+    graph, handle = ResNet(weights, batch=64).graph, fe.create_handle(device)
     start = time.perf_counter()
     graph.build(handle)
     return time.perf_counter() - start
@@ -37,24 +38,29 @@ def plan_a_tower(nodes: int) -> float:
     return time.perf_counter() - start
 
 
-def in_new_process(function: Callable[..., float], *arguments: int) -> str:
+def in_new_process(function: Callable[[], float]) -> str:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return f"{pool.submit(function, *arguments).result():.2f}"
+        return f"{pool.submit(function).result():.2f}"
 
 
-def main(write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None) -> None:
+def main(
+    device: Annotated[str, typer.Option(help="A GPU, or an architecture such as sm_90.")] = "cuda",
+    write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None,
+) -> None:
     """Time each step in a process of its own, starting from an empty cache."""
+    steps = {
+        "Build ResNet-50 at batch 64, empty cache": partial(build_resnet50, device),
+        "Build it again, from the cache": partial(build_resnet50, device),
+        **{f"Declare and plan {nodes:,} nodes": partial(plan_a_tower, nodes) for nodes in (500, 5000)},
+    }
+    machine = report.machine() if device.startswith("cuda") else f"For {device}, without a GPU: no kernel is loaded."
+    lines = [f"{machine} {os.cpu_count()} cores.\n", report.line("Step", "Seconds"), report.line("---", "---:")]
+    print(*lines, sep="\n")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FRONTEND_CACHE_DIR"] = cache
-        lines = [
-            f"{report.machine()} {os.cpu_count()} cores.\n",
-            report.line("Step", "Seconds"),
-            report.line("---", "---:"),
-            report.line("Build ResNet-50 at batch 64, empty cache", in_new_process(build_resnet50)),
-            report.line("Build it again, from the cache", in_new_process(build_resnet50)),
-            *(report.line(f"Declare and plan {n:,} nodes", in_new_process(plan_a_tower, n)) for n in (500, 5000)),
-        ]
-    print(*lines, sep="\n")
+        for name, step in steps.items():
+            lines.append(report.line(name, in_new_process(step)))
+            print(lines[-1], flush=True)
     if write:
         report.write_table(write, "builds", "\n".join(lines))
 
