@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 
 from ..errors import FrontendError, error_code_t
 
+REGISTERS_PER_SM = 65536
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+
 
 @dataclass(frozen=True)
 class Target:
@@ -18,6 +21,10 @@ class Target:
     def name(self) -> str:
         """As NVRTC takes it."""
         return f"sm_{self.architecture}{'a' if self.architecture == 90 else ''}"
+
+    def blocks_by_memory(self, shared_bytes: int) -> int:
+        """How many blocks with that much shared memory an SM holds."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
 
 
 # One common card of each architecture. A real device corrects the number of SMs and the shared memory.

@@ -11,7 +11,7 @@ from ..access import VECTOR_BYTES, Access
 from ..fused import define_epilogue
 from ..kernel import Kernel
 from ..source import Source
-from ..target import Target
+from ..target import REGISTERS_PER_SM, Target
 from . import multistage, tiling
 from .multistage import MultistageTile
 from .operands import OUTER_SIDES, as_given
@@ -80,7 +80,7 @@ class FmaTile(MultistageTile):
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         width = Access(gemm.group.stores[0], gemm.nest.output).contiguous(Side.COLUMN, 4)
         source.constants(OWN_ROWS=self.own_rows, OWN_COLUMNS=self.own_columns, WIDTH=width)
-        source.constants(BLOCKS_PER_SM=multistage.REGISTERS_PER_SM // (self.threads * self._registers))
+        source.constants(BLOCKS_PER_SM=REGISTERS_PER_SM // (self.threads * self._registers))
         shared_bytes = self.define_operands(source, gemm, OUTER_SIDES)
         define_epilogue(source, gemm.group, gemm.nest.output)
         return source.kernel("fma.cuh", schedule.tiles, self.threads, shared_bytes)

@@ -9,13 +9,12 @@ from ..access import VECTOR_BYTES
 from ..expressions import instructions
 from ..fused import define_prologue
 from ..source import Source
-from ..target import Target
+from ..target import REGISTERS_PER_SM, Target
 from . import threads
 from .operands import OUTER_SIDES
 from .threads import soft_maximum
 from .tiling import Gemm, Schedule, Tile, Work
 
-REGISTERS_PER_SM, RESERVED_SHARED_BYTES = 65536, 1024
 L2_BYTES_PER_SM_CYCLE = 30
 LATENCY_CYCLES = 700
 
@@ -52,8 +51,7 @@ class MultistageTile(Tile):
 
     def resident(self, work: Work, target: Target) -> int:
         shared = self.stages * (self.rows + self.columns) * (self.depth * work.element_bytes + VECTOR_BYTES)
-        by_memory = (target.shared_bytes + RESERVED_SHARED_BYTES) // (shared + RESERVED_SHARED_BYTES)
-        return min(by_memory, REGISTERS_PER_SM // (self.threads * self.registers(work)), 8)
+        return min(target.blocks_by_memory(shared), REGISTERS_PER_SM // (self.threads * self.registers(work)), 8)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
         per_sm = ceil_div(schedule.tiles, target.sms)

@@ -6,15 +6,14 @@ from itertools import product
 from typing import NamedTuple
 
 from ...layout import ceil_div, round_up
-from ..target import Target
+from ..target import REGISTERS_PER_SM, Target
 from .threads import LAUNCH_MICROSECONDS
 
 CANDIDATES = 12
 THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512), (1, 2, 4, 8), (1, 2, 8, 2**20)
 LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 3, 4), 32, 72
 SPREAD_TEAMS, SPREAD_ITEMS, SPREAD_THREADS = (1, 2, 4, 8), (2, 4), 256  # more threads only lengthen the merges
-REGISTERS_PER_SM, MAX_REGISTERS = 65536, 240
-RESERVED_BYTES = 1024  # of shared memory, for each block
+MAX_REGISTERS = 240
 
 
 class Model:
@@ -151,26 +150,26 @@ class Team(NamedTuple):
         return REGISTERS_PER_SM // (self.threads * registers) if registers <= MAX_REGISTERS else 0
 
     def resident_blocks(self, load: Load, target: Target) -> int:
-        by_memory = (target.shared_bytes + RESERVED_BYTES) // (self.shared_bytes(load)[1] + RESERVED_BYTES)
-        return min(self.blocks_by_registers(load), by_memory)
+        return min(self.blocks_by_registers(load), target.blocks_by_memory(self.shared_bytes(load)[1]))
 
     def microseconds(self, load: Load, target: Target) -> float:
         blocks, capacity = self.teams * self.blocks, target.sms * self.resident_blocks(load, target)
         waves, turns = max(1, blocks / capacity), ceil_div(self.tiles(load) * self.parts, self.teams)
-        instructions, latency = self._turn(load)
-        busy = ceil_div(blocks, target.sms) * self.threads * (turns * instructions + Model.SETUP) / Model.ISSUE_RATE
-        waiting = waves * (turns * latency + Model.START)
         memory = self._traffic(load, min(blocks, capacity)) * (1 + Model.TAIL / waves) / target.bytes_per_microsecond
-        limits = memory, busy / target.megahertz, waiting / target.megahertz
-        main = float(sum(limit**Model.OVERLAP for limit in limits) ** (1 / Model.OVERLAP))
-
-        partial_words = load.across_words * self.teams * load.depth
-        partial_words += sum(load.total_words) * self.parts * load.rows if self.parts > 1 else 0
-        finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
         if self.is_spread:
             mail = self.blocks * self.threads // self.members * self.own(load) * sum(load.total_words)
             exchanging = len(load.total_words) * Model.EXCHANGE_MICROSECONDS + mail * Model.MAIL_MICROSECONDS
             main = memory + Model.COOPERATIVE_MICROSECONDS + turns * exchanging
+        else:
+            instructions, latency = self._turn(load)
+            busy = ceil_div(blocks, target.sms) * self.threads * (turns * instructions + Model.SETUP) / Model.ISSUE_RATE
+            waiting = waves * (turns * latency + Model.START)
+            limits = memory, busy / target.megahertz, waiting / target.megahertz
+            main = float(sum(limit**Model.OVERLAP for limit in limits) ** (1 / Model.OVERLAP))
+
+        partial_words = load.across_words * self.teams * load.depth
+        partial_words += sum(load.total_words) * self.parts * load.rows if self.parts > 1 else 0
+        finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
         return LAUNCH_MICROSECONDS * (1 + (self.is_shifted(load) and bool(load.cached))) + main + finishing
 
     def _turn(self, load: Load) -> tuple[float, float]:
