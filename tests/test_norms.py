@@ -169,7 +169,7 @@ def test_half_batchnorm_with_odd_channels(real_handle):
     assert_close(net.run(real_handle, Y), NORMS["batchnorm"][1](x) * scale + bias)
 
 
-@pytest.mark.parametrize("length", [64, 333, 1000, 4097, 50257, 131071, 131072, 300_001])
+@pytest.mark.parametrize("length", [64, 333, 1000, 4097, 50257, 131071, 131072, 300_000, 300_001])
 @pytest.mark.parametrize("name", ["layernorm", "rmsnorm", "softmax"])
 def test_rows_of_any_length(gpu_handle, name, length):
     net = Net(bfloat16)
