@@ -9,7 +9,7 @@ import torch
 import typer
 
 import frontend as fe
-from benchmarks import layers, memory, networks, ours, report
+from benchmarks import attention, layers, memory, networks, ours, report
 from benchmarks.peers import allow_tf32, time_peers
 from benchmarks.problem import Workload, load_workloads
 from benchmarks.timing import count_launches
@@ -29,6 +29,8 @@ PROBLEMS = {
     "silu_mul": memory.silu_mul,
     "batchnorm_relu": memory.batchnorm_relu,
     "groupnorm32_swish": memory.groupnorm32_swish,
+    "sdpa": attention.forward,
+    "sdpa_backward": attention.backward,
     "resnet50": networks.resnet50,
 }
 

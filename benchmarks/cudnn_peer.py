@@ -94,6 +94,12 @@ class Declaration:
         y, *statistics = self.graph.batchnorm(*inputs, self.scalar(EPSILON), self.scalar(MOMENTUM))
         return [self.graph.relu(input=y), *statistics]
 
+    def sdpa(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
+        return self.graph.sdpa(*inputs, generate_stats=False, **attention_settings(row))[:1]
+
+    def sdpa_backward(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
+        return self.graph.sdpa_backward(*inputs, **attention_settings(row))
+
     def scalar(self, value: float) -> cudnn.tensor:
         tensor = self.graph.tensor(dim=[1] * 4, stride=[1] * 4, data_type=cudnn.data_type.FLOAT, is_pass_by_value=True)
         self.scalars[tensor] = torch.full([1] * 4, value)
@@ -107,7 +113,13 @@ OPERATIONS = {
     "layernorm_backward": Declaration.layernorm_backward,
     "silu_mul": Declaration.silu_mul,
     "batchnorm_relu": Declaration.batchnorm_relu,
+    "sdpa": Declaration.sdpa,
+    "sdpa_backward": Declaration.sdpa_backward,
 }
+
+
+def attention_settings(row: Workload) -> dict[str, object]:
+    return {"attn_scale": row["head_dim"] ** -0.5, "use_causal_mask": row["causal"]}
 
 
 def as_image(x: torch.Tensor) -> torch.Tensor:

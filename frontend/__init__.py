@@ -7,6 +7,7 @@ from .enums import (
     BuildPlanPolicy_t,
     ConvolutionMode_t,
     DataType_t,
+    DiagonalAlignment_t,
     HeurMode_t,
     NormFwdPhase_t,
     NumericalNote_t,
@@ -44,6 +45,7 @@ from .ops.pointwise import Pointwise_attributes
 from .ops.reduction import Genstats_attributes, Reduction_attributes, Softmax_attributes
 from .ops.resample import Resample_attributes
 from .ops.rng import Rng_attributes
+from .ops.sdpa import SDPA_attributes, SDPA_backward_attributes
 from .ops.views import Concatenate_attributes, Reshape_attributes, Slice_attributes, Transpose_attributes
 from .planning.choices import EngineInfo
 from .tensor import Tensor_attributes
@@ -68,6 +70,7 @@ __all__ = [
     "ConvolutionMode_t",
     "Custom_kernel_attributes",
     "DataType_t",
+    "DiagonalAlignment_t",
     "EngineInfo",
     "FrontendError",
     "Gather_attributes",
@@ -98,6 +101,8 @@ __all__ = [
     "Rmsnorm_backward_attributes",
     "RngDistribution_t",
     "Rng_attributes",
+    "SDPA_attributes",
+    "SDPA_backward_attributes",
     "Slice_attributes",
     "Softmax_attributes",
     "Tensor_attributes",

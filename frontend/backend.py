@@ -63,8 +63,8 @@ class Plan(ABC):
 
     @property
     def name(self) -> str:
-        products = [pick.candidate for pick in self.picks if pick.group.is_product]
-        named = products or [pick.candidate for pick in self.picks]
+        selectable = [pick.candidate for pick in self.picks if pick.group.selectable_engines]
+        named = selectable or [pick.candidate for pick in self.picks]
         return named[0].name if len(named) == 1 else ", ".join(dict.fromkeys(c.engines[0] for c in named))
 
     @property

@@ -25,8 +25,10 @@ class Signature:
 
     def __init__(self, values: Mapping[Tensor, Value], nodes: Iterable[Node]) -> None:
         self.tensors = {value: tensor for tensor, value in values.items()}
-        self.inputs = list(dict.fromkeys(v for node in nodes for v in node.inputs if v.role is Role.INPUT))
         self.outputs = [value for value in values.values() if value.role is Role.OUTPUT]
+        read = [value for node in nodes for value in node.inputs]
+        read += [value.ragged_offset for value in (*read, *self.outputs) if value.ragged_offset]
+        self.inputs = list(dict.fromkeys(value for value in read if value.role is Role.INPUT))
         self._by_key: dict[object, list[Value]] = {}
         for tensor, value in values.items():
             for key in (tensor, tensor.uid, tensor.name):
@@ -86,7 +88,14 @@ def bits_of(value: Value, given: Any) -> int:
 
 
 def is_plain_storage(value: Value, buffer: Buffer) -> bool:
-    """Whether a buffer is a flat array that is large enough to hold the tensor with its declared strides."""
+    """Whether a buffer is a flat array that is large enough to hold the tensor with its declared strides.
+
+    Only its offsets tell a ragged tensor's size. Its array is contiguous, or (rows, heads, columns) with its strides.
+    """
+    if value.ragged_offset:
+        own = (value.strides[2], value.strides[1], value.strides[3])
+        allowed = [layout.packed(buffer.dims), *([own] if buffer.dims[1:] == value.dims[1::2] else [])]
+        return any(layout.same_strides(buffer.dims, buffer.strides, strides) for strides in allowed)
     is_flat = len(buffer.dims) == 1 and layout.same_strides(buffer.dims, buffer.strides, (1,))
     return is_flat and buffer.dims[0] >= layout.span(value.dims, value.strides)
 
@@ -100,6 +109,8 @@ def has_layout(value: Value, buffer: Buffer) -> bool:
 def check_contents(value: Value, buffer: Buffer) -> None:
     if buffer.dtype is not value.dtype:
         raise bad_buffer(f"tensor {value.name!r} has type {value.dtype.name}, but its array is {buffer.dtype.name}")
+    if value.ragged_offset and not has_layout(value, buffer):
+        raise bad_buffer(f"ragged {value.name!r} takes a contiguous array, or (rows, heads, columns) with its strides")
     if buffer.dims != value.dims and not is_plain_storage(value, buffer):
         raise bad_buffer(f"tensor {value.name!r} has shape {value.dims}, but its array has shape {buffer.dims}")
 
@@ -148,7 +159,7 @@ def check_addresses(plan: Plan, addresses: Mapping[Value, int], workspace: int) 
             raise bad_buffer(f"{value.name!r} is at {address:#x}, but its alignment is {value.alignment} bytes{remedy}")
 
     open_regions: list[Value] = []
-    for value in sorted(regions, key=regions.__getitem__):
+    for value in sorted((value for value in regions if not value.ragged_offset), key=regions.__getitem__):
         open_regions = [other for other in open_regions if regions[other] + other.nbytes > regions[value]]
         for other in open_regions:
             _check_apart(plan, regions, *sorted((value, other), key=lambda v: v.role is not Role.INPUT))

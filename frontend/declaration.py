@@ -111,13 +111,23 @@ class Declaration:
         kind: str,
         attributes: NodeAttributes,
         inputs: Sequence[Tensor],
-        ports: Sequence[str],
+        ports: Sequence[str | Tensor],
         rule: ShapeRule | None = None,
     ) -> tuple[Tensor, ...]:
+        """A port is the name of a new output, or a declared tensor that becomes one."""
         name = attributes.name or f"{kind}_{len(self.nodes)}"
         for tensor in inputs:
             self.check_own(tensor, f"{kind} {name!r}")
-        outputs = tuple(self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) for port in ports)
+        given = [port for port in ports if not isinstance(port, str)]
+        for tensor in given:
+            self.check_own(tensor, f"{kind} {name!r}")
+            is_used = tensor in inputs or given.count(tensor) > 1 or any(tensor in node.inputs for node in self.nodes)
+            if is_used or tensor in self._producers or tensor in self.constants:
+                raise FrontendError(f"{kind} {name!r} cannot write to {tensor.name!r}, which is in use; declare another")
+        outputs = tuple(
+            self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) if isinstance(port, str) else port
+            for port in ports
+        )
         self._producers |= {tensor: (len(self.nodes), port) for port, tensor in enumerate(outputs)}
         rule = rule or type(attributes)._operation
         self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, rule))

@@ -98,6 +98,13 @@ class ReductionMode_t(_Named):
     MUL_NO_ZEROS = auto()
 
 
+class DiagonalAlignment_t(_Named):
+    """Whether attention's diagonal pairs the first query with the first key, or the last with the last."""
+
+    TOP_LEFT = auto()
+    BOTTOM_RIGHT = auto()
+
+
 class NormFwdPhase_t(_Named):
     """In INFERENCE a norm returns None for its statistics."""
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import binding, memory
+from . import binding, layout, memory
 from .arrays import CUPY, NUMPY, PYTORCH, Buffer, Library, adopt
 from .backend import Backend, Executable, Plan
 from .binding import Pack, Signature
@@ -41,7 +41,8 @@ class Runner:
         with home.working_on(gpu, stream):
             arrays = {value: self._staged(value, *adopted[value], stream) for value in adopted}
             returns_to_host = gpu is not None and not resident
-            results = {v: _DeviceBytes(v) if returns_to_host else home.empty(v, gpu) for v in self._signature.outputs}
+            shapes = {value: _as_returned(value) for value in self._signature.outputs}
+            results = {v: _DeviceBytes(like) if returns_to_host else home.empty(like, gpu) for v, like in shapes.items()}
             bound = {value: a.address if isinstance(a, _DeviceBytes) else a for value, a in (arrays | results).items()}
             self._execute(given | bound, None, stream)
             if returns_to_host:
@@ -95,8 +96,8 @@ class Runner:
         """The array, or a copy of it with the tensor's device, strides and alignment."""
         gpu = self._backend.gpu
         binding.check_contents(value, buffer)
-        if buffer.dims != value.dims:  # plain storage, which is copied as it lies
-            value = Value(value.name, buffer.dims, (1,), value.dtype, alignment=value.alignment)
+        if buffer.dims != value.dims or value.ragged_offset:  # plain storage, which is copied as it lies
+            value = Value(value.name, buffer.dims, buffer.strides, value.dtype, alignment=value.alignment)
         if buffer.gpu is None and gpu is not None:
             with CUPY.working_on(gpu, stream):
                 return _DeviceBytes(value).upload(library.to_host(array))
@@ -125,6 +126,11 @@ class _DeviceBytes:
 
     def download(self) -> Array:
         return memory.typed(self._value, self._bytes.get())
+
+
+def _as_returned(value: Value) -> Value:
+    """A ragged output comes as flat storage."""
+    return value.viewed((layout.span(value.dims, value.strides),), (1,)) if value.ragged_offset else value
 
 
 def _examined(name: str, array: Any) -> tuple[Library, Any, Buffer]:

@@ -22,6 +22,7 @@ from .planning.choices import Choices, EngineInfo, Selection, engines_named
 from .planning.decompose import decompose
 from .planning.fold import fold_constants
 from .planning.prune import prune
+from .planning.scoring import absorb_scoring
 
 T = TypeVar("T")
 
@@ -159,7 +160,7 @@ class Graph(Builder):
         runners[index].execute(variant_pack, workspace, self._stream(handle))
         return self
 
-    # Engines, for convolutions and matmuls
+    # Engines, for convolutions, matmuls and attention
 
     def get_engines(self) -> list[EngineInfo]:
         """Every engine, with what it needs for this graph, or why it declined."""
@@ -217,7 +218,7 @@ class Graph(Builder):
             raise FrontendError(message, error_code_t.HANDLE_ERROR)
         lowered = self._lowered()
         self._declared.assign_uids()
-        nodes = prune(fold_constants(prune(decompose(lowered.nodes))))
+        nodes = prune(fold_constants(absorb_scoring(decompose(lowered.nodes))))
         graph = _OperationGraph(handle or create_handle(), nodes, Signature(lowered.values, nodes))
         self._latest = _Progress(self._declared.revision, lowered, graph)
         return graph

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import gcd
 from typing import ClassVar, NamedTuple
@@ -40,6 +40,7 @@ class Value:
     offset: int = 0  # of a view, in bytes
     is_by_value: bool = False  # an input that is one number. Its bits stand where its address would
     in_place_of: Value | None = None  # the input whose memory an output may be given
+    ragged_offset: Value | None = None  # where each sequence starts; see ops/ragged.py
 
     @property
     def storage(self) -> Value:
@@ -81,6 +82,8 @@ class Typing(NamedTuple):
     repeats: int = 0  # the result only repeats elements of so many leading inputs, and keeps their type
     wants_io_type: bool = False  # its inputs take the io type, so that they can stay 16 bits wide
     passes_io_type: bool = False  # they do if its result does
+    io_inputs: int | None = None  # that holds only for so many leading inputs
+    unrounded: tuple[int, ...] = ()  # the outputs that keep the type of its arithmetic
 
 
 @dataclass(frozen=True)
@@ -144,3 +147,8 @@ class Node:
     @property
     def arithmetic(self) -> DataType_t:
         return TYPES[self.compute].arithmetic
+
+    def given(self, values: Mapping[Value, Value]) -> Node:
+        """The same, with other tensors for some of its own."""
+        inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)

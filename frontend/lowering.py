@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING
@@ -32,6 +32,7 @@ def lower(graph: Declaration) -> Lowered:
     operations, defaults = graph.operations(), graph.attributes
     io_type, needs_io_type = _first(defaults.io_data_type), _tensors_that_need_the_io_type(graph)
     values = {tensor: _source(graph, tensor) for tensor in graph.tensors if not graph.is_produced(tensor)}
+    values = {tensor: _ragged(graph, tensor, value, values) for tensor, value in values.items()}
     nodes = []
     for declared, op in zip(graph.nodes, operations, strict=True):
         with declared.blamed():
@@ -45,6 +46,7 @@ def lower(graph: Declaration) -> Lowered:
                     tensor.data_type,
                     home.dtype if home else None,
                     op.fixed_type(port),
+                    TYPES[compute].arithmetic if port in op.typing.unrounded else None,
                     None if tensor.is_virtual else io_type,
                     _common(types[: op.typing.repeats]),
                     io_type if tensor in needs_io_type else None,
@@ -52,7 +54,7 @@ def lower(graph: Declaration) -> Lowered:
                 )
                 role = Role.VIRTUAL if tensor.is_virtual else Role.OUTPUT
                 value = _value(tensor, op.output_dims(port), op.output_order(inputs), dtype or compute, role)
-                values[tensor] = _in_place(tensor, value, home) if home else value
+                values[tensor] = _ragged(graph, tensor, _in_place(tensor, value, home) if home else value, values)
             outputs = tuple(values[tensor] for tensor in declared.outputs)
             nodes.append(Node(declared.name, op, inputs, outputs, compute, defaults.allow_tf32))
             op.check(nodes[-1])
@@ -102,11 +104,31 @@ def _in_place(tensor: Tensor, value: Value, home: Value) -> Value:
     return replace(value, strides=home.strides, alignment=min(value.alignment, home.alignment), in_place_of=home)
 
 
+def _ragged(graph: Declaration, tensor: Tensor, value: Value, values: Mapping[Tensor, Value]) -> Value:
+    if (given := tensor._ragged_offset) is None:
+        return value
+    graph.check_own(given, f"set_ragged_offset of {tensor.name!r}")
+    if value.role not in (Role.INPUT, Role.OUTPUT) or value.in_place_of or len(value.dims) != 4:
+        raise FrontendError(f"ragged {value.name!r} must be an input or an output of 4 dimensions, and not in place")
+    if graph.is_produced(given) or given.is_pass_by_value or given._ragged_offset:
+        raise FrontendError(f"the ragged offset {given.name!r} must be a plain input or a constant")
+    offsets, (batch, _, rows, _) = values[given], value.dims
+    is_integer = offsets.dtype in (DataType_t.INT32, DataType_t.INT64)
+    if not is_integer or (prod(offsets.dims), max(offsets.dims)) != (batch + 1, batch + 1):
+        raise bad_shape(
+            f"the ragged offset {given.name!r} is {offsets.dtype.name} {offsets.dims}, "
+            f"but must be {batch + 1} INT32 or INT64 numbers for the {batch} sequences of {value.name!r}"
+        )
+    if not tensor.stride or not value.strides[2]:
+        raise not_set(f"ragged {value.name!r} has no stride between its rows; call set_stride")
+    return replace(value, strides=(rows * value.strides[2], *value.strides[1:]), ragged_offset=offsets)
+
+
 def _tensors_that_need_the_io_type(graph: Declaration) -> set[Tensor]:
     tensors: set[Tensor] = set()
     for node, op in zip(reversed(graph.nodes), reversed(graph.operations()), strict=True):
         if op.typing.wants_io_type or (op.typing.passes_io_type and node.outputs[0] in tensors):
-            tensors.update(node.inputs)
+            tensors.update(node.inputs[: op.typing.io_inputs])
     return tensors
 
 
@@ -136,7 +158,8 @@ def _value(tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, ro
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
     if max(prod(dims), layout.span(dims, strides)) * size > MAX_BYTES:
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")
-    if tensor.stride and role in (Role.OUTPUT, Role.VIRTUAL) and memory.overlaps_itself(dims, strides):
+    is_written, first = role in (Role.OUTPUT, Role.VIRTUAL), int(tensor._ragged_offset is not None)
+    if tensor.stride and is_written and memory.overlaps_itself(dims[first:], strides[first:]):
         raise FrontendError(
             f"output {name!r} overlaps itself: with dimensions {dims}, strides {strides} give two elements one address"
         )

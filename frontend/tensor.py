@@ -29,6 +29,7 @@ class Tensor_attributes(Attributes, Operators):
 
     _owner: Declaration | None = PrivateAttr(default=None)
     _in_place_of: Tensor_attributes | None = PrivateAttr(default=None)
+    _ragged_offset: Tensor_attributes | None = PrivateAttr(default=None)
 
     __hash__ = object.__hash__
 
@@ -78,6 +79,13 @@ class Tensor_attributes(Attributes, Operators):
     def set_in_place(self, input: Tensor_attributes) -> Self:
         """Makes this an output that `execute` writes over an input. Every read of the input sees its old value."""
         self.set_output(True)._in_place_of = input
+        return self
+
+    def set_ragged_offset(self, offsets: Tensor_attributes) -> Self:
+        """Takes batch + 1 integers: the element at which each sequence starts in memory, and where the last ends."""
+        if self._owner:
+            self._owner.will_change(self)
+        self._ragged_offset = offsets
         return self
 
     def get_is_pass_by_value(self) -> bool:

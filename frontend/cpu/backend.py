@@ -7,13 +7,18 @@ from itertools import groupby
 from math import inf
 from time import perf_counter
 
+import numpy as np
+
 from .. import memory
 from ..backend import Backend, Candidate, Engine, Executable, Pick, Plan
 from ..dtypes import Array
 from ..enums import NumericalNote_t
 from ..errors import GraphNotSupportedError
 from ..ir import Node, Role, Value
+from ..ops import ragged
+from ..ops.attention import Attention
 from ..ops.custom import Custom
+from ..planning.explicit_attention import explicit_attention
 from ..planning.explicit_gemm import explicit_gemm
 from ..planning.group import Group
 from ..planning.winograd import NOTES, winograd
@@ -37,6 +42,8 @@ class CpuPlan(Plan):
         nodes = self.nodes
         last_reader = {value: node for node in nodes for value in node.inputs}
         arrays = {value: memory.view(value, address) for value, address in addresses.items()}
+        offsets = {v: np.array(arrays.get(o, o.data)) for v in addresses if (o := v.ragged_offset)}
+        arrays |= {v: ragged.read(v, addresses[v], offsets[v]) for v in offsets if v.role is Role.INPUT}
         results: dict[Value, Array] = {}
         for node in nodes:
             inputs = [arrays[value] if value.data is None else value.data for value in node.inputs]
@@ -47,7 +54,10 @@ class CpuPlan(Plan):
                 if last_reader[value] is node:
                     arrays.pop(value, None)
         for value, result in results.items():
-            memory.view(value, addresses[value])[...] = result
+            if value in offsets:
+                ragged.write(value, addresses[value], offsets[value], result)
+            else:
+                memory.view(value, addresses[value])[...] = result
 
 
 def _engine(name: str, rewrite: Callable[[Node], list[Node]], notes: frozenset[NumericalNote_t]) -> Engine:
@@ -58,8 +68,12 @@ def _engine(name: str, rewrite: Callable[[Node], list[Node]], notes: frozenset[N
     return candidates
 
 
+def _direct(node: Node) -> list[Node]:
+    return explicit_attention(node) if isinstance(node.op, Attention) else [node]
+
+
 _ENGINES = {
-    "direct": _engine("direct", lambda node: [node], frozenset()),
+    "direct": _engine("direct", _direct, frozenset()),
     "explicit_gemm": _engine("explicit_gemm", explicit_gemm, frozenset()),
     "winograd": _engine("winograd", winograd, NOTES),
 }

@@ -37,7 +37,8 @@ class Term:
     def apply(self, op: Operation, *others: Term | float, outputs: int = 1) -> list[Term]:
         inputs = (self.value, *(self.lift(other).value for other in others))
         types = [op.fixed_type(n) or (self.value.dtype if op.typing.repeats else self.compute) for n in range(outputs)]
-        results = [Value(self.name, op.dims, layout.packed(op.dims), t, free_layout=True) for t in types]
+        shapes = zip(map(op.output_dims, range(outputs)), types, strict=True)
+        results = [Value(self.name, dims, layout.packed(dims), dtype, free_layout=True) for dims, dtype in shapes]
         self.nodes.append(Node(self.name, op, inputs, tuple(results), self.compute))
         return [replace(self, value=result) for result in results]
 
@@ -67,6 +68,9 @@ class Term:
 
     def __truediv__(self, other: Term | float) -> Term:
         return self.map(Mode.DIV, other)
+
+    def where(self, condition: Term, otherwise: Term | float = 0) -> Term:
+        return self.map(Mode.BINARY_SELECT, otherwise, condition)
 
     def reshaped(self, dims: Dims) -> Term:
         return self if dims == self.dims else self.apply(Reshape(dims))[0]

@@ -56,16 +56,19 @@ class Rng_attributes(NodeAttributes):
             raise not_set("there is no probability; call set_bernoulli_probability")
 
         def formula(seed: Term, offset: Term) -> list[Term]:
-            if prod(seed.dims + offset.dims) > 1:
-                raise bad_shape(f"the seed is {seed.dims} and the offset {offset.dims}, but each must be one number")
-            if not {seed.value.dtype, offset.value.dtype} <= {DataType_t.INT32, DataType_t.INT64, DataType_t.NOT_SET}:
-                raise FrontendError("the seed and the offset must be INT32 or INT64")
-            op = Random(dims, is_normal=self.distribution is RngDistribution_t.NORMAL)
-            (numbers,) = seed.computed_in(DataType_t.FLOAT).apply(op, offset)
+            numbers = random_numbers(seed, offset, dims, is_normal=self.distribution is RngDistribution_t.NORMAL)
             is_bernoulli = self.distribution is RngDistribution_t.BERNOULLI
             return [numbers.map(PointwiseMode_t.CMP_LT, probability or 0) if is_bernoulli else numbers]
 
         return replace(Composite.of("rng", formula, inputs), like=None)
+
+
+def random_numbers(seed: Term, offset: Term, dims: Dims, is_normal: bool = False) -> Term:
+    if prod(seed.dims + offset.dims) > 1:
+        raise bad_shape(f"the seed is {seed.dims} and the offset {offset.dims}, but each must be one number")
+    if not {seed.value.dtype, offset.value.dtype} <= {DataType_t.INT32, DataType_t.INT64, DataType_t.NOT_SET}:
+        raise FrontendError("the seed and the offset must be INT32 or INT64")
+    return seed.computed_in(DataType_t.FLOAT).apply(Random(dims, is_normal), offset)[0]
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,9 @@ from typing import Any
 from ..backend import Backend, Candidate, Declined, Pick, Plan
 from ..enums import HeurMode_t, NumericalNote_t
 from ..errors import FrontendError, GraphNotSupportedError
-from .group import Group
+from .group import ATTENTION_ENGINES, PRODUCT_ENGINES, Group
 
-# The engines for convolution and matmul, which users can select.
-ENGINES = (
-    "implicit_gemm_wgmma",
-    "implicit_gemm_mma",
-    "implicit_gemm_fma",
-    "narrow_groups",
-    "explicit_gemm",
-    "winograd",
-    "direct",
-)
+ENGINES = tuple(dict.fromkeys([*PRODUCT_ENGINES, *ATTENTION_ENGINES]))
 RANKED_PLANS = {HeurMode_t.A: 4, HeurMode_t.B: 16, HeurMode_t.FALLBACK: 1}
 
 
@@ -43,9 +34,10 @@ class Selection:
     without_notes: frozenset[NumericalNote_t] = frozenset()
     workspace_limit: int | None = None
 
-    def objection(self, candidate: Candidate) -> str | None:
-        engine = candidate.engines[0]
-        if engine not in self.engines or self.without_engines.intersection(candidate.engines):
+    def objection(self, group: Group, candidate: Candidate) -> str | None:
+        """Selecting engines for attention leaves matmuls free, and the other way round."""
+        engine, is_free = candidate.engines[0], self.engines and self.engines.isdisjoint(group.selectable_engines)
+        if not (is_free or engine in self.engines) or self.without_engines.intersection(candidate.engines):
             return "it is not selected"
         if set(self.modes) == {HeurMode_t.FALLBACK} and engine != "direct":
             return "it is not part of HeurMode_t.FALLBACK"
@@ -112,13 +104,13 @@ class Choices:
         return self.selection.workspace_limit is None or plan.workspace_size <= self.selection.workspace_limit
 
     def engines(self) -> list[EngineInfo]:
-        products = [choice for choice in self.choices if choice.group.is_product]
-        return [self._engine(name, products) for name in ENGINES] if products else []
+        asked = {name: [c for c in self.choices if name in c.group.selectable_engines] for name in ENGINES}
+        return [self._engine(name, choices) for name, choices in asked.items() if choices]
 
-    def _engine(self, name: str, products: list[Choice]) -> EngineInfo:
-        offers = [offer for choice in products if (offer := choice.best_of(name))]
+    def _engine(self, name: str, choices: list[Choice]) -> EngineInfo:
+        offers = [offer for choice in choices if (offer := choice.best_of(name))]
         if not offers:
-            return EngineInfo(name, declined=products[0].declined[name])
+            return EngineInfo(name, declined=choices[0].declined[name])
         self.check()
         notes = tuple(note for note in NumericalNote_t if any(note in offer.notes for offer in offers))
         return EngineInfo(name, self.plan(self._favouring(name)).workspace_size, notes)
@@ -140,7 +132,7 @@ class Choices:
 
     def _choice(self, group: Group) -> Choice:
         choice, engines = Choice(group), self.backend.engines(group)
-        for name in ENGINES if group.is_product else engines:
+        for name in group.selectable_engines or engines:
             try:
                 if name not in engines:
                     raise Declined("it needs a GPU")
@@ -152,11 +144,11 @@ class Choices:
         return choice
 
     def _allowed(self, group: Group, candidates: list[Candidate]) -> list[Candidate]:
-        if not group.is_product:
+        if not group.selectable_engines:
             return candidates
-        allowed = [candidate for candidate in candidates if not self.selection.objection(candidate)]
+        allowed = [candidate for candidate in candidates if not self.selection.objection(group, candidate)]
         if not allowed:
-            raise Declined(self.selection.objection(candidates[0]))
+            raise Declined(self.selection.objection(group, candidates[0]))
         limit, workspace = self.selection.workspace_limit, self._workspace_in(group)
         if limit is None:
             return allowed

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .. import layout
 from ..ir import Node, Role, Value
+from ..ops.attention import Attention
 from ..ops.composite import Composite
 from ..ops.pointwise import Iota, Pointwise, copy_node
+from ..ops.ragged import Repack
 
 
 def decompose(nodes: Sequence[Node]) -> list[Node]:
-    return [step for node in nodes for part in _parts(node) for step in _with_inputs_in_memory(part)]
+    parts = (step for node in nodes for part in _parts(node) for step in _with_inputs_in_memory(part))
+    return [step for part in parts for step in _with_padded_tensors(part)]
 
 
 def _parts(node: Node) -> list[Node]:
@@ -35,3 +39,18 @@ def _with_inputs_in_memory(node: Node) -> list[Node]:
     stored = {v: replace(v, role=Role.VIRTUAL, is_by_value=False) for v in node.inputs if v.is_by_value}
     copies = [copy_node(node, *pair) for pair in stored.items()]
     return [*copies, replace(node, inputs=tuple(stored.get(value, value) for value in node.inputs))]
+
+
+def _with_padded_tensors(node: Node) -> list[Node]:
+    """Only attention takes ragged tensors."""
+    ragged = [value for value in (*node.inputs, *node.outputs) if value.ragged_offset]
+    if not ragged or isinstance(node.op, Attention | Repack):
+        return [node]
+    padded = {value: Value(value.name, value.dims, layout.packed(value.dims), value.dtype) for value in ragged}
+    before = [repack_node(node, value, padded[value]) for value in padded if value in node.inputs]
+    after = [repack_node(node, padded[value], value) for value in padded if value in node.outputs]
+    return [*before, node.given(padded), *after]
+
+
+def repack_node(cause: Node, source: Value, target: Value) -> Node:
+    return replace(copy_node(cause, source, target), op=Repack(source.dims))

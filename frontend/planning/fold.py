@@ -7,8 +7,10 @@ from .. import layout, memory
 from ..cpu.evaluate import evaluate
 from ..dtypes import Array
 from ..ir import Node, Role, Value
+from ..ops.attention import Attention
 from ..ops.custom import Custom
 from ..ops.pointwise import Iota, copy_node
+from ..ops.ragged import Repack
 
 
 def fold_constants(nodes: Sequence[Node]) -> list[Node]:
@@ -17,7 +19,7 @@ def fold_constants(nodes: Sequence[Node]) -> list[Node]:
     for node in nodes:
         inputs = () if isinstance(node.op, Iota) else tuple(folded.get(value, value) for value in node.inputs)
         arrays = [value.data for value in inputs if value.data is not None]
-        if len(arrays) < len(inputs) or isinstance(node.op, Custom):
+        if len(arrays) < len(inputs) or isinstance(node.op, Custom | Attention | Repack):
             remaining.append(replace(node, inputs=inputs))
             continue
         for value, array in zip(node.outputs, evaluate(node, arrays), strict=True):

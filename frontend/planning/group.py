@@ -9,8 +9,20 @@ from itertools import groupby
 
 from ..ir import Node, Value
 from ..layout import Dims
+from ..ops.attention import Attention
 from ..ops.product import Product
 from ..ops.reduce import Reduce
+
+PRODUCT_ENGINES = (
+    "implicit_gemm_wgmma",
+    "implicit_gemm_mma",
+    "implicit_gemm_fma",
+    "narrow_groups",
+    "explicit_gemm",
+    "winograd",
+    "direct",
+)
+ATTENTION_ENGINES = ("attention_wgmma", "attention_mma", "direct")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +52,15 @@ class Group:
     @property
     def is_product(self) -> bool:
         return self.anchor is not None and isinstance(self.anchor.op, Product)
+
+    @property
+    def is_attention(self) -> bool:
+        return self.anchor is not None and isinstance(self.anchor.op, Attention)
+
+    @property
+    def selectable_engines(self) -> tuple[str, ...]:
+        """Those that compete for it, if users can choose among them."""
+        return PRODUCT_ENGINES if self.is_product else ATTENTION_ENGINES if self.is_attention else ()
 
     @property
     def label(self) -> str:

@@ -4,7 +4,7 @@ A view normally lies within its input. Where it is an output or a part of a conc
 it instead, so that the producer writes there. What can be neither becomes a copy.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .. import layout
@@ -20,7 +20,7 @@ def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
     nodes = list(_with_strides(nodes))
     placed, result = _homes(nodes), list[Node]()
     for given in nodes:
-        node = _substituted(given, placed)
+        node = given.given(placed)
         source, target = (*node.inputs, *node.outputs)[0], node.outputs[0]
         if isinstance(node.op, View) and _is_loose(target) and source.dtype is target.dtype:
             if view := node.op.of(source):
@@ -28,11 +28,6 @@ def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
                 continue
         result += _copies(node) if isinstance(node.op, Placement) else _packed_for_custom(node)
     return result
-
-
-def _substituted(node: Node, values: Mapping[Value, Value]) -> Node:
-    inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (node.inputs, node.outputs))
-    return replace(node, inputs=inputs, outputs=outputs)
 
 
 def _is_loose(value: Value) -> bool:
@@ -44,9 +39,9 @@ def _with_strides(nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
         for value in node.outputs:
             if value.free_layout:
-                strides = layout.packed(value.dims, _best_order(_substituted(node, chosen)))
+                strides = layout.packed(value.dims, _best_order(node.given(chosen)))
                 chosen[value] = replace(value, strides=strides, alignment=16)
-        yield _substituted(node, chosen)
+        yield node.given(chosen)
 
 
 def _best_order(node: Node) -> Dims | None:
@@ -93,7 +88,7 @@ def _packed_for_custom(node: Node) -> list[Node]:
     packed = {v: _row_major(v) for v in tensors if not layout.same_strides(v.dims, v.strides, layout.packed(v.dims))}
     before = [copy_node(node, value, packed[value]) for value in packed if value in node.inputs]
     after = [copy_node(node, packed[value], value) for value in packed if value in node.outputs]
-    return [*before, _substituted(node, packed), *after]
+    return [*before, node.given(packed), *after]
 
 
 def _row_major(value: Value) -> Value:

@@ -42,7 +42,8 @@ class GuardedBackend(backend.CudaBackend):
 
 
 def _run_guarded(plan, run, addresses, workspace, stream):
-    numbers = {value: bits for value, bits in addresses.items() if value.is_by_value}
+    # Only its offsets tell a ragged tensor's size, so it stays where it is.
+    numbers = {value: bits for value, bits in addresses.items() if value.is_by_value or value.ragged_offset}
     addresses = {value: address for value, address in addresses.items() if value not in numbers}
     blocks, copies = {}, {}
     for value, address in addresses.items():

@@ -4,6 +4,13 @@
 template <int REGISTERS> void give_up_registers() {}
 template <int REGISTERS> void claim_registers() {}
 
+inline void meet_at(int barrier, int threads) { meet(state.numbered_barriers[barrier], threads); }
+inline void arrive_at(int number, int threads) {
+  Barrier& barrier = state.numbered_barriers[number];
+  state.has_progressed = true;
+  if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
+}
+
 struct Phases { int bytes; u8 arrivals, pending, parity; };
 inline Phases& phases(u32 barrier) { return *(Phases*)shared(barrier); }
 
@@ -78,16 +85,32 @@ template <class T, class Sum> void read_operand(Sum* to, u64 descriptor, int out
   }
 }
 
-template <class A, class B, class Sum, int N> void wgmma(Sum (&sum)[N], u64 a, u64 b, int accumulate) {
-  const int lane = thread_index() % 32, row = thread_index() / 32 % 4 * 16 + lane / 4;
-  Sum x[2][32], y[32];
-  for (int half = 0; half < 2; ++half) read_operand<A>(x[half], a, row + 8 * half);
+template <class B, class Sum, int N> void multiply_rows(Sum (&sum)[N], const Sum (&x)[2][32], u64 b, int accumulate) {
+  const int lane = thread_index() % 32;
+  Sum y[32];
   for (int j = 0; j < N / 2; ++j) {
     read_operand<B>(y, b, j / 2 * 8 + lane % 4 * 2 + j % 2);
     for (int half = 0; half < 2; ++half) {
       Sum& total = sum[j / 2 * 4 + half * 2 + j % 2];
       if (!accumulate) total = 0;
-      for (int k = 0; k < 32 / sizeof(typename A::Type); ++k) total += x[half][k] * y[k];
+      for (int k = 0; k < 32 / sizeof(typename B::Type); ++k) total += x[half][k] * y[k];
     }
   }
+}
+
+template <class A, class B, class Sum, int N> void wgmma(Sum (&sum)[N], u64 a, u64 b, int accumulate) {
+  Sum x[2][32];
+  for (int half = 0; half < 2; ++half) read_operand<A>(x[half], a, thread_index() / 32 % 4 * 16 + thread_index() % 32 / 4 + 8 * half);
+  multiply_rows<B>(sum, x, b, accumulate);
+}
+
+template <class B, int N> void wgmma_from_registers(float (&sum)[N], const Vec<u32, 4>& a, u64 b) {
+  float x[2][32];
+  with_warp(a, [&](auto lanes, int lane) {
+    for (int half = 0; half < 2; ++half)
+      for (int k = 0; k < 16; ++k)
+        x[half][k] = cast<float>(((const typename B::Type*)&lanes[lane / 4 * 4 + k % 8 / 2][half + k / 8 * 2])[k % 2]);
+    return 0;
+  });
+  multiply_rows<B>(sum, x, b, true);
 }

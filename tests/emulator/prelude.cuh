@@ -34,7 +34,7 @@ inline struct State {
   int thread, threads, block, blocks, shared_bytes;  // `thread` counts through a cluster, whose first block is `block`
   bool has_progressed;
   const char* failure;
-  Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], warp_barriers[MAX_THREADS / 32];
+  Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], numbered_barriers[16], warp_barriers[MAX_THREADS / 32];
   u32 exchange[MAX_THREADS][6];
   Thread each[MAX_THREADS];
   alignas(1024) char shared[CLUSTER_SIZE][256 * 1024];
@@ -70,6 +70,13 @@ template <class Words, class Use> auto with_warp(const Words& own, Use use) {
   return result;
 }
 inline u32 shuffle(u32 value, int from) { return with_warp(value, [&](auto lanes, int) { return lanes[from][0]; }); }
+inline bool any_lane(bool is_true) {
+  return with_warp(u32(is_true), [](auto lanes, int) {
+    for (int lane = 0; lane < 32; ++lane)
+      if (lanes[lane][0]) return true;
+    return false;
+  });
+}
 
 // Arithmetic
 
@@ -89,6 +96,11 @@ inline void narrow(float x, f16& to) { to = reinterpret<f16>(_Float16(x)); }
 inline void narrow(float x, bf16& to) {
   const u32 bits = reinterpret<u32>(x);
   to.bits = x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+template <class T> u32 narrow_pair(float low, float high, T) {
+  Vec<T, 2> pair;
+  narrow(low, pair[0]), narrow(high, pair[1]);
+  return reinterpret<u32>(pair);
 }
 inline i64 nearest_i64(double x) { return x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p63 ? 1ull << 63 : __builtin_llrint(x); }
 inline int nearest_int(float x) { return x != x ? 0 : x >= 0x1p31 ? ~0u >> 1 : x <= -0x1p31 ? 1u << 31 : nearest_i64(x); }

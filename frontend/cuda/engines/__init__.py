@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from ...backend import Candidate, Declined
 from ...ops.custom import Custom
+from ...ops.ragged import Repack
 from ...planning.group import Group
 from ..target import Target
-from . import custom, fma, indexing, mma, narrow_groups, reductions, rewritten, threads, wgmma
+from . import attention, custom, fma, indexing, mma, narrow_groups, reductions, rewritten, sequences, threads, wgmma
 
 Engine = Callable[..., list[Candidate]]  # takes a group and a target
 
@@ -64,11 +65,15 @@ _FOR_PRODUCTS: Mapping[str, Engine] = {
 def engines_for(group: Group) -> Mapping[str, Engine]:
     if group.is_product:
         return _FOR_PRODUCTS
+    if group.is_attention:
+        return attention.ENGINES
     if not group.anchor and group.reductions:
         return {"reduction": reductions.candidates}
     if not group.anchor:
         return {"pointwise": lambda group, target: [threads.pointwise(group, target)]}
     if isinstance(group.anchor.op, Custom):
         return {"custom": custom.candidates}
+    if isinstance(group.anchor.op, Repack):
+        return {"repack": sequences.repack}
     kernel = indexing.KERNELS[type(group.anchor.op)]
     return {"indexing": _with_prologue(lambda group, target: [kernel(group, target)], can_fuse=True)}

@@ -88,9 +88,8 @@ class MmaTile(MultistageTile):
         return steps * max(products * 2048 / rate, 5 * loads), 32 * steps * (products + loads + rounding)
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
-        total, operands = tensor_cores.spell(source, gemm.anchor, gemm.sum_type)
-        depth, slabs = tensor_cores.STEP_BYTES // gemm.operands[0].size, self.warp_rows // 16
-        source.macro("MMA_INSTRUCTION", f'"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{operands}.{total}"')
+        types, slabs = tensor_cores.spell(source, gemm.anchor.inputs, gemm.sum_type), self.warp_rows // 16
+        tensor_cores.define_mma(source, gemm.operands[0].size, types)
         pipeline = self.define_operands(source, gemm, _lines(gemm))
         gemm.results.define(source, slabs, 16, self.warp_columns)
         staging = self.threads // 32 * staging_bytes(gemm.results.staged_input is not None, slabs, self.warp_columns)

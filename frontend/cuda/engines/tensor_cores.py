@@ -1,12 +1,13 @@
 """Which types tensor cores multiply, and how PTX spells them."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...backend import Declined
 from ...dtypes import FP8, SIXTEEN_BIT
 from ...enums import DataType_t
 from ...enums import NumericalNote_t as Note
-from ...ir import Node
+from ...ir import Node, Value
 from ...loops import Side
 from ...ops.product import Product
 from ..source import Source
@@ -51,7 +52,41 @@ def arithmetic(node: Node, target: Target) -> Arithmetic:
     raise Declined(f"it has no instruction for {a.name} times {b.name} computed in {node.arithmetic.name}")
 
 
-def spell(source: Source, node: Node, sum_type: DataType_t) -> tuple[str, str]:
+def spell(source: Source, operands: Sequence[Value], sum_type: DataType_t) -> tuple[str, str]:
     """PTX's names for the type of the sums, and for those of the operands."""
     source.macro("SUM_REGISTER(sum)", '"+f"(sum)' if sum_type is DataType_t.FLOAT else '"+r"(sum)')
-    return "f32" if sum_type is DataType_t.FLOAT else "s32", ".".join(_PTX[value.dtype] for value in node.inputs)
+    return "f32" if sum_type is DataType_t.FLOAT else "s32", ".".join(_PTX[value.dtype] for value in operands)
+
+
+def define_mma(source: Source, element_bytes: int, types: tuple[str, str]) -> None:
+    (total, operands), depth = types, STEP_BYTES // element_bytes
+    source.macro("MMA_INSTRUCTION", f'"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{operands}.{total}"')
+
+
+def define_wgmma(source: Source, columns: int, element_bytes: int, types: tuple[str, str], along: Iterable[Side]) -> None:
+    """`along` is the side along which the lines of each operand run."""
+    count, scales = columns // 2, ", 1, 1" if types[0] == "f32" else ""
+    transposes = "".join(f", {int(side is not Side.DEPTH)}" for side in along) if element_bytes == 2 else ""
+    instruction = f"{_wgmma(columns, element_bytes, types)}, %{count}, %{count + 1}, p{scales}{transposes};"
+    source.macro("WGMMA_INSTRUCTION", f'"{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction}}}"')
+    source.macro("WGMMA_SUMS(sum)", _sums(count))
+
+
+def define_wgmmas_from_registers(source: Source, widths: Iterable[int], types: tuple[str, str]) -> None:
+    """For 16-bit types, with a right operand whose lines run along the columns."""
+    cases = []
+    for count in sorted({width // 2 for width in widths}):
+        rows = ", ".join(f"%{count + i}" for i in range(4))
+        instruction = f"{_wgmma(2 * count, 2, types)}, {{{rows}}}, %{count + 4}, 1, 1, 1, 1;"
+        inputs = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
+        cases.append(f'if constexpr (N == {count}) asm volatile("{instruction}" : {_sums(count)} : {inputs});')
+    source.macro("WGMMAS_FROM_REGISTERS", " ".join(cases))
+
+
+def _wgmma(columns: int, element_bytes: int, types: tuple[str, str]) -> str:
+    sums = ", ".join(f"%{i}" for i in range(columns // 2))
+    return f"wgmma.mma_async.sync.aligned.m64n{columns}k{STEP_BYTES // element_bytes}.{'.'.join(types)} {{{sums}}}"
+
+
+def _sums(count: int) -> str:
+    return ", ".join(f"SUM_REGISTER(sum[{i}])" for i in range(count))

@@ -159,22 +159,11 @@ class WgmmaTile(Tile):
         size = gemm.operands[0].size
         stages, shared_bytes = self._memory(size, gemm.results.staged_input is not None, target)
         source.constants(STAGES=stages, CONSUMERS=self.consumers, TAKE_TURNS=self.sharers == 1, PROMOTE=self.promotes)
-        self._define_instruction(source, gemm)
+        types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.sum_type)
+        tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)
         a, b = _fetches(gemm)
         row_box = self.rows // ceil_div(self.rows, MAX_BOX) if a.along is Side.DEPTH else LINE_BYTES[0] // size
         a.define(source, "A", row_box, self.depth)
         b.define(source, "B", self.column_box or self.columns, self.depth)
         gemm.results.define(source, self.slabs, 64, self.columns)
         return source.kernel("wgmma.cuh", min(schedule.tiles, target.sms), 128 * (1 + self.consumers), shared_bytes)
-
-    def _define_instruction(self, source: Source, gemm: Gemm) -> None:
-        total, operands = tensor_cores.spell(source, gemm.anchor, gemm.sum_type)
-        size, count = gemm.operands[0].size, self.columns // 2
-        scales = ", 1, 1" if gemm.sum_type is DataType_t.FLOAT else ""
-        transposes = "".join(f", {int(side is not Side.DEPTH)}" for side in gemm.along) if size == 2 else ""
-        instruction = (
-            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{tensor_cores.STEP_BYTES // size}.{total}.{operands} "
-            f"{{{', '.join(f'%{i}' for i in range(count))}}}, %{count}, %{count + 1}, p{scales}{transposes};"
-        )
-        source.macro("WGMMA_INSTRUCTION", f'"{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction}}}"')
-        source.macro("WGMMA_SUMS(sum)", ", ".join(f"SUM_REGISTER(sum[{i}])" for i in range(count)))

@@ -8,6 +8,10 @@ template <int REGISTERS> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// Numbered barriers, at which so many threads meet. Those that only arrive do not wait.
+DEVICE void meet_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+DEVICE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
 // Barriers in shared memory
 
 DEVICE void create_barrier(u32 barrier, int arrivals) {
@@ -71,3 +75,10 @@ template <class Sum> DEVICE void pin(Sum& sum) { asm volatile("" : SUM_REGISTER(
 template <class A, class B, class Sum, int N> DEVICE void wgmma(Sum (&sum)[N], u64 a, u64 b, int accumulate) {
   asm volatile(WGMMA_INSTRUCTION : WGMMA_SUMS(sum) : "l"(a), "l"(b), "r"(accumulate));
 }
+
+#ifdef WGMMAS_FROM_REGISTERS
+// Adds such a product whose rows lie in registers, as for mma. The macro has an instruction for each N.
+template <class B, int N> DEVICE void wgmma_from_registers(float (&sum)[N], const Vec<u32, 4>& a, u64 b) {
+  WGMMAS_FROM_REGISTERS
+}
+#endif

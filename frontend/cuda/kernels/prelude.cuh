@@ -21,6 +21,7 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE bool any_lane(bool is_true) { return __any_sync(~0u, is_true); }
 
 // A kernel starts while the one before it still runs, so it must call this before it touches global memory.
 DEVICE void await_previous_kernel() {
@@ -86,6 +87,16 @@ DEVICE float widen(f16 x) {
 }
 DEVICE void narrow(float x, f16& to) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
 DEVICE void narrow(float x, bf16& to) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x)); }
+DEVICE u32 narrow_pair(float low, float high, f16) {
+  u32 word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+DEVICE u32 narrow_pair(float low, float high, bf16) {
+  u32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
 DEVICE int nearest_int(float x) { return __float2int_rn(x); }
 DEVICE i64 nearest_i64(double x) { return __double2ll_rn(x); }
 DEVICE u32 round_to_tf32(u32 bits) {

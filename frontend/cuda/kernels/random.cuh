@@ -1,17 +1,8 @@
 // Random numbers from the seed A and the offset B; see ops/rng.py.
+#include "philox.cuh"
 #include "threads.cuh"
 
-DEVICE Vec<float, 4> philox(u64 key, u64 counter, u64 upper_counter) {
-  Vec<u32, 4> words{u32(counter), u32(counter >> 32), u32(upper_counter), u32(upper_counter >> 32)};
-#pragma unroll
-  for (u32 step = 0; step < 10; ++step) {
-    const u64 first = words[0] * 0xD2511F53ull, second = words[2] * 0xCD9E8D57ull;
-    const u32 low_key = u32(key) + step * 0x9E3779B9u, high_key = u32(key >> 32) + step * 0xBB67AE85u;
-    words = {u32(second >> 32) ^ words[1] ^ low_key, u32(second), u32(first >> 32) ^ words[3] ^ high_key, u32(first)};
-  }
-  Vec<float, 4> numbers;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) numbers[i] = (words[i] >> 8) * 0x1p-24f;
+DEVICE Vec<float, 4> distributed(Vec<float, 4> numbers) {
 #pragma unroll
   for (int i = 0; IS_NORMAL && i < 4; i += 2) {
     const float radius = sqrt(-2 * log1p(-numbers[i])), turn = 2 * numbers[i + 1];
@@ -29,8 +20,8 @@ DEVICE void compute(const Params& p, Point at) {
   for (int i = 0; i < WIDTH; ++i, ++at[COLUMN]) {
     const Unsigned element = locate<Counter>(p, at).offset;
     const int word = SHARES_BLOCKS ? i % 4 : element % 4;
-    if (!SHARES_BLOCKS || word == 0) block = philox(seed, element / 4, offset);
-    result[i] = word == 0 ? block[0] : word == 1 ? block[1] : word == 2 ? block[2] : block[3];
+    if (!SHARES_BLOCKS || word == 0) block = distributed(philox(seed, element / 4, offset));
+    result[i] = pick(block, word);
   }
   epilogue(memory, result);
 }

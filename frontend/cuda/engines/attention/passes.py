@@ -1,0 +1,197 @@
+"""The kernels that attention takes, and the part of their source that is the same on any GPU."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from ....dtypes import TYPES
+from ....ir import Node, Value
+from ....layout import broadcast_strides, ceil_div, round_up
+from ....ops.attention import Attention
+from ....ops.sdpa_formulas import MAX_LENGTH
+from ...kernel import Kernel
+from ...source import Source
+from ...target import Target
+from ..sequences import SLAB, Sequences, element_of
+from .scores import define_scoring, instructions_for_each_score
+
+SECTION_BYTES = 24e6  # of the operands that L2 should hold at once
+MAX_SUMS = 160  # of a thread, if one kernel is to give both dk and dv
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One kernel; see kernels/attention.cuh."""
+
+    node: Node
+    results: Mapping[str, Value]  # those that it stores
+
+    @staticmethod
+    def all_for(node: Node, results: Mapping[str, Value]) -> list[Pass]:
+        assert isinstance(op := node.op, Attention)
+        k, v = (op.named(node.inputs)[name] for name in "kv")
+        are_together = k.dims[1] == v.dims[1] and k.dims[3] + v.dims[3] <= 2 * MAX_SUMS
+        sets = [["o", "stats"], ["dq", "dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
+        found = ({name: results[name] for name in names if name in results} for names in sets)
+        return [Pass(node, stored) for stored in found if stored]
+
+    @property
+    def op(self) -> Attention:
+        assert isinstance(self.node.op, Attention)
+        return self.node.op
+
+    @cached_property
+    def inputs(self) -> dict[str, Value]:
+        return self.op.named(self.node.inputs)
+
+    @property
+    def is_transposed(self) -> bool:
+        return "dk" in self.results or "dv" in self.results
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.op.is_backward and set(self.results) != {"dv"}
+
+    @property
+    def operands(self) -> dict[str, Sequences]:
+        """By the names of their structs."""
+        names = ("k", "v", "q", "do") if self.is_transposed else ("q", "do", "k", "v")
+        roles = zip(("Own", "OwnSecond", "First", "Second"), names, strict=True)
+        return {role: self._sequences(name) for role, name in roles if role != "OwnSecond" or self.has_gradient}
+
+    @property
+    def sharing(self) -> int:
+        """The neighbouring heads that one job may, or if it is transposed must, take together."""
+        names = [name[1] for name in self.results] if self.is_transposed else "kv"
+        return gcd(*(self.op.scores[1] // self.inputs[name].dims[1] for name in names))
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The rows and the columns."""
+        *_, queries, keys = self.op.scores
+        return (keys, queries) if self.is_transposed else (queries, keys)
+
+    @property
+    def depths(self) -> tuple[int, int]:
+        return round_up(self.inputs["k"].dims[3], 16), round_up(self.inputs["v"].dims[3], 16)
+
+    @property
+    def sum_widths(self) -> list[int]:
+        first, second = self.depths
+        return [first] * self.has_gradient + [second] * (not self.op.is_backward or "dv" in self.results)
+
+    @property
+    def score_depths(self) -> tuple[int, ...]:
+        return self.depths[: 1 + self.has_gradient]
+
+    @cached_property
+    def instructions(self) -> int:
+        """For each score."""
+        return 5 + instructions_for_each_score(self.node) + 10 * ("dscore" in self.results)
+
+    def own_bytes(self, rows: int) -> int:
+        return 2 * rows * sum(round_up(depth, SLAB) for depth in self.score_depths)
+
+    def stage_bytes(self, columns: int) -> int:
+        return columns * (2 * sum(round_up(depth, SLAB) for depth in self.depths) + 8 * self.is_transposed)
+
+    def steps(self, rows: int, columns: int) -> float:
+        """Of an average job with so many rows, for each of its heads."""
+        (*_, queries, keys), band, (length, limit) = self.op.scores, self.op.band, self.lengths
+        shift = keys - queries if band.is_bottom_right else 0
+        low, high = (bound + shift for bound in self._bounds)
+        low, high = (-high, -low) if self.is_transposed else (low, high)
+        firsts = range(0, length, rows * (1 + length // rows // 32 * 2))
+        seen = [min(limit, min(length, first + rows) + high) - max(0, first + low) for first in firsts]
+        return sum(max(1, ceil_div(count, columns)) for count in seen) / len(seen)
+
+    def source(self, tile: Tile, packed: int = 1, splits: int = 1, ends_on_tile: bool = False) -> tuple[Source, int]:
+        """All but the operands, and the number of jobs."""
+        source, (batch, heads, *lengths) = Source(self._name), self.op.scores
+        serial = self.sharing if self.is_transposed else 1
+        heads //= packed * serial
+        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile, self._section(heads)
+        source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
+        source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages, PACKED=packed)
+        source.constants(SERIAL=serial, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
+        source.constants(IS_TRANSPOSED=self.is_transposed, IS_BOTTOM_RIGHT=self.op.band.is_bottom_right)
+        source.constants(HAS_GRADIENT=self.has_gradient, HAS_WEIGHTS="dv" in self.results)
+        for name, size in dict(heads=heads, tiles=tiles, splits=splits, section=section).items():
+            source.divisor(name, size)
+        jobs, (low, high) = batch * heads * tiles * splits, self._bounds
+        for name, size in dict(jobs=jobs, batches=batch, sections=batch * heads // section, low=low, high=high).items():
+            source.integer(name, size)
+        for noun, port, most in zip(("queries", "keys"), ("seq_len_q", "seq_len_kv"), lengths, strict=True):
+            count = source.integer(noun, most)
+            if port in self.inputs:
+                count = f"maximum<i64>(0, smaller<i64>({count}, {element_of(source, port, self.inputs[port], 'batch')}))"
+            source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
+        define_scoring(source, self.node)
+        (self._define_backward if self.op.is_backward else self._define_forward)(source)
+        return source, jobs
+
+    def _define_forward(self, source: Source) -> None:
+        sink = "-infinity()"
+        if value := self.inputs.get("sink"):
+            strides = broadcast_strides(value.dims, value.strides, 4)
+            batch, head = (source.integer(f"sink_stride{axis}", strides[axis]) for axis in (0, 1))
+            sink = f"cast<float>({source.pointer('sink', value)}[batch * {batch} + head * {head}])"
+        source.define(f"DEVICE float sink(const Params& p, int batch, int head) {{ return {sink}; }}\n")
+        self._define_results(source, Out="o", Stats="stats")
+        source.define("using Delta = void;")
+
+    def _define_backward(self, source: Source) -> None:
+        for role, name in dict(Stats="stats", Delta="delta").items():
+            self._sequences(name).define(source, role)
+        self._define_results(source, Out="dk" if self.is_transposed else "dq", OutSecond="dv", ScoreGradient="dscore")
+
+    def _define_results(self, source: Source, **roles: str) -> None:
+        for role, name in roles.items():
+            if name in self.results:
+                Sequences(self.results[name], self.op.scores[1]).define(source, role, is_written=True)
+            else:
+                source.define(f"using {role} = void;")
+
+    def _sequences(self, name: str) -> Sequences:
+        return Sequences(self.inputs[name], self.op.scores[1], self.inputs.get(f"{name}_table"))
+
+    def _section(self, heads: int) -> int:
+        """How many heads' jobs are sorted together. That only matters where their lengths differ."""
+        if self.op.band.low is self.op.band.high is None or "dscore" in self.results:
+            return 1
+        stepped = [self.operands[role].value for role in ("First", "Second")]
+        each = sum(v.dims[1] * self.lengths[1] * v.dims[3] * TYPES[v.dtype].size for v in stepped) / heads
+        total = self.op.scores[0] * heads
+        return next(n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if total % n == 0)
+
+    @property
+    def _bounds(self) -> tuple[int, int]:
+        band = self.op.band
+        return -2 * MAX_LENGTH if band.low is None else band.low, 2 * MAX_LENGTH if band.high is None else band.high
+
+    @property
+    def _name(self) -> str:
+        return "_".join([self.op.label, *(self.results if self.op.is_backward else ())])
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """One way to run a pass."""
+
+    rows: int
+    columns: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns} in {self.stages} stages"
+
+    @abstractmethod
+    def microseconds(self, work: Pass, target: Target) -> float: ...
+
+    @abstractmethod
+    def kernels(self, work: Pass, target: Target) -> list[Kernel]: ...
