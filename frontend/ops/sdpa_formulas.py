@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from math import inf, prod
+from math import inf, lcm, prod
 
 import numpy as np
 
@@ -59,14 +59,18 @@ class Call:
         return [found[name] for name in wanted]
 
     def backward(self, wanted: Sequence[str]) -> list[Term]:
-        terms, results = self._terms, {f"d{name}": self._terms[name].dims for name in "qkv"}
-        inputs = {"do": terms["do"], "stats": terms["stats"], "delta": (terms["o"] * terms["do"]).sum([3])}
+        terms = self._terms
+        heads = lcm(terms["k"].dims[1], terms["v"].dims[1])  # the primitive needs as many for keys as for values
+        inputs = {"q": self._q, "k": _repeated(terms["k"], heads), "v": _repeated(terms["v"], heads)}
+        results = {f"d{name}": term.dims for name, term in inputs.items()}
+        inputs |= {"do": terms["do"], "stats": terms["stats"], "delta": (terms["o"] * terms["do"]).sum([3])}
         if "bprop" in terms:
             inputs[GRADIENT] = terms["bprop"] * terms["scale"]
         if "dbias" in wanted:
             bias = _of_rank_4(self._given("bias", "set_dbias needs set_bias").dims)
             results["dscore"] = resized(self._dims, 0, bias[0])
         found = self._attention(inputs, results)
+        found |= {f"d{name}": _merged(found[f"d{name}"], terms[name].dims) for name in "kv"}
         if "dbias" in wanted:
             # The copy keeps the sum over the batch in the compute type.
             found["dbias"] = _summed_like(found["dscore"].map(Mode.IDENTITY), terms["bias"])
@@ -196,6 +200,19 @@ def positions(like: Term, axis: int) -> Term:
 
 def by_batch(lengths: Term) -> Term:
     return lengths.reshaped((prod(lengths.dims), 1, 1, 1)).computed_in(DataType_t.INT64)
+
+
+def _repeated(x: Term, heads: int) -> Term:
+    batch, own, *matrix = x.dims
+    if own == heads:
+        return x
+    copies = x.computed_in(x.value.dtype).reshaped((batch, own, 1, *matrix)).broadcast((batch, own, heads // own, *matrix))
+    return copies.reshaped((batch, heads, *matrix))
+
+
+def _merged(x: Term, dims: Dims) -> Term:
+    """The gradient of `_repeated`."""
+    return x if x.dims == dims else x.reshaped((*dims[:2], x.dims[1] // dims[1], *dims[2:])).sum([2]).reshaped(dims)
 
 
 def _of_rank_4(dims: Dims) -> Dims:

@@ -120,6 +120,11 @@ template <class Visit> DEVICE void each_score(const Job& job, int warp, Visit vi
   }
 }
 
+template <int N> DEVICE void clear(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sums[i] = 0;
+}
+
 // Sixteen columns of sums, as the left operand of a product.
 template <class Type> DEVICE Vec<u32, 4> packed(const float* sums, const Vec<float, 2>& factors = {1, 1}) {
   Vec<u32, 4> words;
@@ -141,7 +146,8 @@ template <class T> requires same<T, void> DEVICE void put_rows(const Params&, co
 // Stores a warp's rows of a result. Where T allows whole vectors, they pass through 2 KiB of shared memory.
 template <class T> requires (!same<T, void>)
 DEVICE void put_rows(const Params& p, const Corner& corner, int warp, const auto& sums, const Vec<float, 2>& factors, u32 staging) {
-  const int lane = thread_index() % 32, batch = corner.result_batch(p), rows = T::rows(p, batch);
+  const int lane = opaque(thread_index()) % 32;  // or what follows from it would hold registers all along
+  const int batch = corner.result_batch(p), rows = T::rows(p, batch);
   const auto start_of = [&](int line) {
     return u32(corner.position(line)) < u32(rows) ? T::row(p, batch, corner.head_of(line), corner.position(line)) : nullptr;
   };

@@ -74,6 +74,12 @@ DEVICE void rescale(Sums& sums, const Vec<float, 2>& factors) {
   for (int i = 0; i < PADDED<Second> / 2; ++i) sums[i] *= factors[half_of(i)];
 }
 
+DEVICE Vec<float, 2> weigh(const Params& p, Tiles& tiles, const Job& job, Softmax& softmax, float (&scores)[SCORES]) {
+  tiles.release<FIRST>();
+  if (job.is_last_step()) tiles.release<OWN>();
+  return softmax.step(p, job, tiles.warp, scores);
+}
+
 DEVICE void one_step_at_a_time(const Params& p, Tiles& tiles) {
   for (Job job; job.next(p);) {
     const u32 queries = tiles.begin(job);
@@ -83,9 +89,8 @@ DEVICE void one_step_at_a_time(const Params& p, Tiles& tiles) {
     do {
       float scores[SCORES];
       tiles.start_scores<First>(scores, queries, tiles.take<FIRST>());
-      tiles.await<0>(scores), tiles.release<FIRST>();
-      if (job.is_last_step()) tiles.release<OWN>();
-      rescale(sums, softmax.step(p, job, tiles.warp, scores));
+      tiles.await<0>(scores);
+      rescale(sums, weigh(p, tiles, job, softmax, scores));
       tiles.start_sums<Second>(sums, as_weights(scores), tiles.take<SECOND>());
       tiles.await<0>(sums), tiles.release<SECOND>();
     } while (job.next_step());
@@ -100,17 +105,12 @@ DEVICE void overlapping_steps(const Params& p, Tiles& tiles) {
   Corner corner;
   Sums sums{};
   float scores[SCORES];
-  const auto weigh = [&] {
-    tiles.release<FIRST>();
-    if (job.is_last_step()) tiles.release<OWN>();
-    return softmax.step(p, job, tiles.warp, scores);
-  };
 
   job.next(p);
   u32 queries = tiles.begin(job);
   softmax.start(p, job, tiles.warp);
   tiles.start_scores<First>(scores, queries, tiles.take<FIRST>());
-  tiles.await<0>(scores), weigh();
+  tiles.await<0>(scores), weigh(p, tiles, job, softmax, scores);
   while (true) {
     const Weights weights = as_weights(scores);
     const bool is_new = !job.next_step();
@@ -125,13 +125,13 @@ DEVICE void overlapping_steps(const Params& p, Tiles& tiles) {
     tiles.start_sums<Second>(sums, weights, values);
     tiles.pass_turn();
     tiles.await<1>(scores);
-    const auto shrink = weigh();
-    tiles.await<1>(scores), tiles.await<0>(sums), tiles.release<SECOND>();
+    const auto shrink = weigh(p, tiles, job, softmax, scores);
+    // With one wait before the branch, the assembler would move that ahead of the softmax.
     if (is_new) {
-      finished.finish(p, corner, tiles, sums);
-#pragma unroll
-      for (float& sum : sums) sum = 0;
+      tiles.await<0>(sums), tiles.release<SECOND>();
+      finished.finish(p, corner, tiles, sums), clear(sums);
     } else {
+      tiles.await<1>(scores), tiles.await<0>(sums), tiles.release<SECOND>();
       rescale(sums, shrink);
     }
   }

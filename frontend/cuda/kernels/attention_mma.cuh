@@ -80,8 +80,7 @@ struct Tiles {
   DEVICE u32 staging() const { return tile_offset<TILE_ROWS>(warp * 16, 0); }  // the warp's own rows, which it is done with
 
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 own, u32 tile) const {
-#pragma unroll
-    for (float& score : scores) score = 0;
+    clear(scores);
 #pragma unroll
     for (int depth = 0; depth < PADDED<T>; depth += 16) {
       const auto a = load_matrices<false>(own + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, depth + lane / 16 * 8));

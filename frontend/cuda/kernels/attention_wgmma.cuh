@@ -90,10 +90,10 @@ struct Tiles {
     if (thread_index() % 32 == 0) arrive(ring.empty());
   }
 
-  template <int PENDING> DEVICE void await(auto& sums) const {
+  template <int PENDING, int N> DEVICE void await(float (&sums)[N]) const {
     await_products<PENDING>();
 #pragma unroll
-    for (float& sum : sums) pin(sum);
+    for (int i = 0; i < N; ++i) pin(sums[i]);
   }
 
   DEVICE void await_turn() const {

@@ -77,7 +77,8 @@ def _direct(group: Group, target: Target) -> list[Candidate]:
     assert (node := group.anchor) and isinstance(op := node.op, Attention)
     matrices, depth = 16 if op.is_backward else 8, node.inputs[0].dims[3]
     each = 4 * matrices / target.bytes_per_microsecond + depth * matrices / (256 * target.sms * target.megahertz)
-    microseconds = matrices * (threads.LAUNCH_MICROSECONDS + 1) + prod(op.scores) * each
+    operands = threads.memory_microseconds([*node.inputs, *node.outputs], target)
+    microseconds = matrices * (threads.LAUNCH_MICROSECONDS + 1) + prod(op.scores) * each + 3 * operands
     return [Candidate(("direct",), "", microseconds, lambda: kernels_for(explicit_attention(node), group.stores, target))]
 
 

@@ -34,7 +34,7 @@ class Pass:
     def all_for(node: Node, results: Mapping[str, Value]) -> list[Pass]:
         assert isinstance(op := node.op, Attention)
         k, v = (op.named(node.inputs)[name] for name in "kv")
-        are_together = k.dims[1] == v.dims[1] and k.dims[3] + v.dims[3] <= 2 * MAX_SUMS
+        are_together = k.dims[3] + v.dims[3] <= 2 * MAX_SUMS
         sets = [["o", "stats"], ["dq", "dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [Pass(node, stored) for stored in found if stored]
@@ -66,8 +66,7 @@ class Pass:
     @property
     def sharing(self) -> int:
         """The neighbouring heads that one job may, or if it is transposed must, take together."""
-        names = [name[1] for name in self.results] if self.is_transposed else "kv"
-        return gcd(*(self.op.scores[1] // self.inputs[name].dims[1] for name in names))
+        return gcd(*(self.op.scores[1] // self.inputs[name].dims[1] for name in "kv"))
 
     @property
     def lengths(self) -> tuple[int, int]:
