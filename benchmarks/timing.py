@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -9,6 +10,7 @@ import torch
 
 MIN_CALLS = 16  # In one graph, to spread the cost of launching it.
 REPLAYS = 5
+REST, MAX_REST = 3, 0.5  # As a multiple of the time to be measured, and in seconds.
 
 
 def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]]) -> float:
@@ -23,6 +25,13 @@ def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]]) 
             # Results live for a round, so that those which PyTorch allocates rotate too.
             results = [call(*operands) for operands in copies]
             results.clear()
+
+    # A hot card lowers its clock, so each contender starts after a rest.
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    graph.replay()
+    torch.cuda.synchronize()
+    time.sleep(min(MAX_REST, REST * REPLAYS * (time.perf_counter() - start)))
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
     for event in events:  # The replay before the first event is a warm-up.

@@ -1,7 +1,7 @@
 """Attention with every option: as a graph, and as PyTorch computes it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
-from tests.helpers import Net, bfloat16, configure, exact, gapped, packed, row_major
+from tests.helpers import Net, bfloat16, configure, dirty_the_memory_pool, exact, gapped, packed, row_major
 
 TORCH_TYPES = {np.float16: torch.float16, bfloat16: torch.bfloat16, np.float32: torch.float32, np.float64: torch.float64}
 LAYOUTS = {
@@ -51,6 +51,7 @@ class Case:
     ragged: bool = False
     page: int = 0
     bias: tuple | None = None  # 1 for each axis along which it varies
+    dbias: bool = True
     alibi: bool = False
     dropout: str | None = None  # "random" or "mask"
     sink: bool = False
@@ -192,7 +193,7 @@ class Problem:
         if self.case.score_mod == "softcap with bprop":
             attributes.set_score_mod_bprop(lambda graph, gradient: softcap_bprop(graph, self.unmodified, gradient))
         for name, setter in (("bias", attributes.set_dbias), ("sink", attributes.set_dsink_token)):
-            if name in self.arrays:
+            if name in self.arrays and (name == "sink" or self.case.dbias):
                 self.outputs[f"d{name}"] = self.graph.tensor_like(self.arrays[name])
                 setter(self.outputs[f"d{name}"])
         for name, gradient in zip(("dq", "dk", "dv"), self.graph.sdpa_backward(*inputs, attributes), strict=True):
@@ -239,31 +240,33 @@ class Problem:
     def padded(self, name, result, expected):
         """A ragged result, with the expected values where it has no rows."""
         if not self.case.ragged or name in ("dbias", "dsink"):
-            return result
+            return result.astype(np.float64)
         (_, heads, _, size), lengths = expected.shape, self._lengths_of("q" if name == "stats" else name)
         whole, rows = expected.copy(), result.reshape(-1, heads, size)
         for batch, (length, end) in enumerate(zip(lengths, np.cumsum(lengths), strict=True)):
             whole[batch, :, :length] = rows[end - length : end].swapaxes(0, 1)
         return whole
 
-    def check(self, handle, every_plan=True):
-        """Each result may be twice as far from float64's as PyTorch's is in the same type.
+    def check(self, handle, engine=None):
+        """Runs one of the engine's plans. A result may be twice as far from float64's as PyTorch's is in the same type.
 
         In a result of few numbers PyTorch can be exact by luck, so its error counts as at least one rounding.
         """
         expected, pytorch = self.reference(torch.float64), self.reference(TORCH_TYPES[self.case.dtype])
-        outputs = self.outputs.values()
-        runs = self.net.each_plan(handle, *outputs) if every_plan else [(0, self.graph.run(self.net.feeds, handle))]
-        for index, results in runs:
-            for name, tensor in self.outputs.items():
-                label = f"{name} of {self.graph.get_plan_name_at_index(index)} for {self.case}"
-                is_finite = np.isfinite(expected[name])
-                actual = self.padded(name, results[tensor], expected[name]).astype(np.float64)
-                np.testing.assert_array_equal(actual[~is_finite], expected[name][~is_finite], label)
-                ours, theirs = (np.abs(x[is_finite] - expected[name][is_finite]).max(initial=0) for x in (actual, pytorch[name]))
-                rounding = float(ml_dtypes.finfo(self.case.dtype).eps) / 2 * np.abs(expected[name][is_finite]).max(initial=1)
-                rounding *= math.sqrt(self.case.batch * self.case.queries) if name == "dsink" else 1  # of each term
-                assert ours <= 2 * max(theirs, rounding), f"{ours} against {theirs}: {label}"
+        graph = self.graph.select_engines([engine]) if engine else self.graph
+        graph.build_operation_graph(handle).create_plans([fe.HeurMode_t.B])
+        index = self.case.seed % graph.get_execution_plan_count() if engine else 0
+        if handle.device.startswith("cuda"):
+            dirty_the_memory_pool(sum(8 * result.size for result in expected.values()))
+        results = graph.build_plan_at_index(index).run(self.net.feeds, handle)
+        for name, tensor in self.outputs.items():
+            label, is_finite = f"{name} for {self.case}\n{graph.explain()}", np.isfinite(expected[name])
+            actual, wanted = self.padded(name, results[tensor], expected[name]), expected[name][is_finite]
+            np.testing.assert_array_equal(actual[~is_finite], expected[name][~is_finite], label)
+            ours, theirs = (np.abs(x[is_finite] - wanted).max(initial=0) for x in (actual, pytorch[name]))
+            rounding = float(ml_dtypes.finfo(self.case.dtype).eps) / 2 * np.abs(wanted).max(initial=1)
+            rounding *= math.sqrt(self.case.batch * self.case.queries) if name == "dsink" else 1  # for each term
+            assert ours <= 2 * max(theirs, rounding), f"an error of {ours} against PyTorch's {theirs} in {label}"
 
 
 def slopes(heads):

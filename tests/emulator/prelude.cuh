@@ -70,13 +70,6 @@ template <class Words, class Use> auto with_warp(const Words& own, Use use) {
   return result;
 }
 inline u32 shuffle(u32 value, int from) { return with_warp(value, [&](auto lanes, int) { return lanes[from][0]; }); }
-inline bool any_lane(bool is_true) {
-  return with_warp(u32(is_true), [](auto lanes, int) {
-    for (int lane = 0; lane < 32; ++lane)
-      if (lanes[lane][0]) return true;
-    return false;
-  });
-}
 
 // Arithmetic
 

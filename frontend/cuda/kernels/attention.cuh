@@ -48,10 +48,14 @@ struct Corner {
 };
 
 struct Job : Corner {
-  int round = -1;
+  int warp, round = -1;
   int rows, low, high;     // a row below `rows` sees the columns from row + low to row + high
   int begin, end, column;  // `column` is the step's first
   int member;              // of the SERIAL heads that share the keys of a transposed pass
+  int first_whole;         // the steps that start from here on need no mask in this warp,
+  u32 whole_span;          // up to so many columns later
+
+  DEVICE Job(int warp = 0) : warp(warp) {}
 
   // Jobs go by sections of heads whose operands fit in L2, the longest first. Blocks that are PERSISTENT get the same
   // work in all, as every other round and every other section runs backwards.
@@ -79,6 +83,10 @@ struct Job : Corner {
     }
     if (end <= begin || position(0) >= rows) begin = end = 0;  // one step, wholly masked
     column = end - TILE_COLUMNS, member = 0;
+
+    const int top = position(warp * 16), bottom = position(warp * 16 + 15);
+    first_whole = maximum(0, bottom + low);
+    whole_span = top >= 0 && bottom < rows ? maximum(0, top + high + 2 - TILE_COLUMNS - first_whole) : 0;
     return true;
   }
 
@@ -95,28 +103,35 @@ struct Job : Corner {
 // A thread's scores lie in two lines of the tile.
 DEVICE int half_of(int score) { return score / 2 % 2; }
 DEVICE int column_of(int score) { return score / 4 * 8 + score % 2; }
-DEVICE int first_column() { return thread_index() % 4 * 2; }
-DEVICE int line_of(int warp, int half) { return warp * 16 + thread_index() % 32 / 4 + 8 * half; }
+DEVICE int first_column() { return u32(thread_index()) % 4 * 2; }
+DEVICE int line_of(int warp, int half) { return warp * 16 + u32(thread_index()) % 32 / 4 + 8 * half; }
+
+// A bit for each of a thread's scores in a line, set for those before a column of the step.
+DEVICE u64 scores_before(int column) {
+  const int own = smaller(maximum(column - first_column(), 0), TILE_COLUMNS);
+  return (1ull << own / 8 * 2 + smaller(own % 8, 2)) - 1;
+}
 
 // Calls visit(i, point, is_visible) for each of a thread's scores. Most steps skip the test.
-template <class Visit> DEVICE void each_score(const Job& job, int warp, Visit visit) {
+template <class Visit> DEVICE void each_score(const Job& job, Visit visit) {
   const auto point = [&](int i) {
-    const int line = line_of(warp, half_of(i)), row = job.position(line), column = job.column + first_column() + column_of(i);
+    const int line = line_of(job.warp, half_of(i)), row = job.position(line);
+    const int column = job.column + first_column() + column_of(i);
     return IS_TRANSPOSED ? Point{job.batch, column, row, job.head + job.member} : Point{job.batch, row, column, job.head_of(line)};
   };
-  const int top = job.position(warp * 16), bottom = job.position(warp * 16 + 15);
-  if (top >= 0 && bottom < job.rows && job.column >= maximum(0, bottom + job.low) && job.column + TILE_COLUMNS - 1 <= top + job.high) {
+  if (u32(job.column - job.first_whole) < job.whole_span) {
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) visit(i, point(i), true);
   } else {
-    int least[2], most[2];
+    Vec<Vec<u32, 2>, 2> seen;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = job.position(line_of(warp, half)), start = job.column + first_column();
-      least[half] = maximum(0, row + job.low) - start, most[half] = u32(row) < u32(job.rows) ? row + job.high - start : -1;
+      const int row = job.position(line_of(job.warp, half));
+      const u64 bits = scores_before(row + job.high + 1 - job.column) & ~scores_before(maximum(0, row + job.low) - job.column);
+      seen[half] = reinterpret<Vec<u32, 2>>(u32(row) < u32(job.rows) ? bits : 0);
     }
 #pragma unroll
-    for (int i = 0; i < SCORES; ++i) visit(i, point(i), column_of(i) >= least[half_of(i)] && column_of(i) <= most[half_of(i)]);
+    for (int i = 0; i < SCORES; ++i) visit(i, point(i), bool(seen[half_of(i)][i / 64] & 1u << i % 64 / 4 * 2 + i % 2));
   }
 }
 
@@ -146,15 +161,11 @@ template <class T> requires same<T, void> DEVICE void put_rows(const Params&, co
 // Stores a warp's rows of a result. Where T allows whole vectors, they pass through 2 KiB of shared memory.
 template <class T> requires (!same<T, void>)
 DEVICE void put_rows(const Params& p, const Corner& corner, int warp, const auto& sums, const Vec<float, 2>& factors, u32 staging) {
-  const int lane = opaque(thread_index()) % 32;  // or what follows from it would hold registers all along
+  const u32 lane = opaque(thread_index()) % 32;  // or what follows from it would hold registers all along
   const int batch = corner.result_batch(p), rows = T::rows(p, batch);
-  const auto start_of = [&](int line) {
-    return u32(corner.position(line)) < u32(rows) ? T::row(p, batch, corner.head_of(line), corner.position(line)) : nullptr;
-  };
+  const auto start_of = [&](int line) { return T::row(p, batch, corner.head_of(line), corner.position(line)); };
+  const auto exists = [&](int line) { return u32(corner.position(line)) < u32(rows); };
   if constexpr (T::HAS_VECTORS) {
-    Vec<typename T::Type*, 4> starts;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) starts[i] = start_of(warp * 16 + 4 * i + lane / 8);
 #pragma unroll
     for (int slab = 0; slab < T::COLUMNS; slab += 64) {
 #pragma unroll
@@ -162,18 +173,18 @@ DEVICE void put_rows(const Params& p, const Corner& corner, int warp, const auto
         store_matrices(staging + tile_offset<16>(lane % 16, column % 64 + lane / 16 * 8), packed<typename T::Type>(&sums[column / 2], factors));
       sync_warp();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto vector = read<Bits<16>>(shared(staging + tile_offset<16>(4 * i + lane / 8, lane % 8 * 8)));
-        if (starts[i] && slab + lane % 8 * 8 < T::COLUMNS) write(starts[i] + slab + lane % 8 * 8, vector);
+      for (int i = 0; i < 16; i += 4) {
+        const int line = warp * 16 + i + lane / 8, column = slab + lane % 8 * 8;
+        const auto vector = read<Bits<16>>(shared(staging + tile_offset<16>(i + lane / 8, lane % 8 * 8)));
+        if (auto* to = start_of(line) + column; exists(line) && column < T::COLUMNS) write(to, vector);
       }
       sync_warp();
     }
   } else {
-    const Vec<typename T::Type*, 2> starts{start_of(line_of(warp, 0)), start_of(line_of(warp, 1))};
 #pragma unroll
     for (int i = 0; i < T::COLUMNS / 2; ++i)
-      if (auto* start = starts[half_of(i)])
-        start[(first_column() + column_of(i)) * T::step(p)] = cast<typename T::Type>(sums[i] * factors[half_of(i)]);
+      if (const int line = line_of(warp, half_of(i)); exists(line))
+        start_of(line)[(first_column() + column_of(i)) * T::step(p)] = cast<typename T::Type>(sums[i] * factors[half_of(i)]);
   }
 }
 

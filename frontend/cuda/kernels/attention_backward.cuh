@@ -10,7 +10,7 @@ template <class T> DEVICE void add_to(const Params& p, const Point& at, float ch
 }
 
 DEVICE void compute(const Params& p, Tiles& tiles) {
-  for (Job job; job.next(p);) {
+  for (Job job(tiles.warp); job.next(p);) {
     const u32 own = tiles.begin(job);
     Vec<Vec<float, 2>, 2> of_rows;
 #pragma unroll
@@ -30,9 +30,9 @@ DEVICE void compute(const Params& p, Tiles& tiles) {
       tiles.await<0>(scores);
       if (HAS_GRADIENT) tiles.await<0>(changes);
       if (!HAS_WEIGHTS) tiles.release<SECOND>();
-      if (job.is_last_step()) tiles.release<OWN>();
+      tiles.release<OWN>(job.is_last_step());
 
-      each_score(job, tiles.warp, [&](int i, const Point& at, bool is_visible) {
+      each_score(job, [&](int i, const Point& at, bool is_visible) {
         const auto pair = IS_TRANSPOSED ? read<Vec<Vec<float, 2>, 2>>(shared(of_columns + 8 * column_of(i / 4 * 4))) : of_rows;
         const auto [peak, delta] = pair[IS_TRANSPOSED ? i % 2 : half_of(i)].items;
         const Memory<1> site{p, at, is_visible};

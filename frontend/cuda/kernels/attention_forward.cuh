@@ -18,45 +18,34 @@ template <class T> DEVICE void put_stats(const Params& p, const Corner& corner, 
 struct Softmax {
   Vec<float, 2> peak, total;  // the four threads of a row each have a part of its total
 
-  DEVICE void start(const Params& p, const Job& job, int warp) {
+  DEVICE void start(const Params& p, const Job& job) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak[half] = job.split ? -infinity() : sink(p, job.batch, job.head_of(line_of(warp, half))) * (1 / PEAK_UNIT);
+      peak[half] = job.split ? -infinity() : sink(p, job.batch, job.head_of(line_of(job.warp, half))) * (1 / PEAK_UNIT);
       total[half] = peak[half] == -infinity() ? 0 : 0.25f;
     }
   }
 
-  // Turns products into weights, and returns the factors by which the earlier ones shrink.
-  DEVICE Vec<float, 2> step(const Params& p, const Job& job, int warp, float (&scores)[SCORES]) {
-    each_score(job, warp, [&](int i, const Point& at, bool is_visible) {
-      const float modified = IS_PLAIN ? scores[i] : score(Memory<1>{p, at, is_visible}, scores[i]);
-      scores[i] = is_visible ? modified : -infinity();
-    });
-    Vec<float, 4> partial{scores[0], scores[1], scores[2], scores[3]};  // two chains for each row
-#pragma unroll
-    for (int i = 4; i < SCORES; ++i) partial[i % 4] = maximum(partial[i % 4], scores[i]);
+  // Also brings the earlier sums to the new peaks. That and the rounding hide behind the slow exponentials.
+  DEVICE Weights weigh(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& best, Sums& sums) {
     Vec<float, 2> base, shrink;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float best = across_row(maximum(partial[2 * half], partial[2 * half + 1]), [](float a, float b) { return maximum(a, b); });
       const float before = peak[half];
-      peak[half] = maximum(before, multiply(best, EARLY));
+      peak[half] = maximum(before, multiply(best[half], EARLY));
       base[half] = peak[half] == -infinity() ? 0 : peak[half];
-      shrink[half] = rough_exp2((before - base[half]) * LATE);
+      shrink[half] = rough_exp2((before - base[half]) * LATE), total[half] *= shrink[half];
     }
 #pragma unroll
-    for (int i = 0; i < SCORES; ++i) {
-      scores[i] = weight(scores[i], base[half_of(i)]);
-      partial[i % 4] = i < 4 ? scores[i] : partial[i % 4] + scores[i];
-    }
+    for (int i = 0; i < SCORES; ++i) total[half_of(i)] += scores[i] = weight(scores[i], base[half_of(i)]);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) total[half] = total[half] * shrink[half] + (partial[2 * half] + partial[2 * half + 1]);
+    for (int i = 0; i < PADDED<Second> / 2; ++i) sums[i] *= shrink[half_of(i)];
     if (HAS_DROPOUT)
-      each_score(job, warp, [&](int i, const Point& at, bool is_visible) { scores[i] *= keep(Memory<1>{p, at, is_visible}); });
-    return shrink;
+      each_score(job, [&](int i, const Point& at, bool is_visible) { scores[i] *= keep(Memory<1>{p, at, is_visible}); });
+    return as_weights(scores);
   }
 
-  DEVICE void finish(const Params& p, const Corner& corner, const auto& tiles, const Sums& sums) const {
+  DEVICE void finish(const Params& p, const Corner& corner, const Tiles& tiles, const Sums& sums) const {
     Vec<float, 2> factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -68,76 +57,73 @@ struct Softmax {
   }
 };
 
-DEVICE void rescale(Sums& sums, const Vec<float, 2>& factors) {
-  if (SKIPS_RESCALE && !any_lane(factors[0] != 1 || factors[1] != 1)) return;
+// Waits for a step's products, turns them into masked scores, and returns each row's best.
+template <int PENDING> DEVICE Vec<float, 2> take_scores(const Params& p, Tiles& tiles, const Job& job, float (&scores)[SCORES]) {
+  tiles.await<PENDING>(scores), tiles.release<FIRST>();
+  tiles.release<OWN>(job.is_last_step());
+  each_score(job, [&](int i, const Point& at, bool is_visible) {
+    const float modified = IS_PLAIN ? scores[i] : score(Memory<1>{p, at, is_visible}, scores[i]);
+    scores[i] = is_visible ? modified : -infinity();
+  });
+  const auto greater = [](float a, float b) { return maximum(a, b); };
+  Vec<float, 4> best{scores[0], scores[1], scores[2], scores[3]};  // two chains for each row
 #pragma unroll
-  for (int i = 0; i < PADDED<Second> / 2; ++i) sums[i] *= factors[half_of(i)];
-}
-
-DEVICE Vec<float, 2> weigh(const Params& p, Tiles& tiles, const Job& job, Softmax& softmax, float (&scores)[SCORES]) {
-  tiles.release<FIRST>();
-  if (job.is_last_step()) tiles.release<OWN>();
-  return softmax.step(p, job, tiles.warp, scores);
+  for (int i = 4; i < SCORES; ++i) best[i % 4] = greater(best[i % 4], scores[i]);
+  return {across_row(greater(best[0], best[1]), greater), across_row(greater(best[2], best[3]), greater)};
 }
 
 DEVICE void one_step_at_a_time(const Params& p, Tiles& tiles) {
-  for (Job job; job.next(p);) {
+  for (Job job(tiles.warp); job.next(p);) {
     const u32 queries = tiles.begin(job);
     Softmax softmax;
-    softmax.start(p, job, tiles.warp);
+    softmax.start(p, job);
     Sums sums{};
     do {
       float scores[SCORES];
       tiles.start_scores<First>(scores, queries, tiles.take<FIRST>());
-      tiles.await<0>(scores);
-      rescale(sums, weigh(p, tiles, job, softmax, scores));
-      tiles.start_sums<Second>(sums, as_weights(scores), tiles.take<SECOND>());
+      const u32 values = tiles.take<SECOND>();
+      const auto best = take_scores<0>(p, tiles, job, scores);
+      tiles.start_sums<Second>(sums, softmax.weigh(p, job, scores, best, sums), values);
       tiles.await<0>(sums), tiles.release<SECOND>();
     } while (job.next_step());
     softmax.finish(p, job, tiles, sums);
   }
 }
 
-// Each step's softmax runs while the tensor cores sum the step before, even if that belongs to the job before.
+// Each step's scores start together with the sums of the step before, even if that belongs to the job before.
 DEVICE void overlapping_steps(const Params& p, Tiles& tiles) {
-  Job job;
-  Softmax softmax, finished;
+  Job job(tiles.warp);
+  Softmax softmax;
   Corner corner;
   Sums sums{};
   float scores[SCORES];
 
   job.next(p);
   u32 queries = tiles.begin(job);
-  softmax.start(p, job, tiles.warp);
+  softmax.start(p, job);
   tiles.start_scores<First>(scores, queries, tiles.take<FIRST>());
-  tiles.await<0>(scores), weigh(p, tiles, job, softmax, scores);
+  Weights weights = softmax.weigh(p, job, scores, take_scores<0>(p, tiles, job, scores), sums);
   while (true) {
-    const Weights weights = as_weights(scores);
     const bool is_new = !job.next_step();
     if (is_new) {
-      corner = job, finished = softmax;
+      corner = job;
       if (!job.next(p)) break;
-      queries = tiles.begin(job), softmax.start(p, job, tiles.warp);
+      queries = tiles.begin(job);
     }
-    const u32 keys = tiles.take<FIRST>(), values = tiles.take<SECOND>();
+    const u32 keys = tiles.take<FIRST>();
     tiles.await_turn();
     tiles.start_scores<First>(scores, queries, keys);
-    tiles.start_sums<Second>(sums, weights, values);
+    tiles.start_sums<Second>(sums, weights, tiles.take<SECOND>());
     tiles.pass_turn();
-    tiles.await<1>(scores);
-    const auto shrink = weigh(p, tiles, job, softmax, scores);
-    // With one wait before the branch, the assembler would move that ahead of the softmax.
-    if (is_new) {
-      tiles.await<0>(sums), tiles.release<SECOND>();
-      finished.finish(p, corner, tiles, sums), clear(sums);
-    } else {
-      tiles.await<1>(scores), tiles.await<0>(sums), tiles.release<SECOND>();
-      rescale(sums, shrink);
-    }
+    const auto best = take_scores<1>(p, tiles, job, scores);
+    // The branch keeps the assembler from moving the wait ahead of the search for the best.
+    if (is_new) tiles.await<0>(sums), softmax.finish(p, corner, tiles, sums), clear(sums), softmax.start(p, job);
+    tiles.await<0>(sums), tiles.release<SECOND>();
+    weights = softmax.weigh(p, job, scores, best, sums);
   }
-  tiles.start_sums<Second>(sums, as_weights(scores), tiles.take<SECOND>());
+  tiles.start_sums<Second>(sums, weights, tiles.take<SECOND>());
   tiles.await<0>(sums);
-  finished.finish(p, corner, tiles, sums);
+  softmax.finish(p, corner, tiles, sums);
 }
 
 DEVICE void compute(const Params& p, Tiles& tiles) {

@@ -73,7 +73,7 @@ struct Tiles {
     return place<WHICH>();
   }
 
-  template <Operand WHICH> DEVICE void release() const {}
+  template <Operand WHICH> DEVICE void release(bool = true) const {}
   template <int PENDING> DEVICE void await(auto& sums) const {}
   DEVICE void await_turn() const {}
   DEVICE void pass_turn() const {}

@@ -84,10 +84,11 @@ struct Tiles {
     return ring.stage();
   }
 
-  template <Operand WHICH> DEVICE void release() {
+  template <Operand WHICH> DEVICE void release(bool is_done = true) {
     if (WHICH == STATISTICS) sync_warp();  // which lanes read one by one
-    const Ring<WHICH> ring{uses[WHICH]++};
-    if (thread_index() % 32 == 0) arrive(ring.empty());
+    const Ring<WHICH> ring{uses[WHICH]};
+    if (is_done && thread_index() % 32 == 0) arrive(ring.empty());
+    uses[WHICH] += is_done;
   }
 
   template <int PENDING, int N> DEVICE void await(float (&sums)[N]) const {

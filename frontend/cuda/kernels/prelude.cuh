@@ -21,7 +21,6 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
-DEVICE bool any_lane(bool is_true) { return __any_sync(~0u, is_true); }
 
 // A kernel starts while the one before it still runs, so it must call this before it touches global memory.
 DEVICE void await_previous_kernel() {

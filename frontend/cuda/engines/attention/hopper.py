@@ -34,7 +34,8 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
         raise Declined("it does not read pages")
     if "dscore" in work.results:
         raise Declined("it gives no gradient of a bias")
-    for groups, columns in product(REGISTERS, COLUMNS):
+    # The assembler refuses a wider product in a block of three warpgroups and the producer.
+    for groups, columns in product((2, 3) if max(work.sum_widths) <= 192 else (2,), COLUMNS):
         held = sum(work.sum_widths) / 2 + columns * (1 if work.op.is_backward else 3 / 4)
         if held + min(work.instructions - 5, 40) * columns / 64 > REGISTERS[groups] and (groups, columns) != (2, 32):
             continue
@@ -58,15 +59,16 @@ class HopperTile(Tile):
         step = threads.soft_maximum(products, arithmetic) + Model.STEP
         serial = work.sharing if work.is_transposed else 1
         job = work.steps(self.rows, self.columns) * serial * step + Model.JOB
-        rounds = ceil_div(batch * heads // serial * ceil_div(work.lengths[0], self.rows), target.sms)
+        jobs = batch * heads // serial * ceil_div(work.lengths[0], self.rows)
+        rounds = ceil_div(jobs, target.sms) if work.is_even or jobs < target.sms else jobs / target.sms + 0.25
         return threads.LAUNCH_MICROSECONDS + rounds * job / target.megahertz
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         operands = work.operands
         # A tile that started with its rows could reach past the end of a ragged tensor.
         is_ragged = any(operand.value.ragged_offset for role, operand in operands.items() if role.startswith("Own"))
-        source, jobs = work.source(self, ends_on_tile=is_ragged)
-        knobs = dict(OVERLAPS=1, TAKE_TURNS=1, SKIPS_RESCALE=0, PRODUCER_REGISTERS=24) | dict(self.knobs)
+        source, jobs = work.source(self, target, ends_on_tile=is_ragged)
+        knobs = dict(OVERLAPS=1, TAKE_TURNS=1, PRODUCER_REGISTERS=24) | dict(self.knobs)
         source.constants(PERSISTENT=True, OWN_STAGES=self.own_stages, **knobs)
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
         tensor_cores.define_wgmma(source, self.columns, 2, types, [Side.DEPTH] * 2)

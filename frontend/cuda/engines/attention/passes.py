@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 
-from ....dtypes import TYPES
+import numpy as np
+
+from ....dtypes import TYPES, Array
 from ....ir import Node, Value
 from ....layout import broadcast_strides, ceil_div, round_up
 from ....ops.attention import Attention
@@ -98,22 +100,30 @@ class Pass:
     def stage_bytes(self, columns: int) -> int:
         return columns * (2 * sum(round_up(depth, SLAB) for depth in self.depths) + 8 * self.is_transposed)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all the jobs are equally long."""
+        return self.op.band.low is self.op.band.high is None
+
     def steps(self, rows: int, columns: int) -> float:
         """Of an average job with so many rows, for each of its heads."""
+        return float(self._steps_of_tiles(rows, columns).mean())
+
+    def _steps_of_tiles(self, rows: int, columns: int) -> Array:
         (*_, queries, keys), band, (length, limit) = self.op.scores, self.op.band, self.lengths
         shift = keys - queries if band.is_bottom_right else 0
         low, high = (bound + shift for bound in self._bounds)
         low, high = (-high, -low) if self.is_transposed else (low, high)
-        firsts = range(0, length, rows * (1 + length // rows // 32 * 2))
-        seen = [min(limit, min(length, first + rows) + high) - max(0, first + low) for first in firsts]
-        return sum(max(1, ceil_div(count, columns)) for count in seen) / len(seen)
+        firsts = np.arange(0, length, rows)
+        seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low)
+        return np.asarray(np.maximum(1, -(-seen // columns)))
 
-    def source(self, tile: Tile, packed: int = 1, splits: int = 1, ends_on_tile: bool = False) -> tuple[Source, int]:
+    def source(self, tile: Tile, target: Target, packed: int = 1, splits: int = 1, ends_on_tile: bool = False) -> tuple[Source, int]:
         """All but the operands, and the number of jobs."""
         source, (batch, heads, *lengths) = Source(self._name), self.op.scores
         serial = self.sharing if self.is_transposed else 1
         heads //= packed * serial
-        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile, self._section(heads)
+        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile, self._section(tile, heads, target)
         source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
         source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages, PACKED=packed)
         source.constants(SERIAL=serial, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
@@ -158,14 +168,16 @@ class Pass:
     def _sequences(self, name: str) -> Sequences:
         return Sequences(self.inputs[name], self.op.scores[1], self.inputs.get(f"{name}_table"))
 
-    def _section(self, heads: int) -> int:
-        """How many heads' jobs are sorted together. That only matters where their lengths differ."""
-        if self.op.band.low is self.op.band.high is None or "dscore" in self.results:
+    def _section(self, tile: Tile, heads: int, target: Target) -> int:
+        """How many heads' jobs are sorted together: of those that fit in L2, the number that loads the SMs evenest."""
+        if self.is_even or "dscore" in self.results:
             return 1
         stepped = [self.operands[role].value for role in ("First", "Second")]
         each = sum(v.dims[1] * self.lengths[1] * v.dims[3] * TYPES[v.dtype].size for v in stepped) / heads
-        total = self.op.scores[0] * heads
-        return next(n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if total % n == 0)
+        total, steps = self.op.scores[0] * heads, self._steps_of_tiles(tile.rows, tile.columns)
+        sizes = [n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if total % n == 0]
+        longest_first = steps if self.is_transposed else steps[::-1]
+        return min(sizes, key=lambda size: _busiest(longest_first + 0.5, size, total // size, target.sms))
 
     @property
     def _bounds(self) -> tuple[int, int]:
@@ -175,6 +187,14 @@ class Pass:
     @property
     def _name(self) -> str:
         return "_".join([self.op.label, *(self.results if self.op.is_backward else ())])
+
+
+def _busiest(costs: Array, section: int, sections: int, blocks: int) -> float:
+    """The most work that a persistent block gets, as Job::next deals it."""
+    jobs = np.tile(np.concatenate([costs[::-1], costs]).repeat(section), ceil_div(sections, 2))
+    jobs = jobs[-len(costs) * section * sections :]
+    rounds = np.pad(jobs, (0, -len(jobs) % (2 * blocks))).reshape(-1, 2, blocks).sum(0)
+    return float((rounds[0] + rounds[1, ::-1]).max())
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Model:
     MATRICES = 4.6  # for each load of four
     SERIAL = 2.5  # between two instructions of one warp
     STEP_INSTRUCTIONS = 90.0
+    GAPS = 0.2  # in the stream from memory, where an SM has only one stage on its way
     MERGE_MICROSECONDS = 4.0
 
 
@@ -84,6 +85,7 @@ class PortableTile(Tile):
         waiting = ceil_div(jobs, resident * target.sms) * (steps * step + Model.LATENCY)
         operands = [operand.value for operand in work.operands.values()]
         memory = threads.memory_microseconds(operands, target)
+        memory *= 1 + Model.GAPS / (min(resident, ceil_div(jobs, target.sms)) * (self.stages - 1)) ** 2
         cycles = threads.soft_maximum(busy, waiting)
         merging = Model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.depths[1] / target.bytes_per_microsecond
         main = threads.soft_maximum(cycles / target.megahertz, memory)
@@ -100,8 +102,8 @@ class PortableTile(Tile):
         return [first, *kernels_for([merging], work.results.values(), target)]
 
     def _kernel(self, work: Pass, target: Target) -> Kernel:
-        source, jobs = work.source(self, _packed(work), self.splits)
-        source.constants(PERSISTENT=False, OVERLAPS=False, SKIPS_RESCALE=0, BLOCKS_PER_SM=self.resident(work, target))
+        source, jobs = work.source(self, target, _packed(work), self.splits)
+        source.constants(PERSISTENT=False, OVERLAPS=False, BLOCKS_PER_SM=self.resident(work, target))
         tensor_cores.define_mma(source, 2, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT))
         for role, operand in work.operands.items():
             operand.define(source, role)
