@@ -64,6 +64,8 @@ CASES = {
     "320 filters": (np.float16, conv((8, 320, 64, 64), (320, 320, 3, 3), padding=[1, 1]), None),
     "stem": (np.float16, conv((16, 3, 224, 224), (64, 3, 7, 7), stride=[2, 2], padding=[3, 3]), None),
     "depthwise": (np.float16, conv((32, 96, 56, 56), (96, 1, 3, 3), padding=[1, 1]), "narrow_groups"),
+    "depthwise 7x7": (bfloat16, conv((64, 96, 56, 56), (96, 1, 7, 7), padding=[3, 3]), "narrow_groups"),
+    "strips": (np.float16, conv((32, 100, 56, 56), (100, 1, 3, 3), padding=[1, 1]), "narrow_groups"),
     "fma": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3), row_major), "implicit_gemm_fma"),
     "winograd": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3)), "winograd"),
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),

@@ -19,12 +19,14 @@ from ..source import Source
 from ..target import Target
 from . import threads
 from .operands import as_given, repack
+from .patches import TILES, Patches
 from .threads import soft_maximum
 
 NAME = "narrow_groups"
 MAX_CHANNELS, MAX_TAPS = 8, 15  # in a group, and along a row of the image
 REGISTERS = 150  # for sums and inputs
 WIDTHS, STRIPS = (8, 4, 2, 1), (1, 2, 4, 7, 8)
+STRIP_SLOWDOWN = 1.2  # measured on Hopper, over the limits of memory and instructions
 THREADS_PER_SM = 4096  # that a sum should be spread over
 
 
@@ -41,7 +43,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
             copy, inputs[number] = repack(value, 1, target)
             before.append(copy)
     group = replace(group, anchor=replace(anchor, inputs=tuple(inputs)))
-    found = [_sum_in_steps(group, anchor.op.nest, target)] if isinstance(anchor.op, Wgrad) else _strips(group, target)
+    found = [_sum_in_steps(group, anchor.op.nest, target)] if isinstance(anchor.op, Wgrad) else _sliding(group, target)
     return [replace(candidate, engines=(NAME,)).between(before) for candidate in found]
 
 
@@ -66,18 +68,42 @@ def _sum_in_steps(group: Group, nest: Nest, target: Target) -> Candidate:
     )
 
 
-def _strips(group: Group, target: Target) -> list[Candidate]:
+def _sliding(group: Group, target: Target) -> list[Candidate]:
+    """Fprop and dgrad, with a kernel for each phase."""
     nests = as_given(group).nests
     empty = [threads.summation(group, nest, target) for nest in nests if not nest.sizes[Side.DEPTH]]
-    phases = [_Phase.of(group, nest, target) for nest in nests if nest.sizes[Side.DEPTH]]
+    phases = [_with_taps_forwards(nest) for nest in nests if nest.sizes[Side.DEPTH]]
+    found = [*_patches(group, phases, target), *_strips(group, phases, target)]
+    if not found:
+        raise Declined("it cannot hold a row of this filter in registers")
+    return [candidate.between([], empty) for candidate in found]
+
+
+def _with_taps_forwards(nest: Nest) -> Nest:
+    """Those of dgrad move backwards through its input."""
+    backwards = [tap for tap in nest.sides[Side.DEPTH] if any(index.step(tap) < 0 for index in nest.inputs[0].indices)]
+    flips = {tap: tap * -1 + (tap.extent - 1) for tap in backwards}
+    inputs = (replace(walk, indices=tuple(index.substitute(flips) for index in walk.indices)) for walk in nest.inputs)
+    return replace(nest, inputs=tuple(inputs))
+
+
+def _strips(group: Group, nests: list[Nest], target: Target) -> list[Candidate]:
+    phases = [_Phase.of(group, nest, target) for nest in nests]
     found = []
     for width in WIDTHS:
         for strip in STRIPS:
             if phases and all(phase.allows(width, strip) for phase in phases):
                 first, *others = (phase.candidate(width, strip, len(phases), target) for phase in phases)
-                found.append(first.between([phase.weights for phase in phases], [*others, *empty]))
-    if not found:
-        raise Declined("it cannot hold a row of this filter in registers")
+                found.append(first.between([phase.weights for phase in phases], others))
+    return found
+
+
+def _patches(group: Group, nests: list[Nest], target: Target) -> list[Candidate]:
+    phases, found = [Patches(group, nest, target) for nest in nests], []
+    for tile in TILES:
+        if phases and all(phase.allows(tile) for phase in phases):
+            first, *others = (phase.candidate(tile, len(phases)) for phase in phases)
+            found.append(first.between([], others))
     return found
 
 
@@ -90,12 +116,10 @@ class _Phase:
 
     @staticmethod
     def of(group: Group, nest: Nest, target: Target) -> "_Phase":
-        """The filter gets its output channels innermost, its arithmetic type, and its taps from left to right."""
+        """The filter gets its output channels innermost, and its arithmetic type."""
         assert group.anchor
         (g,), _, (k,), (*outer, tap, c) = nest.sides
         indices, source = nest.inputs[1].indices, group.anchor.inputs[1]
-        if nest.inputs[0].indices[-1].step(tap) < 0:
-            indices = tuple(index.substitute({tap: tap * -1 + (tap.extent - 1)}) for index in indices)
         w: Value = temporary((count(outer), count([tap, c]), count([g, k])), group.anchor.arithmetic, source=source)
         at = (flat(outer), flat([tap, c]), flat([g, k]))
         weights = threads.copy(
@@ -106,7 +130,7 @@ class _Phase:
     def shape(self, width: int, strip: int) -> dict[str, int]:
         _, (*_, pixel), (k,), (*_, tap, c) = self.nest.sides
         index = self.nest.inputs[0].indices[-1]
-        stride, dilation = index.step(pixel), abs(index.step(tap))
+        stride, dilation = index.step(pixel), index.step(tap)
         sizes = dict(WIDTH=width, STRIP=strip, FILTERS=k.extent, CHANNELS=c.extent, TAPS=tap.extent)
         return sizes | dict(STRIDE=stride, DILATION=dilation)
 
@@ -135,7 +159,7 @@ class _Phase:
         total = self._threads(width, strip)
         issued = each * max(total / (target.sms * 96), 3) / target.megahertz
         tensors = [self.group.anchor.inputs[0], *self.group.loads, *self.group.stores]
-        microseconds = threads.LAUNCH_MICROSECONDS + soft_maximum(
+        microseconds = threads.LAUNCH_MICROSECONDS + STRIP_SLOWDOWN * soft_maximum(
             issued, threads.memory_microseconds(tensors, target) / share
         )
         return Candidate(
@@ -157,7 +181,7 @@ class _Phase:
         (*indices, last), (span, channels) = self.nest.inputs[0].indices, self.inputs(width, strip)
         strips, shape = ceil_div(pixel.extent, strip), self.shape(width, strip)
         along = Loop("along", (strips - 1) * strip * shape["STRIDE"] + span, is_dynamic=True)
-        x = Walk((tuple(lines), (along,), (g, c), tuple(outer)), (*indices, along * 1 + last.extremes([tap])[0]))
+        x = Walk((tuple(lines), (along,), (g, c), tuple(outer)), (*indices, along * 1 + last.offset))
 
         source = Source(f"{self.group.anchor.op.label}_strips")
         source.constants(THREADS=threads.THREADS, UNROLL=count(outer) if count([*outer, tap, c]) <= 9 else 1, **shape)
