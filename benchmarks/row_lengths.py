@@ -16,8 +16,11 @@ OPERATIONS = [memory.softmax, memory.layernorm, memory.rmsnorm]
 
 
 def main(write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None) -> None:
-    """Check each operation at each length, then time it with the heuristics' plan, next to a copy of its input."""
+    """Check each operation at each length, then time it with the heuristics' plan, next to a copy of as many bytes."""
     handle = ours.start()
+    # PyTorch copies other sizes more slowly, which would flatter us.
+    whole = {"x": [ELEMENTS], "dtype": "bfloat16"}
+    whole_copy = microseconds(torch.Tensor.copy_, [[memory.data(whole), memory.data(whole)]])
     lines = [
         report.machine() + "\n",
         report.line("Length", "Copy (µs)", *(operation.__name__ for operation in OPERATIONS)),
@@ -26,8 +29,7 @@ def main(write: Annotated[Path | None, typer.Option(help="Replace the table in t
     print(*lines, sep="\n")
     for length in LENGTHS:
         row = {"x": [ELEMENTS // length, length], "dtype": "bfloat16"}
-        copy = microseconds(torch.Tensor.copy_, [[memory.data(row), memory.data(row)]])
-        shares = []
+        copy, shares = whole_copy * (1 - ELEMENTS % length / ELEMENTS), []
         for operation in OPERATIONS:
             problem = operation(row)
             problem.graph.build(handle)
