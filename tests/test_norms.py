@@ -1,11 +1,14 @@
 """The norms, forward and backward, against PyTorch's in float64."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import frontend as fe
+from frontend.cuda.engines.teams import all_teams
 from tests.helpers import (
     Net,
     assert_close,
@@ -205,3 +208,23 @@ def test_rows_staged_in_shared_memory(device_handle, monkeypatch, name, shape, p
         for T, expected in zip(outputs, [y.detach(), *torch.autograd.grad(y, x, dy, retain_graph=True)], strict=True):
             assert_close(results[T], expected, label=f"plan {index}")
         assert index or ("staged, spread" if is_spread else "staged, ") in net.graph.explain()
+
+
+def test_clusters_merge_again_and_again(device_handle, monkeypatch):
+    """Each cluster takes several rows, so its inboxes are used more than once."""
+
+    def ranked(load, target):
+        teams = [team for _, team in all_teams(load, target)]
+        return [(0, team._replace(teams=2)) for team in teams if team.cluster > 1][:3] or [(0, teams[0])]
+
+    if device_handle._backend.target.architecture < 90:
+        pytest.skip("needs clusters")
+    monkeypatch.setattr("frontend.cuda.engines.reductions.ranked_teams", ranked)
+    net = Net()
+    Dy, X, Scale = net.random((7, 4096)), net.random((7, 4096)), net.random((1, 4096))
+    DX = backward(net.graph, "layernorm", Dy, X, Scale)[0]
+    dy, x, scale = net.exact(Dy, X, Scale)
+    (dx,) = torch.autograd.grad(NORMS["layernorm"][1](x.requires_grad_()) * scale, x, dy)
+    for index, results in net.each_plan(device_handle, DX):
+        assert_close(results[DX], dx, label=f"plan {index}")
+        assert index or re.search(r"\dx[248] of", net.graph.explain())

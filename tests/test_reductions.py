@@ -160,7 +160,14 @@ def test_reduction_of_a_matmul(handle, mode, axes):
 
 @pytest.mark.parametrize(
     ("dtype", "length", "stride"),
-    [(np.float16, 3, 3), (np.float16, 333, 333), (bfloat16, 100, 105), (np.float32, 1031, 1031), (np.float64, 9, 9)],
+    [
+        (np.float16, 3, 3),
+        (np.float16, 333, 333),
+        (np.float16, 9203, 9209),
+        (bfloat16, 100, 105),
+        (np.float32, 1031, 1031),
+        (np.float64, 9, 9),
+    ],
 )
 def test_rows_that_start_anywhere(handle, monkeypatch, dtype, length, stride):
     """Operands of other types lie along them, and the rows around must stay as they are."""

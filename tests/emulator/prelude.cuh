@@ -100,7 +100,6 @@ inline char* shared(u32 offset) {
   if (offset >= state.shared_bytes) state.failure = "it went outside its shared memory", offset = 0;
   return state.shared[block_rank()] + offset;
 }
-inline void write_to_block(u32 rank, u32 offset, u32 word) { write(state.shared[rank] + offset, word); }
 inline u32 shared_address(u32 offset) { return offset; }
 
 template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {
@@ -115,6 +114,20 @@ template <int PENDING> void await_copies() {
     const Copy& copy = self.copies[self.landed % MAX_COPIES];
     copy.from ? memcpy(shared(copy.to), copy.from, copy.bytes) : __builtin_memset(shared(copy.to), 0, copy.bytes);
   }
+}
+
+// Clusters
+
+struct Inbox { u32 bytes, uses; };
+inline void open_inbox(u32 inbox) { write(shared(inbox), Inbox{}); }
+inline void send_to_block(u32 rank, u32 inbox, u32 offset, u32 word) {
+  write(state.shared[rank] + offset, word);
+  ((Inbox*)(state.shared[rank] + inbox))->bytes += 4, state.has_progressed = true;
+}
+inline void await_inbox(u32 inbox, u32 earlier_uses, u32 bytes) {
+  for (Inbox& own = *(Inbox*)shared(inbox); own.uses % 2 == earlier_uses % 2; yield())
+    if (own.bytes == bytes) own = {0, own.uses + 1}, state.has_progressed = true;
+  state.has_progressed = true;
 }
 
 // Tensor cores

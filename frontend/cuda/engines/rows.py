@@ -173,6 +173,8 @@ class Rows:
         source.constants(WIDTH=team.width, RESIDENT=team.is_resident(load), PERSISTENT=team.is_persistent(load))
         source.constants(BACKWARDS=not self.levels, SHIFTED=team.is_shifted(load), BUFFER_BYTES=buffer_bytes)
         source.constants(STAGED_BYTES=load.stageable, SPREAD=team.is_spread, MAIL_WORDS=team.total_words(load))
+        source.constants(LEAD_UNIT=load.lead_unit(team.width))
+        source.constants(MAY_UPDATE_ROWS=bool(load.row_operands and self.reduced.intersection(self.group.stores)))
         source.constants(BLOCKS_PER_SM=1 if team.is_spread else team.blocks_by_registers(load))
         source.integer("rows", load.rows)
         source.integer("depth", load.depth)

@@ -1,6 +1,6 @@
 """Whole vectors from rows that start anywhere, as those of odd lengths do.
 
-A shifted sweep starts at the aligned address before its row, so that its first and last vectors hang over the ends.
+A shifted sweep starts at an aligned address before its row, so that its first and last vectors hang over the ends.
 An operand that all the rows share is then misaligned for most of them, and so is copied once for each lead.
 """
 
@@ -50,5 +50,5 @@ def define_lead(source: Source, largest: Access | None) -> None:
     """Defines `lead(p, row)`: how many elements before its row a sweep starts. Without a tensor, that is none."""
     if largest:
         largest.define(source, "Largest", Side.DEPTH, 1, None)
-    lead = "u32(Largest::row(p, row).offset) % WIDTH" if largest else "0"
+    lead = "u32(Largest::row(p, row).offset) % LEAD_UNIT" if largest else "0"
     source.define(f"DEVICE Index lead(const Params& p, Index row) {{ return {lead}; }}\n")

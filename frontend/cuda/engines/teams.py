@@ -14,6 +14,7 @@ THREADS, CLUSTERS, HALF_WAVES = (128, 256, 512), (1, 2, 4, 8), (1, 2, 8, 2**20)
 LOOPED_ITEMS, STAGED_ITEMS, MAX_ITEMS, MAX_ELEMENTS = (1, 2, 4, 8, 16), (1, 2, 3, 4), 32, 72
 SPREAD_TEAMS, SPREAD_ITEMS, SPREAD_THREADS = (1, 2, 4, 8), (2, 4), 256  # more threads only lengthen the merges
 MAX_REGISTERS = 240
+LINE_VECTORS, LONG_ROW_LINES = 8, 128
 
 
 class Model:
@@ -71,9 +72,15 @@ class Load(NamedTuple):
     across_words: int
     may_split: bool
 
+    def lead_unit(self, width: int) -> int:
+        """Sweeps with such vectors start on a multiple of this. Long rows can afford a whole line of the caches."""
+        if width <= self.widest:
+            return width
+        return width * LINE_VECTORS if self.depth >= LONG_ROW_LINES * LINE_VECTORS * width else width
+
     def span(self, width: int) -> int:
         """The depth that a sweep with such vectors may have to cover."""
-        return self.depth + max(0, width - self.widest)
+        return self.depth + max(0, self.lead_unit(width) - self.widest)
 
 
 class Team(NamedTuple):
@@ -119,7 +126,7 @@ class Team(NamedTuple):
         return self.teams < self.tiles(load)
 
     def total_words(self, load: Load) -> int:
-        """The most that a thread merges at once. Structs may be padded to 8 bytes."""
+        """The most that a thread merges at once. This leaves room for padding, and for a cluster's inbox."""
         return 2 * max(load.total_words, default=0) * self.own(load)
 
     def shared_bytes(self, load: Load) -> tuple[int, int]:

@@ -75,14 +75,19 @@ template <class T, int N, class Visit> DEVICE void each_piece(const Params& p, P
 
 template <class T, int N> using Pieces = Vec<Vec<typename T::Type, smaller(N, T::VECTOR)>, N / smaller(N, T::VECTOR)>;
 
-// One access, or zeros. Narrow elements stay packed until they are used.
+// Narrow elements stay packed until they are used.
+template <class Type, int BYTES> DEVICE auto kept_packed(Bits<BYTES>& bits) {
+  if constexpr (BYTES >= 4 && sizeof(Type) < 4)
+#pragma unroll
+    for (u32& word : bits.words) word = opaque(word);
+  return reinterpret<Vec<Type, BYTES / sizeof(Type)>>(bits);
+}
+
+// One access, or zeros.
 template <class Type, int N> DEVICE auto read_if(const void* address, bool is_wanted) {
   Bits<sizeof(Type) * N> bits{};
   if (is_wanted) bits = read<decltype(bits)>(address);
-  if constexpr (sizeof(bits) >= 4 && sizeof(Type) < 4)
-#pragma unroll
-    for (u32& word : bits.words) word = opaque(word);
-  return reinterpret<Vec<Type, N>>(bits);
+  return kept_packed<Type>(bits);
 }
 
 // What lies outside the tensor reads as zero.

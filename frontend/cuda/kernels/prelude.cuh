@@ -115,11 +115,24 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 // Clusters, on sm_90 and newer
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-// A block must have started before others write to its shared memory.
+// A block must have started, and opened its inboxes, before others send to it.
 DEVICE void join_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-DEVICE void write_to_block(u32 rank, u32 offset, u32 word) {
-  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %1, %2; st.shared::cluster.u32 [a], %0;}"
-               ::"r"(word), "r"(shared_address(offset)), "r"(rank) : "memory");
+
+// An inbox is 8 bytes of shared memory that count what arrives. Unlike a cluster's barrier, it needs no global fence.
+DEVICE void open_inbox(u32 inbox) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(inbox)) : "memory");
+}
+DEVICE void send_to_block(u32 rank, u32 inbox, u32 offset, u32 word) {
+  asm volatile("{.reg .u32 a, b; mapa.shared::cluster.u32 a, %1, %3; mapa.shared::cluster.u32 b, %2, %3;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [a], %0, [b];}"
+               ::"r"(word), "r"(shared_address(offset)), "r"(shared_address(inbox)), "r"(rank) : "memory");
+}
+DEVICE void await_inbox(u32 inbox, u32 earlier_uses, u32 bytes) {
+  if (thread_index() == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(inbox)), "r"(bytes) : "memory");
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
+               ::"r"(shared_address(inbox)), "r"(earlier_uses % 2) : "memory");
 }
 
 // Tensor cores

@@ -9,9 +9,11 @@
 constexpr int SLOTS = THREADS / MEMBERS, TEAM = MEMBERS * BLOCKS, CLUSTER = SPREAD ? 1 : BLOCKS;
 constexpr int OWN = IS_DEEP ? 1 : WIDTH, STEP = WIDTH / OWN, CHUNK = TEAM * ITEMS * STEP;
 constexpr int CHUNKS_IN_FLIGHT = ceil_div(16, ITEMS);  // on their way to shared memory
+constexpr int INBOX = BUFFER_BYTES - 8;                // in each of the two buffers for merging
 
 // Merges the states of COUNT threads that lie SPACING apart, in each of RANKS blocks. All get the same bits.
-template <int SPACING, int COUNT, int RANKS, class State, int N> DEVICE void merge(Vec<State, N>& states, u32 buffer) {
+template <int SPACING, int COUNT, int RANKS, class State, int N>
+DEVICE void merge(Vec<State, N>& states, u32 buffer, u32 earlier_uses = 0) {
   constexpr int LANES = SPACING < 32 ? smaller(COUNT, 32 / SPACING) : 1, WARPS = COUNT / LANES;
   const int thread = thread_index(), rank = u32(thread) / SPACING % COUNT, lane = thread % 32;
   const auto within_warp = [&](int lanes) {
@@ -26,14 +28,15 @@ template <int SPACING, int COUNT, int RANKS, class State, int N> DEVICE void mer
   if constexpr (WARPS * RANKS > 1) {
     // Each block has a cell for each warp of each team, word by word, so that banks do not conflict.
     constexpr int TEAMS = THREADS / COUNT, WORDS = sizeof(states) / 4, WORD_BYTES = 4 * TEAMS * WARPS * RANKS;
+    static_assert(RANKS == 1 || WORDS * WORD_BYTES <= INBOX);
     const u32 first = buffer + 4 * (u32(thread) / (SPACING * COUNT) * SPACING + u32(thread) % SPACING);
     auto words = reinterpret<Vec<u32, WORDS>>(states);
     const u32 mine = first + 4 * TEAMS * (u32(block_index()) % RANKS * WARPS + rank / LANES);
 #pragma unroll
     for (int word = 0; word < WORDS; ++word)
       if (const u32 to = mine + word * WORD_BYTES; rank % LANES < RANKS)
-        RANKS > 1 ? write_to_block(rank % LANES, to, words[word]) : write(shared(to), words[word]);
-    RANKS > 1 ? sync_cluster() : sync_block();
+        RANKS > 1 ? send_to_block(rank % LANES, buffer + INBOX, to, words[word]) : write(shared(to), words[word]);
+    RANKS > 1 ? await_inbox(buffer + INBOX, earlier_uses, WORDS * WORD_BYTES) : sync_block();
 
     constexpr int READERS = smaller(LANES, WARPS * RANKS);
 #pragma unroll
@@ -60,7 +63,7 @@ template <class Totals> using Across = Vec<Vec<Totals, WIDTH>, ITEMS>;
 // One vector of a sweep.
 struct Site : Memory<WIDTH> {
   int item;
-  Index lead;
+  Index lead;  // within a vector
 
   DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
@@ -78,10 +81,12 @@ struct Site : Memory<WIDTH> {
     if constexpr (!SHIFTED) {
       Memory::put<T>(values);
     } else if (auto* address = T::address(p, locate<T>(p, at)); is_wanted) {
-      if (!hangs_over()) return write(address, values);
+      auto bits = reinterpret<Bits<sizeof(values)>>(values);
+      const auto packed = kept_packed<typename T::Type>(bits);
+      if (!hangs_over()) return write(address, packed);
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i)
-        if (within(at[DEPTH] + i, p.depth)) write(address + i, values[i]);
+        if (within(at[DEPTH] + i, p.depth)) write(address + i, packed[i]);
     }
   }
 
@@ -117,6 +122,7 @@ struct Team {
   int slot, member;
   Index tile, part;             // a tile is SLOTS * OWN rows; the parts share out the chunks of their depth
   u32 buffer = 0, mailbox = 0;  // alternate, so that one barrier for each merge is enough
+  u32 combined = 0;
 
   DEVICE Team(const Params& p) : p(p) {
     const u32 thread = thread_index(), block = block_index();
@@ -131,8 +137,11 @@ struct Team {
   DEVICE Site site(Index tile, Index chunk, int item) const {
     const Index before = lead(p, row(tile));
     const Point at{0, row(tile), 0, chunk * CHUNK + (item * TEAM + member) * STEP - before};
-    return {{p, at, at[ROW] < p.rows && at[DEPTH] < p.depth}, item, before};
+    const bool has_begun = LEAD_UNIT == WIDTH || at[DEPTH] > -WIDTH;
+    return {{p, at, is_before_end(at) && has_begun}, item, Index(u32(before) % WIDTH)};
   }
+
+  DEVICE bool is_before_end(const Point& at) const { return at[ROW] < p.rows && at[DEPTH] < p.depth; }
 
   // Each thread reads only what it staged itself, so that needs no barrier.
   template <class T> DEVICE u32 staged(Index chunk, int item) const {
@@ -141,7 +150,7 @@ struct Team {
   }
 
   template <class... T> DEVICE void stage(Index chunk) const {
-    if (site(tile, chunk, 0).is_wanted)
+    if (is_before_end(site(tile, chunk, 0).at))
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) (site(tile, chunk, item).template copy_to<T>(staged<T>(chunk, item)), ...);
     commit_copies();
@@ -188,7 +197,7 @@ struct Team {
 #pragma unroll 1
     do {
       const Index chunk = BACKWARDS ? p.chunks - 1 - step : step;
-      if (!RESIDENT && !BACKWARDS && !site(tile, chunk, 0).is_wanted) break;
+      if (!RESIDENT && !BACKWARDS && !is_before_end(site(tile, chunk, 0).at)) break;
       if (STAGES) stage<Staging...>(chunk + CHUNKS_IN_FLIGHT), await_copies<CHUNKS_IN_FLIGHT>();
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
 #pragma unroll
@@ -200,7 +209,9 @@ struct Team {
   }
 
   template <class Totals> DEVICE void combine(Vec<Totals, OWN>& totals) {
-    merge<IS_DEEP ? 1 : SLOTS, MEMBERS, CLUSTER>(totals, buffer);
+    // A row's result may overwrite its operand, which every block must have read by then. An inbox does not see to that.
+    if (CLUSTER > 1 && MAY_UPDATE_ROWS && combined == 0) sync_cluster();
+    merge<IS_DEEP ? 1 : SLOTS, MEMBERS, CLUSTER>(totals, buffer, combined++ / 2);
     buffer ^= BUFFER_BYTES;
   }
 
@@ -277,6 +288,7 @@ struct Team {
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
   Team team(p);
+  if (CLUSTER > 1 && thread_index() == 0) open_inbox(INBOX), open_inbox(BUFFER_BYTES + INBOX);
   if (CLUSTER > 1) join_cluster();
   await_previous_kernel();
   compute<Held, Across, OWN>(team);
