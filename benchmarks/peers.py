@@ -20,7 +20,9 @@ def time_eager(row: Workload, problem: Problem) -> float:
 
 
 def time_compiled(row: Workload, problem: Problem) -> float | None:
-    if row.get("epilogue") == [] or row["family"] == "attention":  # With nothing to fuse, it makes the same call as eager PyTorch.
+    if (
+        row.get("epilogue") == [] or row["family"] == "attention"
+    ):  # With nothing to fuse, it makes the same call as eager PyTorch.
         return None
     torch.compiler.reset()  # Rows share code, and after a few recompilations Dynamo falls back to eager.
     return time_pytorch(torch.compile(problem.pytorch, dynamic=False), row, problem)

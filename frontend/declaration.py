@@ -123,7 +123,9 @@ class Declaration:
             self.check_own(tensor, f"{kind} {name!r}")
             is_used = tensor in inputs or given.count(tensor) > 1 or any(tensor in node.inputs for node in self.nodes)
             if is_used or tensor in self._producers or tensor in self.constants:
-                raise FrontendError(f"{kind} {name!r} cannot write to {tensor.name!r}, which is in use; declare another")
+                raise FrontendError(
+                    f"{kind} {name!r} cannot write to {tensor.name!r}, which is in use; declare another"
+                )
         outputs = tuple(
             self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) if isinstance(port, str) else port
             for port in ports

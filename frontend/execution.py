@@ -42,7 +42,9 @@ class Runner:
             arrays = {value: self._staged(value, *adopted[value], stream) for value in adopted}
             returns_to_host = gpu is not None and not resident
             shapes = {value: _as_returned(value) for value in self._signature.outputs}
-            results = {v: _DeviceBytes(like) if returns_to_host else home.empty(like, gpu) for v, like in shapes.items()}
+            results = {
+                v: _DeviceBytes(like) if returns_to_host else home.empty(like, gpu) for v, like in shapes.items()
+            }
             bound = {value: a.address if isinstance(a, _DeviceBytes) else a for value, a in (arrays | results).items()}
             self._execute(given | bound, None, stream)
             if returns_to_host:

@@ -11,7 +11,12 @@ import torch.nn.functional as F
 import frontend as fe
 from tests.helpers import Net, bfloat16, configure, dirty_the_memory_pool, exact, gapped, packed, row_major
 
-TORCH_TYPES = {np.float16: torch.float16, bfloat16: torch.bfloat16, np.float32: torch.float32, np.float64: torch.float64}
+TORCH_TYPES = {
+    np.float16: torch.float16,
+    bfloat16: torch.bfloat16,
+    np.float32: torch.float32,
+    np.float64: torch.float64,
+}
 LAYOUTS = {
     "bhsd": row_major,
     "bshd": lambda shape: packed(shape, [0, 2, 1, 3]),
@@ -148,7 +153,9 @@ class Problem:
         table = self.rng.permutation(batch * pages)
         container = np.empty((batch * pages, heads, page, size), values.dtype)
         container[table] = values.reshape(batch, heads, pages, page, size).swapaxes(1, 2).reshape(container.shape)
-        self.settings[f"paged_attention_{name}_table"] = self.net.input(table.reshape(batch, 1, pages, 1), dtype=np.int32)
+        self.settings[f"paged_attention_{name}_table"] = self.net.input(
+            table.reshape(batch, 1, pages, 1), dtype=np.int32
+        )
         self.settings["paged_attention_max_seq_len_kv"] = keys
         return self.net.input(container, LAYOUTS[self.case.layout])
 
@@ -156,15 +163,22 @@ class Problem:
         case, net, settings = self.case, self.net, self.settings
         settings["attn_scale"] = self.scale = float(np.float32(case.sizes[0] ** -0.5))
         if case.scale != "number":
-            settings["attn_scale"] = net.input([self.scale], dtype=np.float32).set_is_pass_by_value(case.scale == "by value")
+            settings["attn_scale"] = net.input([self.scale], dtype=np.float32).set_is_pass_by_value(
+                case.scale == "by value"
+            )
         if case.bottom_right:
             settings["diagonal_alignment"] = fe.DiagonalAlignment_t.BOTTOM_RIGHT
         for side, bound in (("left", case.left), ("right", case.right)):
             settings |= {} if bound is None else {f"diagonal_band_{side}_bound": bound}
         for name, lengths in self.lengths.items() if case.padded else ():
-            settings |= {"padding_mask": True, f"seq_len_{name}": net.input(lengths.reshape(-1, 1, 1, 1), dtype=np.int32)}
+            settings |= {
+                "padding_mask": True,
+                f"seq_len_{name}": net.input(lengths.reshape(-1, 1, 1, 1), dtype=np.int32),
+            }
         if case.bias:
-            settings["bias"] = net.random([size if varies else 1 for size, varies in zip(self.scores, case.bias, strict=True)])
+            settings["bias"] = net.random(
+                [size if varies else 1 for size, varies in zip(self.scores, case.bias, strict=True)]
+            )
             self.arrays["bias"] = net.feeds[settings["bias"]]
         if case.sink:
             settings["sink_token"] = net.random((1, case.heads[0], 1, 1), dtype=np.float32)
@@ -213,7 +227,9 @@ class Problem:
         row, column = torch.arange(queries)[:, None], torch.arange(keys)
         rows, columns = (torch.tensor(self.lengths[name]).view(-1, 1, 1, 1) for name in ("q", "kv"))
         visible, distance = (row < rows) & (column < columns), column - row - (columns - rows) * case.bottom_right
-        visible = visible & (distance > -(case.left or 2**40)) & (distance <= (2**40 if case.right is None else case.right))
+        visible = (
+            visible & (distance > -(case.left or 2**40)) & (distance <= (2**40 if case.right is None else case.right))
+        )
         if case.score_mod == "stripes":
             visible = visible & ((row - column + torch.arange(heads).view(-1, 1, 1)) % 3 != 0)
         elif case.score_mod:
@@ -222,7 +238,9 @@ class Problem:
         if case.alibi:
             scores = scores + torch.tensor(slopes(heads), dtype=scores.dtype).view(-1, 1, 1) * (column - row)
         sink = x["sink"] if case.sink else torch.tensor(-math.inf)
-        scores = torch.cat([scores.masked_fill(~visible, -math.inf), sink.to(scores.dtype).expand(*self.scores[:3], 1)], 3)
+        scores = torch.cat(
+            [scores.masked_fill(~visible, -math.inf), sink.to(scores.dtype).expand(*self.scores[:3], 1)], 3
+        )
         is_empty = scores.isneginf().all(3, keepdim=True)
         shares = scores.masked_fill(is_empty, 0).softmax(3).masked_fill(is_empty, 0)
         kept = torch.tensor(self.kept / (1 - PROBABILITY) if case.dropout else 1, dtype=scores.dtype)
@@ -271,7 +289,9 @@ class Problem:
 
 def slopes(heads):
     whole = 2 ** int(math.log2(heads))
-    return [2 ** (-8 * (n + 1) / whole) for n in range(whole)] + (slopes(2 * whole)[::2][: heads - whole] if heads > whole else [])
+    return [2 ** (-8 * (n + 1) / whole) for n in range(whole)] + (
+        slopes(2 * whole)[::2][: heads - whole] if heads > whole else []
+    )
 
 
 def uniform(dims):

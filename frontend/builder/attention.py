@@ -22,9 +22,16 @@ class AttentionMethods(Core):
         return found["o"], found.get("stats")
 
     def sdpa_backward(
-        self, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, attributes: SDPA_backward_attributes
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        o: Tensor,
+        do: Tensor,
+        stats: Tensor,
+        attributes: SDPA_backward_attributes,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Takes the forward pass's inputs, its output, that output's gradient and its statistics. Returns dq, dk, dv."""
+        """Takes sdpa's inputs, its output, that output's gradient and its statistics. Returns dq, dk and dv."""
         expect(attributes, SDPA_backward_attributes, "sdpa_backward")
         nodes = _Nodes(self, "sdpa_backward", attributes, {"q": q, "k": k, "v": v, "o": o, "do": do, "stats": stats})
         nodes.add_modified("scores", Call.scaled_scores, attributes.score_mod)

@@ -9,7 +9,7 @@ from math import inf, lcm, prod
 import numpy as np
 
 from ..attributes import broadcast_dims
-from ..dtypes import FLOATING
+from ..dtypes import FLOATING, Array
 from ..enums import DataType_t, DiagonalAlignment_t
 from ..enums import PointwiseMode_t as Mode
 from ..errors import FrontendError, bad_shape, not_set
@@ -79,7 +79,9 @@ class Call:
             shares = (sink - terms["stats"]).map(Mode.EXP) * inputs["delta"].map(Mode.NEG)
             is_real = terms["stats"].map(Mode.CMP_NEQ, -inf)
             if "seq_len_q" in terms:
-                is_real = is_real.map(Mode.LOGICAL_AND, positions(shares, 2).map(Mode.CMP_LT, by_batch(terms["seq_len_q"])))
+                is_real = is_real.map(
+                    Mode.LOGICAL_AND, positions(shares, 2).map(Mode.CMP_LT, by_batch(terms["seq_len_q"]))
+                )
             found["dsink"] = _summed_like(shares.where(is_real), sink)
         return [found[name] for name in wanted]
 
@@ -206,7 +208,9 @@ def _repeated(x: Term, heads: int) -> Term:
     batch, own, *matrix = x.dims
     if own == heads:
         return x
-    copies = x.computed_in(x.value.dtype).reshaped((batch, own, 1, *matrix)).broadcast((batch, own, heads // own, *matrix))
+    copies = (
+        x.computed_in(x.value.dtype).reshaped((batch, own, 1, *matrix)).broadcast((batch, own, heads // own, *matrix))
+    )
     return copies.reshaped((batch, heads, *matrix))
 
 
@@ -227,7 +231,8 @@ def _summed_like(x: Term, parameter: Term) -> Term:
     return x.sum(axis for axis, dim in enumerate(_of_rank_4(parameter.dims)) if dim == 1).reshaped(parameter.dims)
 
 
-def _alibi_slopes(heads: int) -> np.ndarray[Dims, np.dtype[np.float64]]:
+def _alibi_slopes(heads: int) -> Array:
     """As Press, Smith and Lewis define them: heads past a power of two take every other slope of the next one."""
     whole = 1 << heads.bit_length() - 1
-    return np.exp2(-8 / whole * np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5]))
+    ranks = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
+    return np.asarray(2 ** (-8 * ranks / whole))

@@ -173,8 +173,7 @@ class Patches:
         (g,), (n, *_), (k,), (*_, c) = self.nest.sides
         anchor, (y, x), (slices, down, across) = self.group.anchor, self._axes, self._counts(tile)
         source = Source(f"{anchor.op.label}_patches")
-        total, operands = tensor_cores.spell(source, anchor, DataType_t.FLOAT)
-        source.macro("MMA_INSTRUCTION", f'"mma.sync.aligned.m16n8k16.row.col.{total}.{operands}.{total}"')
+        tensor_cores.define_mma(source, 2, tensor_cores.spell(source, anchor.inputs, DataType_t.FLOAT))
         source.constants(OCTETS=tile.octets, ACROSS=tile.across, STRIP=tile.strip, FOLD=tile.fold)
         source.constants(CHANNELS=c.extent, BLOCKS_PER_SM=self._resident(tile))
         source.constants(TAPS_Y=y.tap.extent, STRIDE_Y=y.stride, DILATION_Y=y.dilation)

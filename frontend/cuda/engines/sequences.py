@@ -46,7 +46,10 @@ class Sequences:
             span = f"smaller<i64>(maximum<i64>(start(p, batch + 1) - {start}, 0), {rows} * {step}.value)"
             rows = f"quotient(Index({span}) + {step}.value - 1, {step})"
         if self.table:
-            table, pages = source.pointer(f"{prefix}_table", self.table), source.integer(f"{prefix}_pages", value.dims[0])
+            table, pages = (
+                source.pointer(f"{prefix}_table", self.table),
+                source.integer(f"{prefix}_pages", value.dims[0]),
+            )
             across, along = (source.integer(f"{prefix}_table{n}", self.table.strides[n]) for n in (0, 2))
             guard = (
                 f"i64 page = {table}[batch * {across} + u32(row) / {value.dims[2]} * {along}]; "
@@ -76,10 +79,11 @@ class Sequences:
             members.append(self._define_start(source, prefix))
             dims[2], strides[2], batch = 2**31 - 1, VECTOR_BYTES, f"int(start(p, batch) / {self.vector})"
         tensor_map = TensorMap(value, (value.dims[3], *dims), tuple(strides), (SLAB, box_rows, 1, 1))
+        member = source.tensor_map(prefix, tensor_map)
         members += [
             f"using Type = {TYPES[value.dtype].cuda};",
             f"static constexpr int COLUMNS = {value.dims[3]};",
-            f"static DEVICE const TensorMap& map(const Params& p) {{ return {source.tensor_map(prefix, tensor_map)}; }}",
+            f"static DEVICE const TensorMap& map(const Params& p) {{ return {member}; }}",
             "static DEVICE Vec<int, 4> coordinates(const Params& p, int batch, int head, int row) "
             f"{{ return {{0, row, int({head}), {batch}}}; }}",
         ]
@@ -116,4 +120,6 @@ def repack(group: Group, target: Target) -> list[Candidate]:
         made.define(source, "To", is_written=True)
         return [source.kernel("repack.cuh", ceil_div(prod(group.dims) // width, threads.THREADS), threads.THREADS)]
 
-    return [Candidate(("repack",), "", threads.LAUNCH_MICROSECONDS + threads.memory_microseconds(tensors, target), kernels)]
+    return [
+        Candidate(("repack",), "", threads.LAUNCH_MICROSECONDS + threads.memory_microseconds(tensors, target), kernels)
+    ]

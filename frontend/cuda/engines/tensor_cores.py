@@ -63,7 +63,9 @@ def define_mma(source: Source, element_bytes: int, types: tuple[str, str]) -> No
     source.macro("MMA_INSTRUCTION", f'"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{operands}.{total}"')
 
 
-def define_wgmma(source: Source, columns: int, element_bytes: int, types: tuple[str, str], along: Iterable[Side]) -> None:
+def define_wgmma(
+    source: Source, columns: int, element_bytes: int, types: tuple[str, str], along: Iterable[Side]
+) -> None:
     """`along` is the side along which the lines of each operand run."""
     count, scales = columns // 2, ", 1, 1" if types[0] == "f32" else ""
     transposes = "".join(f", {int(side is not Side.DEPTH)}" for side in along) if element_bytes == 2 else ""

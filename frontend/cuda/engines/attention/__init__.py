@@ -79,10 +79,12 @@ def _direct(group: Group, target: Target) -> list[Candidate]:
     each = 4 * matrices / target.bytes_per_microsecond + depth * matrices / (256 * target.sms * target.megahertz)
     operands = threads.memory_microseconds([*node.inputs, *node.outputs], target)
     microseconds = matrices * (threads.LAUNCH_MICROSECONDS + 1) + prod(op.scores) * each + 3 * operands
-    return [Candidate(("direct",), "", microseconds, lambda: kernels_for(explicit_attention(node), group.stores, target))]
+    return [
+        Candidate(("direct",), "", microseconds, lambda: kernels_for(explicit_attention(node), group.stores, target))
+    ]
 
 
-ENGINES = {
+ENGINES: dict[str, Callable[[Group, Target], list[Candidate]]] = {
     "attention_wgmma": partial(_on_tensor_cores, "attention_wgmma", hopper.tiles),
     "attention_mma": partial(_on_tensor_cores, "attention_mma", portable.tiles),
     "direct": _direct,

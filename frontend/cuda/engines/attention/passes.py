@@ -118,12 +118,17 @@ class Pass:
         seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low)
         return np.asarray(np.maximum(1, -(-seen // columns)))
 
-    def source(self, tile: Tile, target: Target, packed: int = 1, splits: int = 1, ends_on_tile: bool = False) -> tuple[Source, int]:
+    def source(
+        self, tile: Tile, target: Target, packed: int = 1, splits: int = 1, ends_on_tile: bool = False
+    ) -> tuple[Source, int]:
         """All but the operands, and the number of jobs."""
         source, (batch, heads, *lengths) = Source(self._name), self.op.scores
         serial = self.sharing if self.is_transposed else 1
         heads //= packed * serial
-        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile, self._section(tile, heads, target)
+        tiles, section = (
+            ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile,
+            self._section(tile, heads, target),
+        )
         source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
         source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages, PACKED=packed)
         source.constants(SERIAL=serial, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
@@ -137,7 +142,9 @@ class Pass:
         for noun, port, most in zip(("queries", "keys"), ("seq_len_q", "seq_len_kv"), lengths, strict=True):
             count = source.integer(noun, most)
             if port in self.inputs:
-                count = f"maximum<i64>(0, smaller<i64>({count}, {element_of(source, port, self.inputs[port], 'batch')}))"
+                count = (
+                    f"maximum<i64>(0, smaller<i64>({count}, {element_of(source, port, self.inputs[port], 'batch')}))"
+                )
             source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
         define_scoring(source, self.node)
         (self._define_backward if self.op.is_backward else self._define_forward)(source)
