@@ -1,5 +1,6 @@
 """How long building and planning take: `python -m benchmarks.builds`."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -22,6 +23,7 @@ def build_resnet50(device: str) -> float:
 
     weights = {name: value.numpy() for name, value in torchvision.models.resnet50().state_dict().items()}
     graph, handle = ResNet(weights, batch=64).graph, fe.create_handle(device)
+    gc.collect()  # Or the pass over all that importing PyTorch made could fall in the build.
     start = time.perf_counter()
     graph.build(handle)
     return time.perf_counter() - start

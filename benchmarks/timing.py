@@ -26,18 +26,20 @@ def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]]) 
             results = [call(*operands) for operands in copies]
             results.clear()
 
-    # A hot card lowers its clock, so each contender starts after a rest.
+    # A hot card lowers its clock, so it rests before and after each contender.
     torch.cuda.synchronize()
     start = time.perf_counter()
     graph.replay()
     torch.cuda.synchronize()
-    time.sleep(min(MAX_REST, REST * REPLAYS * (time.perf_counter() - start)))
+    rest = min(MAX_REST, REST * REPLAYS * (time.perf_counter() - start))
+    time.sleep(rest)
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
     for event in events:  # The replay before the first event is a warm-up.
         graph.replay()
         event.record()
     torch.cuda.synchronize()
+    time.sleep(rest)
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
     return 1000 * milliseconds / (rounds * len(copies))
 

@@ -83,6 +83,7 @@ class Typing(NamedTuple):
     wants_io_type: bool = False  # its inputs take the io type, so that they can stay 16 bits wide
     passes_io_type: bool = False  # they do if its result does
     io_inputs: int | None = None  # that holds only for so many leading inputs
+    is_unstored: bool = False  # its result, and pointwise work on that, never reach memory
     unrounded: tuple[int, ...] = ()  # the outputs that keep the type of its arithmetic
 
 

@@ -14,6 +14,7 @@ from .enums import DataType_t
 from .errors import FrontendError, bad_shape, not_set
 from .ir import Node, Role, Value
 from .layout import Dims
+from .ops.pointwise import Iota, Pointwise
 from .tensor import Tensor_attributes as Tensor
 
 if TYPE_CHECKING:
@@ -33,13 +34,15 @@ def lower(graph: Declaration) -> Lowered:
     io_type, needs_io_type = _first(defaults.io_data_type), _tensors_that_need_the_io_type(graph)
     values = {tensor: _source(graph, tensor) for tensor in graph.tensors if not graph.is_produced(tensor)}
     values = {tensor: _ragged(graph, tensor, value, values) for tensor, value in values.items()}
-    nodes = []
+    nodes, unstored = [], set[Tensor]()
     for declared, op in zip(graph.nodes, operations, strict=True):
         with declared.blamed():
             inputs = tuple(values[tensor] for tensor in declared.inputs)
             requested = _first(declared.attributes.compute_data_type, defaults.compute_data_type)
             types = [DataType_t.FLOAT if t in graph.numbers else values[t].dtype for t in declared.inputs]
             compute = op.compute_type(types, requested)
+            if op.typing.is_unstored or (isinstance(op, Pointwise | Iota) and unstored.intersection(declared.inputs)):
+                unstored.update(tensor for tensor in declared.outputs if tensor.is_virtual)
             for port, tensor in enumerate(declared.outputs):
                 home = values[_home(graph, tensor)] if tensor._in_place_of else None
                 dtype = _first(
@@ -53,7 +56,8 @@ def lower(graph: Declaration) -> Lowered:
                     defaults.intermediate_data_type,
                 )
                 role = Role.VIRTUAL if tensor.is_virtual else Role.OUTPUT
-                value = _value(tensor, op.output_dims(port), op.output_order(inputs), dtype or compute, role)
+                dims, order = op.output_dims(port), op.output_order(inputs)
+                value = _value(tensor, dims, order, dtype or compute, role, is_stored=tensor not in unstored)
                 values[tensor] = _ragged(graph, tensor, _in_place(tensor, value, home) if home else value, values)
             outputs = tuple(values[tensor] for tensor in declared.outputs)
             nodes.append(Node(declared.name, op, inputs, outputs, compute, defaults.allow_tf32))
@@ -149,14 +153,16 @@ def _source(graph: Declaration, tensor: Tensor) -> Value:
     return Value(tensor.name, dims, layout.packed(dims, order), dtype, Role.CONSTANT, data=cast(data, dtype))
 
 
-def _value(tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, role: Role) -> Value:
+def _value(
+    tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, role: Role, is_stored: bool = True
+) -> Value:
     name, size = tensor.name, TYPES[dtype].size
     if tensor.is_pass_by_value and (prod(dims) > 1 or role not in (Role.INPUT, Role.CONSTANT)):
         raise FrontendError(f"tensor {name!r} is passed by value, so it must be an input with one element")
     strides = tensor.stride or layout.packed(dims, order if len(order or ()) == len(dims) else None)
     if len(strides) != len(dims):
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
-    if max(prod(dims), layout.span(dims, strides)) * size > MAX_BYTES:
+    if is_stored and max(prod(dims), layout.span(dims, strides)) * size > MAX_BYTES:
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")
     is_written, first = role in (Role.OUTPUT, Role.VIRTUAL), int(tensor._ragged_offset is not None)
     if tensor.stride and is_written and memory.overlaps_itself(dims[first:], strides[first:]):

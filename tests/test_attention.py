@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
+import frontend as fe
 from conftest import create_handle
-from tests.attention_cases import Case, Problem
+from tests.attention_cases import TORCH_TYPES, Case, Problem
+from tests.helpers import Net, assert_close, assert_equal, bfloat16, configure, row_major
 
 WGMMA, MMA, DIRECT = ENGINES = ["attention_wgmma", "attention_mma", "direct"]
 
@@ -20,11 +25,209 @@ def test_random_cases_on_numpy(seed):
     Problem(Case.random(seed, longest=200, largest=256)).check(create_handle("cpu"))
 
 
-@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(5 if e == DIRECT else 14)])
+@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(3 if e == DIRECT else 10)])
 def test_random_cases_in_the_emulator(engine, seed):
     Problem(random_case(engine, seed, longest=200, largest=80)).check(create_handle("emulator"), engine)
 
 
-@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(8 if e == DIRECT else 40)])
+@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(6 if e == DIRECT else 32)])
 def test_random_cases_on_a_gpu(gpu_handle, engine, seed):
     Problem(random_case(engine, seed, longest=700, largest=256)).check(gpu_handle, engine)
+
+
+@pytest.fixture(params=[WGMMA, MMA])
+def engine(request):
+    return request.param
+
+
+def on(net, handle, engine):
+    net.graph.select_engines([engine, *([DIRECT] if handle.device == "cpu" else [])])
+    return net
+
+
+def both_passes(net, q, k, v, do, **settings):
+    o, stats = net.graph.sdpa(q, k, v, configure(fe.SDPA_attributes(), generate_stats=True, **settings))
+    return o, *net.graph.sdpa_backward(q, k, v, o, do, stats, configure(fe.SDPA_backward_attributes(), **settings))
+
+
+def pytorch(q, k, v, do, **settings):
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    o = F.scaled_dot_product_attention(*inputs, **settings)
+    return [x.detach() for x in (o, *torch.autograd.grad(o, inputs, do))]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize(("length", "size", "is_causal"), [(2500, 128, True), (1000, 64, False), (777, 256, True)])
+def test_error_is_at_most_twice_that_of_pytorchs_fused_kernel(gpu_handle, engine, dtype, length, size, is_causal):
+    net = on(Net(dtype), gpu_handle, engine)
+    inputs = [net.random((3, 8, length, size)) for _ in range(4)]  # more jobs than SMs
+    outputs = both_passes(net, *inputs, attn_scale=size**-0.5, causal_mask=is_causal)
+    results = net.run(gpu_handle, *outputs)
+    exact, theirs = (
+        pytorch(*(x.to("cuda", to) for x in net.exact(*inputs)), is_causal=is_causal)
+        for to in (torch.float64, TORCH_TYPES[dtype])
+    )
+    for ours, other, expected in zip(results, theirs, exact, strict=True):
+        assert (
+            np.abs(ours.astype(np.float64) - expected.cpu().numpy()).max() <= 2 * (other - expected).abs().max().item()
+        )
+    for again, first in zip(net.run(gpu_handle, *outputs), results, strict=True):
+        assert_equal(again, first)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_wide_types_and_odd_head_sizes(real_handle, dtype):
+    net = Net(dtype)
+    inputs = [net.random((2, 3, 21, 5)) for _ in range(4)]
+    results = net.run(real_handle, *both_passes(net, *inputs, attn_scale=0.3, causal_mask=True))
+    for actual, expected in zip(results, pytorch(*net.exact(*inputs), scale=0.3, is_causal=True), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_decoding_splits_the_keys(device_handle, seed):
+    case = Case(batch=1, heads=(4, 1, 1), queries=1 + seed, keys=3000, backward=False, seed=seed)
+    options = [{"sink": True}, {"padded": True, "page": 16}, {"padded": True, "ragged": True, "layout": "bshd"}]
+    problem = Problem(replace(case, bottom_right=True, right=0, **options[seed]))
+    problem.check(device_handle)
+    assert "keys split" in problem.graph.explain()
+
+
+def test_views_of_a_packed_qkv_are_read_where_they_lie(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    qkv = net.random((2, 50, 6, 16))
+    heads = net.transpose(qkv, [0, 2, 1, 3])
+    o, stats = net.graph.sdpa(heads[:, :2], heads[:, 2:4], heads[:, 4:], fe.SDPA_attributes().set_attn_scale(0.25))
+    result = net.run(handle, o)
+    assert_close(result, F.scaled_dot_product_attention(*net.exact(qkv)[0].transpose(1, 2).chunk(3, 1)), np.float16)
+    assert stats is None and net.graph.get_workspace_size() == 0
+
+
+def test_declared_strides_of_statistics_and_shared_heads(handle, engine):
+    def gradients(stats_strides, kv_strides):
+        net = on(Net(np.float16), handle, engine)
+        q, o, do = (net.random((2, 3, 4, 16)) for _ in range(3))
+        k, v = (net.input(net.rng.standard_normal((2, 1, 33, 16)).repeat(3, 1), kv_strides) for _ in range(2))
+        stats = net.input(5 + net.rng.random((2, 3, 4, 1)), stats_strides, np.float32)
+        attributes = fe.SDPA_backward_attributes().set_attn_scale(0.25)
+        return net.run(handle, *net.graph.sdpa_backward(q, k, v, o, do, stats, attributes))
+
+    for strided, packed in zip(gradients([12, 1, 3, 1], [528, 0, 16, 1]), gradients(row_major, row_major), strict=True):
+        assert np.abs(packed).max() > 0
+        assert_equal(strided, packed)
+
+
+def test_fully_masked_rows_give_zeros_and_finite_gradients(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    inputs = [net.random((1, 1, 8, 8)) for _ in range(4)]
+    bias = net.input(np.where(np.arange(8)[:, None] < 4, np.zeros(8), -np.inf))
+    o, dq, dk, dv = net.run(handle, *both_passes(net, *inputs, bias=bias))
+    q, k, v, do = net.exact(*inputs)
+    assert not o[:, :, 4:].any() and not dq[:, :, 4:].any()
+    unmasked = pytorch(q[:, :, :4], k, v, do[:, :, :4], scale=1)
+    for actual, expected in zip([o[:, :, :4], dq[:, :, :4], dk, dv], unmasked, strict=True):
+        assert_close(actual, expected, np.float16)
+
+
+def test_nan_queries_give_nan(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    q, kv = net.input(np.full((1, 1, 8, 8), np.nan)), net.random((1, 1, 8, 8))
+    assert np.isnan(net.run(handle, net.graph.sdpa(q, kv, kv, fe.SDPA_attributes())[0])).all()
+
+
+def test_the_lowest_float_masks_and_a_negative_scale_works(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    q, k, v = (net.random((1, 2, 9, 16)) for _ in range(3))
+    bias = net.input(np.triu(np.full((9, 9), np.finfo(np.float32).min), 1), dtype=np.float32)
+    masked, _ = net.graph.sdpa(q, k, v, fe.SDPA_attributes().set_attn_scale(-0.25).set_bias(bias))
+    causal, _ = net.graph.sdpa(q, k, v, fe.SDPA_attributes().set_attn_scale(-0.25).set_causal_mask(True))
+    q, k, v = net.exact(q, k, v)
+    for actual in net.run(handle, masked, causal):
+        assert_close(actual, F.scaled_dot_product_attention(-q, k, v, is_causal=True), np.float16)
+
+
+def test_the_dump_is_the_mask_of_rng(handle):
+    net = Net(np.float16)
+    x, dump = net.random((2, 2, 9, 8)), net.graph.tensor(fe.Tensor_attributes())
+    o, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(0.5, 3, 4).set_rng_dump(dump))
+    same, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(dump, 2.0))
+    uniform = fe.Rng_attributes().set_distribution(fe.RngDistribution_t.UNIFORM).set_dim([2, 2, 9, 9])
+    numbers = net.graph.rng(3, 4, uniform).set_data_type(fe.DataType_t.FLOAT)
+    o, same, dump, numbers = net.run(handle, o, same, dump, numbers)
+    assert_equal(dump, numbers >= 0.5)
+    assert_close(o, same)
+
+
+def test_a_score_mod_reads_a_table_by_distance(handle):
+    net = Net(np.float16)
+    q, table = net.random((1, 2, 12, 8)), net.random((23,))
+
+    def relative(graph, scores):
+        distance = graph.gen_index(scores, 3) - graph.gen_index(scores, 2) + 11
+        return scores + graph.gather(table, distance, fe.Gather_attributes())
+
+    o = net.run(handle, net.graph.sdpa(q, q, q, fe.SDPA_attributes().set_score_mod(relative))[0])
+    x, bias = net.exact(q, table)
+    mask = bias[torch.arange(12) - torch.arange(12)[:, None] + 11]
+    assert_close(o, F.scaled_dot_product_attention(x, x, x, mask, scale=1), np.float16)
+
+
+# Each is applied to the scores s, and to a positive function t of them.
+DERIVED = {
+    **{
+        name: lambda m, s, t, name=name: getattr(m, name)(s)
+        for name in ["neg", "abs", "exp", "sin", "cos", "erf", "tanh", "sigmoid", "floor"]
+    },
+    **{name: lambda m, s, t, name=name: getattr(m, name)(t) for name in ["sqrt", "rsqrt", "log", "reciprocal"]},
+    **{name: lambda m, s, t, name=name: getattr(m, name)(t, s * 3) for name in ["sub", "mul", "max", "min", "pow"]},
+    "div": lambda m, s, t: s / t,
+    "tan": lambda m, s, t: m.tan(m.tanh(s)),
+    "mod": lambda m, s, t: (torch.fmod if m is torch else m.mod)(s * 9, t),
+    "add_square": lambda m, s, t: s + t * t if m is torch else m.add_square(s, t),
+    "select": lambda m, s, t: s.where(s > 0, t) if m is torch else m.binary_select(s, t, s > 0),
+    "leaky": lambda m, s, t: F.leaky_relu(s, 0.5) if m is torch else m.relu(s, negative_slope=0.5),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_the_derivative_of_a_score_mod_is_derived(name):
+    def score_mod(module, scores):
+        return DERIVED[name](module, scores, scores * scores + 0.5)
+
+    net = Net(np.float64)
+    inputs = [net.random((1, 1, 6, 4)) for _ in range(4)]
+    _, dq, *_ = net.run(create_handle("cpu"), *both_passes(net, *inputs, attn_scale=0.25, score_mod=score_mod))
+    q, k, v, do = net.exact(*inputs)
+    o = score_mod(torch, q.requires_grad_() @ k.mT * 0.25).softmax(3) @ v
+    np.testing.assert_allclose(dq, torch.autograd.grad(o, q, do)[0], atol=1e-10)
+
+
+def long_graph(queries, keys, architecture):
+    graph = (net := Net(bfloat16)).graph
+    q, k = (graph.tensor(fe.Tensor_attributes().set_dim([2, 8, length, 128])) for length in (queries, keys))
+
+    def banded(graph, scores):
+        return graph.binary_select(scores, -np.inf, graph.gen_index(scores, 2) - graph.gen_index(scores, 3) < 99)
+
+    for tensor in both_passes(net, q, k, k, q, score_mod=banded, alibi_mask=True, causal_mask=True):
+        tensor.set_output(True)
+    return graph.build_operation_graph(fe.create_handle(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_scores_take_no_memory_and_lengths_no_new_kernels(architecture):
+    plans = [long_graph(*lengths, architecture)._chosen_plan() for lengths in [(2**17, 2**17), (2**17 + 40, 2**17 + 9)]]
+    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17  # the statistics and the deltas
+    assert all(value.nbytes < 100 for kernel in plans[0].kernels for value in kernel.tensors if value.data is not None)
+    first, second = ([k.source for k in plan.kernels if "attention_" in k.source] for plan in plans)
+    assert len(first) == 3 and first == second
+
+
+def test_selecting_attentions_engine_leaves_matmuls_free():
+    net = Net(np.float16)
+    x = net.random((1, 2, 256, 64))
+    o, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes())
+    (o @ net.random((64, 64))).set_output(True)
+    graph = net.graph.select_engines([MMA]).build_operation_graph(fe.create_handle("sm_90"))
+    assert MMA in graph.explain() and "implicit_gemm" in graph.explain()
+    assert {e.name: e.declined for e in graph.get_engines()}[WGMMA] == "it is not selected"

@@ -57,6 +57,17 @@ def norms_backward(net):
     ]
 
 
+def attention(size, kv_heads, queries=2048):
+    def outputs(net):
+        q, do = (declare(net, (4, 16, queries, size)) for _ in range(2))
+        k, v = (declare(net, (4, kv_heads, 2048, size)) for _ in range(2))
+        o, stats = net.graph.sdpa(q, k, v, fe.SDPA_attributes().set_generate_stats(True).set_causal_mask(queries > 1))
+        backward = fe.SDPA_backward_attributes().set_causal_mask(True)
+        return [o, *(net.graph.sdpa_backward(q, k, v, o, do, stats, backward) if queries > 1 else ())]
+
+    return outputs
+
+
 # The type, the graph, and the engine that it must use, if any.
 CASES = {
     "3x3": (np.float16, conv((64, 128, 28, 28), (128, 128, 3, 3), padding=[1, 1]), None),
@@ -77,6 +88,10 @@ CASES = {
     "fp8": (ml_dtypes.float8_e4m3fn, matmul, None),
     "double": (np.float64, lambda net: [declare(net, (1, 512, 512)) @ declare(net, (1, 512, 512))], None),
     "rows": (bfloat16, rows, None),
+    "attention 64": (np.float16, attention(64, 16), None),
+    "attention 128": (bfloat16, attention(128, 4), None),
+    "attention 256": (bfloat16, attention(256, 16), None),
+    "decoding": (bfloat16, attention(128, 2, queries=1), None),
     "norms backward": (bfloat16, norms_backward, None),
     **{outputs.__name__: (np.float16, outputs, None) for outputs in KERNELS},
 }

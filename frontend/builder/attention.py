@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ..declaration import expect
+from ..ir import Typing
 from ..ops.composite import Term
 from ..ops.sdpa import AttentionAttributes, ScoreMod, SDPA_attributes, SDPA_backward_attributes
 from ..ops.sdpa_formulas import Call, operation
 from ..tensor import Tensor_attributes as Tensor
 from .core import Core
+
+_Formula = Callable[[Call], Sequence[Term]]
 
 
 class AttentionMethods(Core):
@@ -51,8 +54,8 @@ class _Nodes:
         given = {name: self._declared.operand(x) for name, x in attributes._operands().items() if x is not None}
         self._inputs = {**matrices, **given}
 
-    def add_modified(self, name: str, formula: Callable[[Call], Sequence[Term]], modify: ScoreMod | None) -> None:
-        (matrix,) = self._add(formula, [name])
+    def add_modified(self, name: str, formula: _Formula, modify: ScoreMod | None) -> None:
+        (matrix,) = self._add(formula, [name], Typing(is_unstored=True, unrounded=(0,)))
         self._inputs[name] = modify(self._graph, matrix) if modify else matrix
         self._declared.check_own(self._inputs[name], f"what the score_mod of {self._attributes.name!r} returned")
 
@@ -60,9 +63,10 @@ class _Nodes:
         self, formula: Callable[[Call, Sequence[str]], Sequence[Term]], ports: Mapping[str, str | Tensor | None]
     ) -> dict[str, Tensor]:
         wanted = {name: port for name, port in ports.items() if port is not None}
-        return dict(zip(wanted, self._add(lambda call: formula(call, [*wanted]), [*wanted.values()]), strict=True))
+        rules = Typing(unrounded=tuple(number for number, name in enumerate(wanted) if name == "stats"))
+        outputs = self._add(lambda call: formula(call, [*wanted]), [*wanted.values()], rules)
+        return dict(zip(wanted, outputs, strict=True))
 
-    def _add(self, formula: Callable[[Call], Sequence[Term]], ports: Sequence[str | Tensor]) -> tuple[Tensor, ...]:
-        unrounded = tuple(number for number, port in enumerate(ports) if port in ("scores", "bprop", "Stats"))
-        rule = partial(operation, label=self._kind, names=[*self._inputs], formula=formula, unrounded=unrounded)
+    def _add(self, formula: _Formula, ports: Sequence[str | Tensor], rules: Typing) -> tuple[Tensor, ...]:
+        rule = partial(operation, label=self._kind, names=[*self._inputs], formula=formula, rules=rules)
         return self._declared.add_node(self._kind, self._attributes, [*self._inputs.values()], ports, rule)

@@ -1,6 +1,7 @@
 """A graph's settings and tensors, the products, and the operations that belong to no family."""
 
 from collections.abc import Sequence
+from math import gcd
 from numbers import Real
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ..arrays import adopt
 from ..declaration import Declaration, ShapeRule, expect
+from ..dtypes import TYPES
 from ..enums import DataType_t
 from ..errors import FrontendError, not_set
 from ..ops.conv import Conv_attributes
@@ -49,7 +51,7 @@ class Core:
         """Declares an input with an array's shape, strides, type and alignment."""
         library, array = adopt(array)
         buffer = library.describe(array)
-        alignment = min(16, buffer.address & -buffer.address or 16)
+        alignment = max(TYPES[buffer.dtype].size, gcd(16, buffer.address))
         return self.tensor(
             Tensor(name=name, dim=buffer.dims, stride=buffer.strides, data_type=buffer.dtype, alignment=alignment)
         )

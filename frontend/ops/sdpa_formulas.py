@@ -33,11 +33,10 @@ def operation(
     label: str,
     names: Sequence[str],
     formula: Callable[[Call], Sequence[Term]],
-    unrounded: tuple[int, ...],
+    rules: Typing,
 ) -> Operation:
     op = Composite.of(label, lambda *terms: formula(Call(attributes, dict(zip(names, terms, strict=True)))), inputs)
-    matrices = sum(name in _MATRICES for name in names)
-    return replace(op, rules=Typing(wants_io_type=True, io_inputs=matrices, unrounded=unrounded))
+    return replace(op, rules=rules._replace(wants_io_type=True, io_inputs=sum(name in _MATRICES for name in names)))
 
 
 class Call:

@@ -4,13 +4,6 @@
 template <int REGISTERS> void give_up_registers() {}
 template <int REGISTERS> void claim_registers() {}
 
-inline void meet_at(int barrier, int threads) { meet(state.numbered_barriers[barrier], threads); }
-inline void arrive_at(int number, int threads) {
-  Barrier& barrier = state.numbered_barriers[number];
-  state.has_progressed = true;
-  if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
-}
-
 struct Phases { int bytes; u8 arrivals, pending, parity; };
 inline Phases& phases(u32 barrier) { return *(Phases*)shared(barrier); }
 

@@ -37,7 +37,6 @@ static void create_fibers() {
 
 static void run_cluster() {
   for (char* memory : state.shared) __builtin_memset(memory, 0xFF, state.shared_bytes);
-  __builtin_memset(state.numbered_barriers, 0, sizeof(state.numbered_barriers));
   __builtin_memset(is_done, 0, sizeof(is_done));
   for (int running = state.threads; running && !state.failure;) {
     running = state.has_progressed = 0;

@@ -34,7 +34,7 @@ inline struct State {
   int thread, threads, block, blocks, shared_bytes;  // `thread` counts through a cluster, whose first block is `block`
   bool has_progressed;
   const char* failure;
-  Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], numbered_barriers[16], warp_barriers[MAX_THREADS / 32];
+  Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], warp_barriers[MAX_THREADS / 32];
   u32 exchange[MAX_THREADS][6];
   Thread each[MAX_THREADS];
   alignas(1024) char shared[CLUSTER_SIZE][256 * 1024];

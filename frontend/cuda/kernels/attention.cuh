@@ -19,8 +19,9 @@ DEVICE float weight(float score, float peak) { return rough_exp2((score * EARLY 
 // A tile in shared memory is slabs of 64 columns, whose lines are swizzled.
 template <class T> constexpr int PADDED = ceil_div(T::COLUMNS, 16) * 16;
 template <class T> constexpr u32 tile_bytes(int rows) { return ceil_div(T::COLUMNS, 64) * rows * 128; }
-template <int ROWS> DEVICE u32 tile_offset(u32 row, u32 column) {
-  return (column / 64 * ROWS + row) * 128 + (column / 8 % 8 ^ row % 8) * 16;
+// The column is a lane's own part, plus a constant with which that has no bit in common.
+template <int ROWS> DEVICE u32 tile_offset(u32 row, u32 column, u32 constant = 0) {
+  return (row * 128 + (column * 2 ^ row % 8 * 16) ^ constant % 64 * 2) + constant / 64 * ROWS * 128;
 }
 
 // The block's own operands, the two that it steps through, and the statistics of a transposed pass's columns.
@@ -170,7 +171,7 @@ DEVICE void put_rows(const Params& p, const Corner& corner, int warp, const auto
     for (int slab = 0; slab < T::COLUMNS; slab += 64) {
 #pragma unroll
       for (int column = slab; column < smaller(slab + 64, T::COLUMNS); column += 16)
-        store_matrices(staging + tile_offset<16>(lane % 16, column % 64 + lane / 16 * 8), packed<typename T::Type>(&sums[column / 2], factors));
+        store_matrices(staging + tile_offset<16>(lane % 16, lane / 16 * 8, column % 64), packed<typename T::Type>(&sums[column / 2], factors));
       sync_warp();
 #pragma unroll
       for (int i = 0; i < 16; i += 4) {

@@ -22,10 +22,8 @@ DEVICE void compute(const Params& p, Tiles& tiles) {
     do {
       float scores[SCORES], changes[SCORES]{};
       const u32 first = tiles.take<FIRST>(), second = tiles.take<SECOND>();
-      tiles.await_turn();
       tiles.start_scores<First>(scores, own, first);
       if (HAS_GRADIENT) tiles.start_scores<Second>(changes, own + OWN_SECOND, second);
-      tiles.pass_turn();
       const u32 of_columns = IS_TRANSPOSED ? tiles.take<STATISTICS>() + 8 * first_column() : 0;
       tiles.await<0>(scores);
       if (HAS_GRADIENT) tiles.await<0>(changes);

@@ -110,11 +110,8 @@ DEVICE void overlapping_steps(const Params& p, Tiles& tiles) {
       if (!job.next(p)) break;
       queries = tiles.begin(job);
     }
-    const u32 keys = tiles.take<FIRST>();
-    tiles.await_turn();
-    tiles.start_scores<First>(scores, queries, keys);
+    tiles.start_scores<First>(scores, queries, tiles.take<FIRST>());
     tiles.start_sums<Second>(sums, weights, tiles.take<SECOND>());
-    tiles.pass_turn();
     const auto best = take_scores<1>(p, tiles, job, scores);
     // The branch keeps the assembler from moving the wait ahead of the search for the best.
     if (is_new) tiles.await<0>(sums), softmax.finish(p, corner, tiles, sums), clear(sums), softmax.start(p, job);
@@ -127,6 +124,6 @@ DEVICE void overlapping_steps(const Params& p, Tiles& tiles) {
 }
 
 DEVICE void compute(const Params& p, Tiles& tiles) {
-  if constexpr (OVERLAPS) overlapping_steps(p, tiles);
+  if constexpr (Tiles::ARE_ASYNCHRONOUS) overlapping_steps(p, tiles);
   else one_step_at_a_time(p, tiles);
 }

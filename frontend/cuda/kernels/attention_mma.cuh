@@ -8,7 +8,8 @@ constexpr u32 FIRST_STAGE = OPERAND_BYTES.items[OWN];
 // Rows for which `start_of` gives nothing are zeros.
 template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, auto start_of) {
   constexpr int AT_ONCE = THREADS / 8, TURNS = ceil_div(ROWS, AT_ONCE);
-  const int line = thread_index() / 8, column = thread_index() % 8 * 8;
+  const u32 thread = opaque(thread_index());  // or the addresses would hold registers all along
+  const int line = thread / 8, column = thread % 8 * 8;
   Vec<const typename T::Type*, TURNS> starts;  // all first, as they may come from a table
 #pragma unroll
   for (int i = 0; i < TURNS; ++i) starts[i] = ROWS % AT_ONCE == 0 || i * AT_ONCE + line < ROWS ? start_of(i * AT_ONCE + line) : nullptr;
@@ -18,13 +19,14 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
     for (int slab = 0; slab < PADDED<T>; slab += 64)
       if ((ROWS % AT_ONCE == 0 || i * AT_ONCE + line < ROWS) && (slab + 64 <= PADDED<T> || slab + column < PADDED<T>)) {
         const bool is_real = starts[i] && (slab + 64 <= T::COLUMNS || slab + column < T::COLUMNS);
-        copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + line, slab + column), starts[i] + slab + column, is_real);
+        copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + line, column, slab), starts[i] + slab + column, is_real);
       }
 }
 
 struct Tiles {
+  static constexpr bool ARE_ASYNCHRONOUS = false;
   const Params& p;
-  const int warp = thread_index() / 32, lane = thread_index() % 32;
+  const int warp = u32(thread_index()) / 32, lane = u32(thread_index()) % 32;
   Job ahead;
   bool has_more;
   u32 stage;  // that of the current step
@@ -75,18 +77,16 @@ struct Tiles {
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
   template <int PENDING> DEVICE void await(auto& sums) const {}
-  DEVICE void await_turn() const {}
-  DEVICE void pass_turn() const {}
   DEVICE u32 staging() const { return tile_offset<TILE_ROWS>(warp * 16, 0); }  // the warp's own rows, which it is done with
 
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 own, u32 tile) const {
     clear(scores);
 #pragma unroll
     for (int depth = 0; depth < PADDED<T>; depth += 16) {
-      const auto a = load_matrices<false>(own + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, depth + lane / 16 * 8));
+      const auto a = load_matrices<false>(own + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, lane / 16 * 8, depth));
 #pragma unroll
       for (int i = 0; i < TILE_COLUMNS; i += 16)
-        multiply_add(&scores[i / 2], a, load_matrices<false>(tile + i * 128 + tile_offset<TILE_COLUMNS>(lane % 8 + lane / 16 * 8, depth + lane / 8 % 2 * 8)));
+        multiply_add(&scores[i / 2], a, load_matrices<false>(tile + i * 128 + tile_offset<TILE_COLUMNS>(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8, depth)));
     }
   }
 
@@ -95,7 +95,7 @@ struct Tiles {
     for (int depth = 0; depth < TILE_COLUMNS; depth += 16)
 #pragma unroll
       for (int i = 0; i < PADDED<T>; i += 16)
-        multiply_add(&sums[i / 2], weights[depth / 16], load_matrices<true>(tile + depth * 128 + tile_offset<TILE_COLUMNS>(lane % 16, i + lane / 16 * 8)));
+        multiply_add(&sums[i / 2], weights[depth / 16], load_matrices<true>(tile + depth * 128 + tile_offset<TILE_COLUMNS>(lane % 16, lane / 16 * 8, i)));
   }
 
   static DEVICE void multiply_add(float* sums, const Vec<u32, 4>& a, const Vec<u32, 4>& b) {

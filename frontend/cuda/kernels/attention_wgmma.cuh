@@ -1,10 +1,13 @@
 // Attention's tiles and products on Hopper. One persistent block runs on each SM. Each warp of its first warpgroup
-// keeps one operand's ring of stages full. The other warpgroups take turns to start their products, so that one's
-// softmax hides behind another's.
+// keeps one operand's ring of stages full. The other two fall out of step by themselves, so that one's softmax hides
+// behind the other's products.
 #include "attention.cuh"
 #include "hopper_prelude.cuh"
 
-constexpr int CONSUMERS = TILE_ROWS / 64;
+constexpr int CONSUMERS = 2;
+// The warp that fetches statistics needs more than the least, which only the widest sums cannot spare.
+constexpr int PRODUCER_REGISTERS = IS_TRANSPOSED && (SERIAL > 1 || !HAS_GRADIENT || First::COLUMNS < 128) ? 40 : 24;
+static_assert(TILE_ROWS == 64 * CONSUMERS);
 
 template <Operand WHICH> struct Ring {
   static constexpr u32 COUNT = WHICH == OWN ? OWN_STAGES : STAGES, BYTES = OPERAND_BYTES.items[WHICH];
@@ -73,6 +76,7 @@ template <Side ALONG> struct Lines {
 };
 
 struct Tiles {
+  static constexpr bool ARE_ASYNCHRONOUS = true;
   const int warp;
   Vec<u32, 4> uses{};
 
@@ -97,12 +101,6 @@ struct Tiles {
     for (int i = 0; i < N; ++i) pin(sums[i]);
   }
 
-  DEVICE void await_turn() const {
-    if (TAKE_TURNS) meet_at(1 + warp / 4, 256);
-  }
-  DEVICE void pass_turn() const {
-    if (TAKE_TURNS) arrive_at(1 + (warp / 4 + 1) % CONSUMERS, 256);
-  }
   DEVICE u32 staging() const { return STAGING + warp * 16 * 128; }
 
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 own, u32 tile) const {
@@ -134,16 +132,15 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   await_previous_kernel();
 
   if (warp < 4) {
-    give_up_registers<CONSUMERS == 2 ? PRODUCER_REGISTERS : 32>();
+    give_up_registers<PRODUCER_REGISTERS>();
     const int lane = thread_index() % 32;
     if (warp == OWN && lane == 0) produce_own(p);
     else if (warp == FIRST && lane == 0) produce<FIRST, First>(p);
     else if (warp == SECOND && lane == 0) produce<SECOND, Second>(p);
     else if (warp == STATISTICS && IS_TRANSPOSED) produce_statistics(p, lane);
   } else {
-    claim_registers<CONSUMERS == 2 ? 252 - PRODUCER_REGISTERS / 2 : 160>();
+    claim_registers<252 - PRODUCER_REGISTERS / 2>();
     Tiles tiles{warp - 4};
-    if (warp / 4 == CONSUMERS) tiles.pass_turn();
     compute(p, tiles);
   }
 }

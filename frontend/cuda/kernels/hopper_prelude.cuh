@@ -8,10 +8,6 @@ template <int REGISTERS> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Numbered barriers, at which so many threads meet. Those that only arrive do not wait.
-DEVICE void meet_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-DEVICE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-
 // Barriers in shared memory
 
 DEVICE void create_barrier(u32 barrier, int arrivals) {

@@ -19,9 +19,11 @@ from ...kernel import Kernel
 from ...source import Source
 from ...target import Target
 from ..sequences import SLAB, Sequences, element_of
+from ..threads import memory_microseconds
 from .scores import define_scoring, instructions_for_each_score
 
 SECTION_BYTES = 24e6  # of the operands that L2 should hold at once
+PLAIN_INSTRUCTIONS = 5
 MAX_SUMS = 160  # of a thread, if one kernel is to give both dk and dv
 
 
@@ -71,6 +73,10 @@ class Pass:
         return gcd(*(self.op.scores[1] // self.inputs[name].dims[1] for name in "kv"))
 
     @property
+    def serial(self) -> int:
+        return self.sharing if self.is_transposed else 1
+
+    @property
     def lengths(self) -> tuple[int, int]:
         """The rows and the columns."""
         *_, queries, keys = self.op.scores
@@ -92,7 +98,17 @@ class Pass:
     @cached_property
     def instructions(self) -> int:
         """For each score."""
-        return 5 + instructions_for_each_score(self.node) + 10 * ("dscore" in self.results)
+        return PLAIN_INSTRUCTIONS + instructions_for_each_score(self.node) + 10 * ("dscore" in self.results)
+
+    @property
+    def scoring_registers(self) -> float:
+        """For each column of a step, roughly."""
+        return min(self.instructions - PLAIN_INSTRUCTIONS, 12) / 16
+
+    def memory_microseconds(self, target: Target) -> float:
+        return memory_microseconds(
+            [*(operand.value for operand in self.operands.values()), *self.results.values()], target
+        )
 
     def own_bytes(self, rows: int) -> int:
         return 2 * rows * sum(round_up(depth, SLAB) for depth in self.score_depths)
@@ -123,15 +139,14 @@ class Pass:
     ) -> tuple[Source, int]:
         """All but the operands, and the number of jobs."""
         source, (batch, heads, *lengths) = Source(self._name), self.op.scores
-        serial = self.sharing if self.is_transposed else 1
-        heads //= packed * serial
+        heads //= packed * self.serial
         tiles, section = (
             ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile,
             self._section(tile, heads, target),
         )
         source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
         source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages, PACKED=packed)
-        source.constants(SERIAL=serial, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
+        source.constants(SERIAL=self.serial, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
         source.constants(IS_TRANSPOSED=self.is_transposed, IS_BOTTOM_RIGHT=self.op.band.is_bottom_right)
         source.constants(HAS_GRADIENT=self.has_gradient, HAS_WEIGHTS="dv" in self.results)
         for name, size in dict(heads=heads, tiles=tiles, splits=splits, section=section).items():

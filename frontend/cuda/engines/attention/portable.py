@@ -28,7 +28,7 @@ class Model:
     MATRICES = 4.6  # for each load of four
     SERIAL = 2.5  # between two instructions of one warp
     STEP_INSTRUCTIONS = 90.0
-    GAPS = 0.2  # in the stream from memory, where an SM has only one stage on its way
+    GAPS = 0.15  # in the stream from memory, where an SM has only one stage on its way
     MERGE_MICROSECONDS = 4.0
 
 
@@ -42,7 +42,7 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
 
 
 def _packed(work: Pass) -> int:
-    return 1 if work.is_transposed else work.sharing
+    return work.sharing // work.serial
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class PortableTile(Tile):
         return work.own_bytes(self.rows) + self.stages * work.stage_bytes(self.columns)
 
     def registers(self, work: Pass) -> int:
-        scores = self.columns * (len(work.score_depths) + min(work.instructions - 5, 32) / 32) / 2
+        scores = self.columns * (len(work.score_depths) / 2 + work.scoring_registers)
         return round_up(round(sum(work.sum_widths) / 2 + scores + 64 + 8 * self.columns / self.rows), 8)
 
     def resident(self, work: Pass, target: Target) -> int:
@@ -73,8 +73,7 @@ class PortableTile(Tile):
 
     def microseconds(self, work: Pass, target: Target) -> float:
         warps, jobs, resident = self.rows // 16, self.jobs(work), self.resident(work, target)
-        steps = work.steps(max(1, self.rows // _packed(work)), self.columns) / self.splits
-        steps *= work.sharing if work.is_transposed else 1
+        steps = work.steps(max(1, self.rows // _packed(work)), self.columns) * work.serial / self.splits
         loads = (self.columns * (sum(work.score_depths) + sum(work.sum_widths)) / 16 + sum(work.score_depths)) / 16
         fetches = work.stage_bytes(self.columns) / 512 / warps
         issued = 3 * loads + self.columns / 2 * (work.instructions + 1) + sum(work.sum_widths) / 2
@@ -83,9 +82,8 @@ class PortableTile(Tile):
         busy = ceil_div(jobs, target.sms) * warps * steps * threads.soft_maximum(products, issued / 4)
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
         waiting = ceil_div(jobs, resident * target.sms) * (steps * step + Model.LATENCY)
-        operands = [operand.value for operand in work.operands.values()]
-        memory = threads.memory_microseconds(operands, target)
-        memory *= 1 + Model.GAPS / (min(resident, ceil_div(jobs, target.sms)) * (self.stages - 1)) ** 2
+        on_their_way = min(resident, ceil_div(jobs, target.sms)) * (self.stages - 1)
+        memory = work.memory_microseconds(target) * (1 + Model.GAPS / on_their_way**2)
         cycles = threads.soft_maximum(busy, waiting)
         merging = Model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.depths[1] / target.bytes_per_microsecond
         main = threads.soft_maximum(cycles / target.megahertz, memory)
@@ -103,7 +101,7 @@ class PortableTile(Tile):
 
     def _kernel(self, work: Pass, target: Target) -> Kernel:
         source, jobs = work.source(self, target, _packed(work), self.splits)
-        source.constants(PERSISTENT=False, OVERLAPS=False, BLOCKS_PER_SM=self.resident(work, target))
+        source.constants(PERSISTENT=False, BLOCKS_PER_SM=self.resident(work, target))
         tensor_cores.define_mma(source, 2, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT))
         for role, operand in work.operands.items():
             operand.define(source, role)
