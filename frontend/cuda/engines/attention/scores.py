@@ -7,8 +7,8 @@ from ....loops import Side, Walk, affine, axis_loops
 from ....ops.attention import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Scoring
 from ....ops.pointwise import Iota, Pointwise
 from ....ops.rng import Random
+from ...access import Access
 from ...expressions import Statements, indented, instructions, literal
-from ...fused import define_loads
 from ...source import Source
 
 _SIDES = (Side.BATCH, Side.DEPTH, Side.ROW, Side.COLUMN)  # of a Point, for each axis of the scores
@@ -21,7 +21,9 @@ def define_scoring(source: Source, node: Node) -> None:
     assert isinstance(op := node.op, Attention)
     scoring, loops = op.scoring_of(node.inputs), axis_loops(op.scores)
     walk = Walk(tuple((loops[_SIDES.index(side)],) for side in Side), tuple(map(affine, loops)))
-    loads = define_loads(source, "In", _loads(scoring), walk, Side.COLUMN, is_elementwise=False)
+    loads = {value: f"In{number}" for number, value in enumerate(_loads(scoring))}
+    for value, name in loads.items():
+        Access.broadcast(value, walk).define_input(source, name, Side.COLUMN, 1)
     results, scale = dict(scoring.results), _plain_scale(scoring)
     results[GRADIENT], factor = _without_factor(scoring, results.get(GRADIENT, results[SCORE]))
     source.constants(IS_PLAIN=scale is not None, HAS_DROPOUT=KEEP in results)

@@ -1,0 +1,62 @@
+"""What each of attention's options costs: `python -m benchmarks.attention_options`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import frontend as fe
+from benchmarks import report
+
+DIMS = [4, 16, 2048, 128]
+
+
+def tensor(graph: fe.Graph, dims: list[int]) -> fe.Tensor_attributes:
+    return graph.tensor(fe.Tensor_attributes().set_dim(dims))
+
+
+OPTIONS: dict[str, Callable[[fe.Graph, Any], object]] = {
+    "None": lambda graph, attributes: None,
+    "A window of 256": lambda graph, attributes: attributes.set_sliding_window_length(256),
+    "ALiBi": lambda graph, attributes: attributes.set_alibi_mask(True),
+    "A tanh cap, by score_mod": lambda graph, attributes: attributes.set_score_mod(lambda g, x: g.tanh(x * 0.02) * 50),
+    "A bias for each head": lambda graph, attributes: attributes.set_bias(tensor(graph, [*DIMS[1:3], DIMS[2]])),
+    "Dropout": lambda graph, attributes: attributes.set_dropout(0.1, 1, 0),
+    "attention_mma": lambda graph, attributes: graph.select_engines(["attention_mma"]),
+}
+
+
+def microseconds(option: str, is_backward: bool, handle: fe.Handle) -> float:
+    graph = fe.Graph().set_io_data_type(fe.DataType_t.BFLOAT16)
+    attributes = (fe.SDPA_backward_attributes if is_backward else fe.SDPA_attributes)()
+    OPTIONS[option](graph, attributes.set_attn_scale(DIMS[3] ** -0.5).set_causal_mask(True))
+    inputs = [tensor(graph, DIMS) for _ in range(5 if is_backward else 3)]
+    if is_backward:
+        results = graph.sdpa_backward(
+            *inputs, tensor(graph, [*DIMS[:3], 1]).set_data_type(fe.DataType_t.FLOAT), attributes
+        )
+    else:
+        results = graph.sdpa(*inputs, attributes)[:1]
+    for result in results:
+        result.set_output(True)
+    return graph.build(handle)._microseconds()
+
+
+def main(write: Annotated[Path | None, typer.Option(help="Replace the table in this Markdown file.")] = None) -> None:
+    """Time both passes on scratch buffers, as autotuning does."""
+    handle = fe.create_handle("cuda")
+    lines = [
+        report.machine() + "\n",
+        report.line("Option", "Forward (µs)", "Backward (µs)"),
+        report.line("---", "---:", "---:"),
+    ]
+    for option in OPTIONS:
+        lines.append(report.line(option, *(f"{microseconds(option, way, handle):.0f}" for way in (False, True))))
+    print(*lines, sep="\n")
+    if write:
+        report.write_table(write, "attention options", "\n".join(lines))
+
+
+if __name__ == "__main__":
+    typer.run(main)
