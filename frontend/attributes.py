@@ -1,16 +1,13 @@
 """The base of the fluent builders."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
 from numbers import Integral
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .enums import DataType_t
 from .errors import FrontendError, bad_shape
-from .ir import Operation
 from .layout import Dims
 
 MAX_RANK = 8
@@ -70,15 +67,18 @@ class Attributes(BaseModel):
         return self.name
 
 
+class Ports(NamedTuple):
+    """What a node's tensors are to it. Inputs have no names where their order says that."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
 class NodeAttributes(Attributes):
     compute_data_type: DataType_t = DataType_t.NOT_SET
 
     def set_compute_data_type(self, data_type: DataType_t) -> Self:
         return self._set(compute_data_type=data_type)
-
-    @abstractmethod
-    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        """Applies the shape rule. `output` is what the user set on the first output, if anything."""
 
 
 def checked_axis(axis: int, dims: Dims) -> int:

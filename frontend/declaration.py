@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
-from .attributes import MAX_RANK, Attributes, Flag, NodeAttributes
+from .attributes import MAX_RANK, Attributes, Flag, NodeAttributes, Ports
 from .dtypes import Array, from_library
 from .enums import DataType_t
 from .errors import FrontendError, bad_shape, error_code_t, not_set
 from .ir import Operation, Value
 from .layout import Dims
+from .ops.kinds import KINDS
 from .tensor import Tensor_attributes as Tensor
-
-ShapeRule = Callable[[Any, Sequence[Dims], Dims | None], Operation]  # takes the attributes first, like their methods
 
 
 class Graph_attributes(Attributes):
@@ -27,6 +25,7 @@ class Graph_attributes(Attributes):
     intermediate_data_type: DataType_t = DataType_t.NOT_SET
     compute_data_type: DataType_t = DataType_t.NOT_SET
     allow_tf32: Flag = False
+    is_dynamic_shape_enabled: Flag = False
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class DeclaredNode:
     attributes: NodeAttributes
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    rule: ShapeRule
+    ports: Ports
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -61,6 +60,7 @@ class Declaration:
         self.revision = 0
         self.is_frozen = False
         self._producers: dict[Tensor, tuple[int, int]] = {}  # the node, and which of its outputs
+        self._read: set[Tensor] = set()
         self._operations: list[Operation] = []  # of the leading nodes, as far as shapes have been inferred
         self._values: dict[Tensor, Value] | None = None
 
@@ -111,28 +111,28 @@ class Declaration:
         kind: str,
         attributes: NodeAttributes,
         inputs: Sequence[Tensor],
-        ports: Sequence[str | Tensor],
-        rule: ShapeRule | None = None,
+        ports: Ports,
+        given: Mapping[str, Tensor] | None = None,
     ) -> tuple[Tensor, ...]:
-        """A port is the name of a new output, or a declared tensor that becomes one."""
-        name = attributes.name or f"{kind}_{len(self.nodes)}"
-        for tensor in inputs:
+        """The outputs are new tensors, but for the declared ones that are given for some ports."""
+        expect(attributes, KINDS[kind].attributes, kind)
+        name, given = attributes.name or f"{kind}_{len(self.nodes)}", given or {}
+        for tensor in (*inputs, *given.values()):
             self.check_own(tensor, f"{kind} {name!r}")
-        given = [port for port in ports if not isinstance(port, str)]
-        for tensor in given:
-            self.check_own(tensor, f"{kind} {name!r}")
-            is_used = tensor in inputs or given.count(tensor) > 1 or any(tensor in node.inputs for node in self.nodes)
-            if is_used or tensor in self._producers or tensor in self.constants:
+        for tensor in given.values():
+            is_repeated = [*inputs, *given.values()].count(tensor) > 1
+            if is_repeated or any(tensor in used for used in (self._read, self._producers, self.constants)):
                 raise FrontendError(
                     f"{kind} {name!r} cannot write to {tensor.name!r}, which is in use; declare another"
                 )
+        self.will_change()
         outputs = tuple(
-            self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True)) if isinstance(port, str) else port
-            for port in ports
+            given.get(port) or self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True))
+            for port in ports.outputs
         )
+        self._read.update(inputs)
         self._producers |= {tensor: (len(self.nodes), port) for port, tensor in enumerate(outputs)}
-        rule = rule or type(attributes)._operation
-        self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, rule))
+        self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, ports))
         return outputs
 
     def is_produced(self, tensor: Tensor) -> bool:
@@ -149,7 +149,8 @@ class Declaration:
         """Applies the shape rules of the first `length` nodes, each only once."""
         for node in self.nodes[len(self._operations) : length]:
             with node.blamed():
-                op = node.rule(node.attributes, [self.known_dims(t) for t in node.inputs], node.outputs[0].dim)
+                inputs = [self.known_dims(tensor) for tensor in node.inputs]
+                op = KINDS[node.kind].rule(node.attributes, inputs, node.outputs[0].dim, node.ports)
                 for port, tensor in enumerate(node.outputs):
                     if tensor.dim not in (None, dims := op.output_dims(port)):
                         raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {dims}")

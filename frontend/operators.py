@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .attributes import NodeAttributes
+from .attributes import NodeAttributes, Ports
 from .enums import PointwiseMode_t as Mode
 from .errors import FrontendError
 from .ops.matmul import Matmul_attributes
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def _node(tensor: Any, kind: str, attributes: NodeAttributes, port: str, *inputs: Any) -> Tensor:
     if (graph := tensor._owner) is None:
         raise FrontendError(f"tensor {tensor.name!r} is in no graph; use what graph.tensor returns")
-    result: Tensor = graph.add_node(kind, attributes, list(map(graph.operand, inputs)), [port])[0]
+    result: Tensor = graph.add_node(kind, attributes, list(map(graph.operand, inputs)), Ports((), (port,)))[0]
     return result
 
 

@@ -116,14 +116,18 @@ class Problem:
         self.arrays, self.settings, self.outputs = {}, {}, {}
         q, k, v = (self._matrix(*spec) for spec in zip("qkv", case.heads, (case.sizes[0], *case.sizes), strict=True))
         self._choose_settings()
-        o, stats = self.graph.sdpa(q, k, v, self._attributes(fe.SDPA_attributes().set_generate_stats(True)))
-        self._output("o", o), self._output("stats", stats)
+        names = ["logit_max", "score_sum_exp"] if case.seed % 4 == 1 else []
+        given = {name: self.graph.tensor(fe.Tensor_attributes(data_type=fe.DataType_t.FLOAT)) for name in names}
+        o, stats = self.graph.sdpa(
+            q, k, v, self._attributes(configure(fe.SDPA_attributes(), generate_stats=True, **given))
+        )
+        for name, tensor in {"o": o, "stats": stats, **given}.items():
+            self._output(name, tensor)
         if case.backward:
-            self.settings = {name: value for name, value in self.settings.items() if name != "rng_dump"}
             self._add_backward(q, k, v, o, self._matrix("do", case.heads[0], case.sizes[1]), stats)
 
     def _lengths_of(self, name):
-        return self.lengths["kv" if name[-1] in "kv" else "q"]
+        return self.lengths["kv" if name in ("k", "v", "dk", "dv") else "q"]
 
     def _matrix(self, name, heads, size):
         case, lengths = self.case, self._lengths_of(name)
@@ -216,7 +220,7 @@ class Problem:
     def _output(self, name, tensor):
         self.outputs[name] = tensor.set_output(True)
         if self.case.ragged:
-            self._make_ragged(tensor, self._lengths_of("q" if name == "stats" else name))
+            self._make_ragged(tensor, self._lengths_of(name))
 
     def reference(self, dtype):
         """Every step is in this type, as in PyTorch's attention; its softmax and products sum in float32 or better."""
@@ -238,6 +242,7 @@ class Problem:
         if case.alibi:
             scores = scores + torch.tensor(slopes(heads), dtype=scores.dtype).view(-1, 1, 1) * (column - row)
         sink = x["sink"] if case.sink else torch.tensor(-math.inf)
+        sink = sink.where(row < rows, -math.inf)
         scores = torch.cat(
             [scores.masked_fill(~visible, -math.inf), sink.to(scores.dtype).expand(*self.scores[:3], 1)], 3
         )
@@ -246,6 +251,8 @@ class Problem:
         kept = torch.tensor(self.kept / (1 - PROBABILITY) if case.dropout else 1, dtype=scores.dtype)
         o = (shares[..., :-1] * kept).to(dtype) @ v
         results = {"o": o, "stats": scores.logsumexp(3, keepdim=True)}
+        results["logit_max"] = scores.amax(3, keepdim=True)
+        results["score_sum_exp"] = (results["stats"] - results["logit_max"]).exp().masked_fill(is_empty, 0)
         if case.backward:
             do = x.pop("do")
             if dtype is not torch.float64:  # PyTorch's fused kernels take each row's delta from the rounded output
@@ -259,7 +266,7 @@ class Problem:
         """A ragged result, with the expected values where it has no rows."""
         if not self.case.ragged or name in ("dbias", "dsink"):
             return result.astype(np.float64)
-        (_, heads, _, size), lengths = expected.shape, self._lengths_of("q" if name == "stats" else name)
+        (_, heads, _, size), lengths = expected.shape, self._lengths_of(name)
         whole, rows = expected.copy(), result.reshape(-1, heads, size)
         for batch, (length, end) in enumerate(zip(lengths, np.cumsum(lengths), strict=True)):
             whole[batch, :, :length] = rows[end - length : end].swapaxes(0, 1)

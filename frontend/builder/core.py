@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..arrays import adopt
-from ..declaration import Declaration, ShapeRule, expect
+from ..attributes import Ports
+from ..declaration import Declaration, expect
 from ..dtypes import TYPES
 from ..enums import DataType_t
 from ..errors import FrontendError, not_set
@@ -41,6 +42,12 @@ class Core:
         """Lets convolutions and matmuls of FLOAT round their operands to TF32, and so use tensor cores."""
         return self._set(allow_tf32=allow)
 
+    def set_dynamic_shape_enabled(self, is_enabled: bool) -> Self:
+        """Lets the built graph run on other shapes, with the kernels that it already has where those can serve."""
+        return self._set(is_dynamic_shape_enabled=is_enabled)
+
+    set_override_shape_enabled = set_dynamic_shape_enabled
+
     # Tensors
 
     def tensor(self, attributes: Tensor) -> Tensor:
@@ -66,18 +73,18 @@ class Core:
 
     def conv_fprop(self, x: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
         """Convolves x (batch, channels, spatial...) with w (filters, channels per group, spatial...)."""
-        return self._node("conv_fprop", attributes, Conv_attributes, [x, w])
+        return self._node("conv_fprop", attributes, [x, w])
 
     def conv_dgrad(self, dy: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
         """The gradient of conv_fprop's input, which is also the transposed convolution of dy."""
-        return self._node("conv_dgrad", attributes, Conv_attributes, [dy, w], "DX", Conv_attributes._dgrad)
+        return self._node("conv_dgrad", attributes, [dy, w], "DX")
 
     def conv_wgrad(self, dy: Tensor, x: Tensor, attributes: Conv_attributes) -> Tensor:
         """The gradient of conv_fprop's filter. Where a stride leaves its size open, call set_dim on the result."""
-        return self._node("conv_wgrad", attributes, Conv_attributes, [dy, x], "DW", Conv_attributes._wgrad)
+        return self._node("conv_wgrad", attributes, [dy, x], "DW")
 
     def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes) -> Tensor:
-        return self._node("matmul", attributes, Matmul_attributes, [a, b], "C")
+        return self._node("matmul", attributes, [a, b], "C")
 
     def rng(self, *arguments: Tensor | int | Rng_attributes) -> Tensor:
         """Takes a seed and an offset, then the attributes; or only attributes that have a seed.
@@ -90,7 +97,7 @@ class Core:
         if len(given) != (2 if attributes.seed is None else 0):
             raise not_set("rng takes either a seed and an offset, or attributes on which set_seed was called")
         operands: list[Any] = given or [attributes.seed, 0]
-        y = self._node("rng", attributes, Rng_attributes, [*map(self._declared.operand, operands)])
+        y = self._node("rng", attributes, [*map(self._declared.operand, operands)])
         return y.set_stride(attributes.stride) if attributes.stride else y
 
     def custom_kernel(self, inputs: Sequence[Tensor], attributes: Custom_kernel_attributes) -> list[Tensor]:
@@ -99,30 +106,13 @@ class Core:
         if not isinstance(inputs, Sequence) or not attributes.outputs:
             raise FrontendError("custom_kernel takes a list of inputs, and attributes on which add_output was called")
         ports = [f"OUT_{number}" for number in range(len(attributes.outputs))]
-        return list(self._nodes("custom_kernel", attributes, Custom_kernel_attributes, inputs, ports))
+        return list(self._nodes("custom_kernel", attributes, inputs, ports))
 
-    def _node(
-        self,
-        method: str,
-        attributes: Any,
-        kind: type,
-        inputs: Sequence[Tensor],
-        port: str = "Y",
-        rule: ShapeRule | None = None,
-    ) -> Tensor:
-        return self._nodes(method, attributes, kind, inputs, [port], rule)[0]
+    def _node(self, kind: str, attributes: Any, inputs: Sequence[Tensor], port: str = "Y") -> Tensor:
+        return self._nodes(kind, attributes, inputs, [port])[0]
 
-    def _nodes(
-        self,
-        method: str,
-        attributes: Any,
-        kind: type,
-        inputs: Sequence[Tensor],
-        ports: Sequence[str],
-        rule: ShapeRule | None = None,
-    ) -> tuple[Tensor, ...]:
-        expect(attributes, kind, method)
-        return self._declared.add_node(method, attributes, inputs, ports, rule)
+    def _nodes(self, kind: str, attributes: Any, inputs: Sequence[Tensor], ports: Sequence[str]) -> tuple[Tensor, ...]:
+        return self._declared.add_node(kind, attributes, inputs, Ports((), tuple(ports)))
 
     def _set(self, **fields: object) -> Self:
         self._declared.will_change()

@@ -13,36 +13,35 @@ from .core import Core
 
 class Indexing(Core):
     def reshape(self, x: Tensor, attributes: Reshape_attributes) -> Tensor:
-        y = self._node("reshape", attributes, Reshape_attributes, [x])
+        y = self._node("reshape", attributes, [x])
         return y.set_stride(attributes.stride) if attributes.stride else y
 
     def slice(self, x: Tensor, attributes: Slice_attributes) -> Tensor:
-        return self._node("slice", attributes, Slice_attributes, [x])
+        return self._node("slice", attributes, [x])
 
     def transpose(self, x: Tensor, attributes: Transpose_attributes) -> Tensor:
-        return self._node("transpose", attributes, Transpose_attributes, [x])
+        return self._node("transpose", attributes, [x])
 
     def concatenate(self, inputs: Sequence[Tensor], attributes: Concatenate_attributes) -> Tensor:
         if not isinstance(inputs, Sequence) or not inputs:
             raise FrontendError("concatenate takes a list of one or more tensors")
-        return self._node("concatenate", attributes, Concatenate_attributes, inputs)
+        return self._node("concatenate", attributes, inputs)
 
     def pad(self, x: Tensor, attributes: Pad_attributes) -> Tensor:
-        return self._node("pad", attributes, Pad_attributes, [x])
+        return self._node("pad", attributes, [x])
 
     def gather(self, data: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
         """The axes of the indices take the place of the gathered one."""
-        return self._node("gather", attributes, Gather_attributes, [data, indices])
+        return self._node("gather", attributes, [data, indices])
 
     def gather_backward(self, dy: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
         """The gradient of gather's data. Call `set_dim` on the result, with the data's dimensions."""
-        rule = Gather_attributes._backward
-        return self._node("gather_backward", attributes, Gather_attributes, [dy, indices], "DX", rule)
+        return self._node("gather_backward", attributes, [dy, indices], "DX")
 
     def resample(self, x: Tensor, attributes: Resample_attributes) -> tuple[Tensor, Tensor | None]:
         """Returns the result and the index, which is None unless max pooling was asked for one."""
         has_index = isinstance(attributes, Resample_attributes) and attributes._has_index()
-        y, *index = self._nodes("resample", attributes, Resample_attributes, [x], ["Y", "Index"][: 1 + has_index])
+        y, *index = self._nodes("resample", attributes, [x], ["Y", "Index"][: 1 + has_index])
         return y, index[0] if index else None
 
     def resample_backward(
@@ -50,5 +49,4 @@ class Indexing(Core):
     ) -> Tensor:
         """The gradient of resample's input. Only max pooling without an index reads x; otherwise it gives the shape."""
         inputs = [dy, x] if index is None else [dy, x, index]
-        rule = Resample_attributes._backward
-        return self._node("resample_backward", attributes, Resample_attributes, inputs, "DX", rule)
+        return self._node("resample_backward", attributes, inputs, "DX")

@@ -1,9 +1,9 @@
 """Reductions, softmax and the norms. As in cuDNN, `inv_variance` is 1 / sqrt(variance + epsilon)."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
+from ..attributes import Ports
 from ..declaration import expect
 from ..enums import NormFwdPhase_t
 from ..ops import norms
@@ -18,18 +18,18 @@ _STATISTICS, _RUNNING = ("MEAN", "INV_VARIANCE"), ("NEXT_RUNNING_MEAN", "NEXT_RU
 
 class Norms(Core):
     def reduction(self, x: Tensor, attributes: Reduction_attributes) -> Tensor:
-        return self._node("reduction", attributes, Reduction_attributes, [x])
+        return self._node("reduction", attributes, [x])
 
     def genstats(self, x: Tensor, attributes: Genstats_attributes) -> tuple[Tensor, Tensor]:
         """Each channel's sum, and its sum of squares."""
-        total, squares = self._nodes("genstats", attributes, Genstats_attributes, [x], ["SUM", "SQ_SUM"])
+        total, squares = self._nodes("genstats", attributes, [x], ["SUM", "SQ_SUM"])
         return total, squares
 
     def softmax(self, x: Tensor, attributes: Softmax_attributes) -> Tensor:
-        return self._node("softmax", attributes, Softmax_attributes, [x])
+        return self._node("softmax", attributes, [x])
 
     def log_softmax(self, x: Tensor, attributes: Softmax_attributes) -> Tensor:
-        return self._node("log_softmax", attributes, Softmax_attributes, [x], "Y", Softmax_attributes._logarithm)
+        return self._node("log_softmax", attributes, [x])
 
     def layernorm(
         self, x: Tensor, scale: Tensor | None, bias: Tensor | None, attributes: norms.Layernorm_attributes
@@ -165,7 +165,7 @@ class Norms(Core):
         operands = {name: tensor for name, tensor in given.items() if tensor is not None or name not in optional}
         operands |= {name: tensor for name, tensor in attributes._operands().items() if tensor is not None}
         inputs = list(map(self._declared.operand, operands.values()))
-        return self._nodes(kind._label, attributes, kind, inputs, ports, partial(kind._operation, names=list(operands)))
+        return self._declared.add_node(kind._label, attributes, inputs, Ports(tuple(operands), tuple(ports)))
 
 
 def _running(attributes: norms.Running) -> Sequence[str]:

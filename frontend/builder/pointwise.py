@@ -45,7 +45,7 @@ class PointwiseMethods(Core):
         given: list[Any] = list(arguments)
         attributes = given.pop() if given else None
         expect(attributes, Pointwise_attributes, "the last argument of pointwise")
-        return self._node("pointwise", attributes, Pointwise_attributes, [*map(self._declared.operand, given)], "OUT_0")
+        return self._node("pointwise", attributes, [*map(self._declared.operand, given)], "OUT_0")
 
     def gen_index(self, x: Tensor, axis: int, name: str = "") -> Tensor:
         """Each element's index along an axis."""

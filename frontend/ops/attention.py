@@ -79,8 +79,9 @@ class Band(NamedTuple):
 class Attention(Operation):
     """Its inputs have names, and are followed by the arguments of its scoring.
 
-    Forward it gives "o" and "stats". Backward it also takes "do", "stats" and "delta", each row's sum of o * do, and
-    gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over.
+    Forward it gives "o", "stats" and perhaps "peak", each row's greatest score. Backward it also takes "do", "stats"
+    and "delta", each row's sum of o * do, and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be
+    summed over.
     """
 
     scores: Dims  # batch, heads, queries, keys

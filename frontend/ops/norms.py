@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, InstanceOf
 
-from ..attributes import Axes, Finite, Flag, NodeAttributes, Positive
+from ..attributes import Axes, Finite, Flag, NodeAttributes, Ports, Positive
 from ..enums import NormFwdPhase_t
 from ..enums import PointwiseMode_t as Mode
 from ..errors import bad_shape, not_set
@@ -31,11 +31,15 @@ class NormAttributes(NodeAttributes):
         """Those that are set on the attributes."""
         return {}
 
-    def _operation(self, inputs: Sequence[Dims], output: Dims | None, names: Sequence[str] = ()) -> Operation:
-        return Composite.of(self._label, lambda *terms: self._formula(**dict(zip(names, terms, strict=True))), inputs)
-
     @abstractmethod
     def _formula(self, *arguments: Any, **terms: Any) -> list[Term]: ...
+
+
+def operation(attributes: NormAttributes, inputs: Sequence[Dims], output: Dims | None, ports: Ports) -> Operation:
+    def formula(*terms: Term) -> list[Term]:
+        return attributes._formula(**dict(zip(ports.inputs, terms, strict=True)))
+
+    return Composite.of(attributes._label, formula, inputs)
 
 
 class _WithEpsilon(NormAttributes):
@@ -280,3 +284,21 @@ class BN_finalize_attributes(Running):
         factor = inv_deviation * norm.parameter(scale)
         following = _next_running(norm, mean, variance, count, **running) if running else []
         return [factor, norm.parameter(bias) - mean * factor, mean, inv_deviation, *following]
+
+
+NORMS: tuple[type[NormAttributes], ...] = (
+    Layernorm_attributes,
+    Layernorm_backward_attributes,
+    AdaLayernorm_attributes,
+    AdaLayernorm_backward_attributes,
+    Instancenorm_attributes,
+    Instancenorm_backward_attributes,
+    Groupnorm_attributes,
+    Groupnorm_backward_attributes,
+    Rmsnorm_attributes,
+    Rmsnorm_backward_attributes,
+    Batchnorm_attributes,
+    Batchnorm_backward_attributes,
+    Batchnorm_inference_attributes,
+    BN_finalize_attributes,
+)

@@ -1,6 +1,6 @@
 """The attributes of scaled dot-product attention. `sdpa_formulas.py` says what they mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import Field, InstanceOf
@@ -8,8 +8,6 @@ from pydantic import Field, InstanceOf
 from ..attributes import Finite, Flag, NodeAttributes, NonNegative, Positive, Real
 from ..enums import DiagonalAlignment_t
 from ..errors import FrontendError
-from ..ir import Operation
-from ..layout import Dims
 from ..tensor import Tensor_attributes as Tensor
 
 ScoreMod = Callable[[Any, Tensor], Tensor]  # takes the graph first
@@ -122,12 +120,14 @@ class AttentionAttributes(NodeAttributes):
             "dropout_scale": self.dropout_scale,
         }
 
-    def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        raise AssertionError("attention is several nodes, each with a rule of its own")
+    def _outputs(self) -> dict[str, Tensor | None]:
+        return {"rng_dump": self.rng_dump}
 
 
 class SDPA_attributes(AttentionAttributes):
     generate_stats: Flag = False
+    logit_max: _Tensor | None = None
+    score_sum_exp: _Tensor | None = None
     k_table: _Tensor | None = None
     v_table: _Tensor | None = None
     paged_max_seq_len_kv: Positive | None = None
@@ -138,6 +138,14 @@ class SDPA_attributes(AttentionAttributes):
 
     def set_is_inference(self, is_inference: bool) -> Self:
         return self.set_generate_stats(is_inference).set_generate_stats(not is_inference)  # the first checks it
+
+    def set_logit_max(self, output: Tensor) -> Self:
+        """Makes a declared tensor an output: each query's greatest score."""
+        return self._set(logit_max=output)
+
+    def set_score_sum_exp(self, output: Tensor) -> Self:
+        """Makes a declared tensor an output: each query's sum of exp(score - greatest score)."""
+        return self._set(score_sum_exp=output)
 
     def set_paged_attention_k_table(self, table: Tensor) -> Self:
         """K is then (pages, heads, page size, head size), and the table (batch, 1, pages in a sequence, 1)."""
@@ -152,6 +160,9 @@ class SDPA_attributes(AttentionAttributes):
 
     def _operands(self) -> dict[str, Tensor | float | None]:
         return super()._operands() | {"k_table": self.k_table, "v_table": self.v_table}
+
+    def _outputs(self) -> dict[str, Tensor | None]:
+        return super()._outputs() | {"logit_max": self.logit_max, "score_sum_exp": self.score_sum_exp}
 
 
 class SDPA_backward_attributes(AttentionAttributes):
@@ -177,3 +188,6 @@ class SDPA_backward_attributes(AttentionAttributes):
     def set_deterministic_algorithm(self, is_deterministic: bool) -> Self:
         """The gradients are deterministic, whatever is set here."""
         return self._set(deterministic_algorithm=is_deterministic)
+
+    def _outputs(self) -> dict[str, Tensor | None]:
+        return super()._outputs() | {"dbias": self.dbias, "dsink": self.dsink_token}

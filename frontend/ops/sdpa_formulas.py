@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf, lcm, prod
 
 import numpy as np
 
-from ..attributes import broadcast_dims
+from ..attributes import Ports, broadcast_dims
 from ..dtypes import FLOATING, Array
 from ..enums import DataType_t, DiagonalAlignment_t
 from ..enums import PointwiseMode_t as Mode
@@ -23,20 +23,30 @@ from .sdpa import AttentionAttributes
 
 MAX_LENGTH = 2**29
 _MATRICES = ("q", "k", "v", "o", "do")
+_UNROUNDED = ("scores", "bprop", "stats", "logit_max", "score_sum_exp")
 _PASSED_ON = ("q", "k", "v", "seq_len_q", "seq_len_kv", "k_table", "v_table")
 
 
-def operation(
-    attributes: AttentionAttributes,
-    inputs: Sequence[Dims],
-    output: Dims | None,
-    label: str,
-    names: Sequence[str],
-    formula: Callable[[Call], Sequence[Term]],
-    rules: Typing,
-) -> Operation:
-    op = Composite.of(label, lambda *terms: formula(Call(attributes, dict(zip(names, terms, strict=True)))), inputs)
-    return replace(op, rules=rules._replace(wants_io_type=True, io_inputs=sum(name in _MATRICES for name in names)))
+def operation(attributes: AttentionAttributes, inputs: Sequence[Dims], output: Dims | None, ports: Ports) -> Operation:
+    """A call is several nodes, so that those of a score_mod can lie between them. Their outputs tell them apart."""
+    is_backward, wanted = "do" in ports.inputs, tuple(map(str.lower, ports.outputs))
+
+    def formula(*terms: Term) -> list[Term]:
+        call = Call(attributes, dict(zip(ports.inputs, terms, strict=True)))
+        if wanted in (("scores",), ("bprop",)):
+            return [call.scaled_scores() if "scores" in wanted else call.score_gradient()]
+        found = call.backward(wanted) if is_backward else call.forward(wanted)
+        if missing := [name for name in wanted if name not in found]:
+            raise not_set("set_rng_dump needs set_dropout" if "rng_dump" in missing else f"it gives no {missing[0]}")
+        return [found[name] for name in wanted]
+
+    rules = Typing(
+        wants_io_type=True,
+        io_inputs=sum(name in _MATRICES for name in ports.inputs),
+        is_unstored=wanted[0] in ("scores", "bprop"),
+        unrounded=tuple(number for number, name in enumerate(wanted) if name in _UNROUNDED),
+    )
+    return replace(Composite.of("sdpa_backward" if is_backward else "sdpa", formula, inputs), rules=rules)
 
 
 class Call:
@@ -46,18 +56,22 @@ class Call:
         self._dims = (*self._q.dims[:3], self._count_keys())
         self._check_others()
 
-    def scaled_scores(self) -> list[Term]:
-        return [self._placeholder(PRODUCTS) * self._terms["scale"]]
+    def scaled_scores(self) -> Term:
+        return self._placeholder(PRODUCTS) * self._terms["scale"]
 
-    def score_gradient(self) -> list[Term]:
-        return [self._placeholder(SCORE_GRADIENT)]
+    def score_gradient(self) -> Term:
+        return self._placeholder(SCORE_GRADIENT)
 
-    def forward(self, wanted: Sequence[str]) -> list[Term]:
+    def forward(self, wanted: Sequence[str]) -> dict[str, Term]:
         results = {"o": self._output_dims, "stats": self._row_dims}
+        results |= {"peak": self._row_dims} if {"logit_max", "score_sum_exp"} & set(wanted) else {}
         found = self._attention({"sink": self._terms["sink"]} if "sink" in self._terms else {}, results)
-        return [found[name] for name in wanted]
+        if peak := found.get("peak"):
+            found["logit_max"] = peak
+            found["score_sum_exp"] = (found["stats"] - peak).map(Mode.EXP).where(peak.map(Mode.CMP_NEQ, -inf))
+        return found
 
-    def backward(self, wanted: Sequence[str]) -> list[Term]:
+    def backward(self, wanted: Sequence[str]) -> dict[str, Term]:
         terms = self._terms
         heads = lcm(terms["k"].dims[1], terms["v"].dims[1])  # the primitive needs as many for keys as for values
         inputs = {"q": self._q, "k": _repeated(terms["k"], heads), "v": _repeated(terms["v"], heads)}
@@ -82,7 +96,7 @@ class Call:
                     Mode.LOGICAL_AND, positions(shares, 2).map(Mode.CMP_LT, by_batch(terms["seq_len_q"]))
                 )
             found["dsink"] = _summed_like(shares.where(is_real), sink)
-        return [found[name] for name in wanted]
+        return found
 
     def _attention(self, inputs: Mapping[str, Term], results: Mapping[str, Dims]) -> dict[str, Term]:
         attributes, terms, dropout = self._attributes, self._terms, self._dropout()
@@ -93,9 +107,7 @@ class Call:
         band = Band(low, high, attributes.diagonal_alignment is DiagonalAlignment_t.BOTTOM_RIGHT)
         op = Attention(next(iter(results.values())), self._dims, band, tuple(named), tuple(results.items()))
         found = op.named_outputs(self._q.apply(op, *list(named.values())[1:], outputs=len(results)))
-        if attributes.rng_dump:
-            if not dropout:
-                raise not_set("set_rng_dump needs set_dropout")
+        if dropout:
             found["rng_dump"] = dropout[0].broadcast(self._dims)
         return found
 

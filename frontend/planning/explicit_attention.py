@@ -41,12 +41,15 @@ class _Steps:
 
     def forward(self) -> list[Term]:
         sink, peak = self._terms.get("sink"), self._score.reduce(Monoid.MAX, [3])
-        peak = peak.map(Mode.MAX, sink) if sink else peak
-        peak = peak.where(peak.map(Mode.CMP_NEQ, -inf))
+        if sink and (lengths := self._terms.get("seq_len_q")):
+            sink = sink.where(positions(peak, 2).map(Mode.CMP_LT, by_batch(lengths)), -inf)
+        greatest = peak.map(Mode.MAX, sink) if sink else peak
+        peak = greatest.where(greatest.map(Mode.CMP_NEQ, -inf))
         odds = (self._score - peak).map(Mode.EXP)
         total = odds.sum([3]) + (sink - peak).map(Mode.EXP) if sink else odds.sum([3])
         weights = (odds / total).where(total)
-        return [self._by_queries(self._dropped(weights), self._v), peak + total.map(Mode.LOG)]
+        results = [self._by_queries(self._dropped(weights), self._v), peak + total.map(Mode.LOG), greatest]
+        return results[: len(self._op.results)]
 
     def backward(self) -> list[Term]:
         do, stats = self._real("do"), self._terms["stats"]

@@ -9,10 +9,10 @@ DEVICE float across_row(float x, auto merge) {
   return x;
 }
 
-template <class T> DEVICE void put_stats(const Params& p, const Corner& corner, int line, float log_total) {
+template <class T> DEVICE void put_stats(const Params& p, const Corner& corner, int line, float statistic) {
   if constexpr (!same<T, void>)
     if (const int batch = corner.result_batch(p); first_column() == 0 && u32(corner.position(line)) < u32(T::rows(p, batch)))
-      *T::row(p, batch, corner.head_of(line), corner.position(line)) = cast<typename T::Type>(log_total);
+      *T::row(p, batch, corner.head_of(line), corner.position(line)) = cast<typename T::Type>(statistic);
 }
 
 struct Softmax {
@@ -21,7 +21,8 @@ struct Softmax {
   DEVICE void start(const Params& p, const Job& job) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak[half] = job.split ? -infinity() : sink(p, job.batch, job.head_of(line_of(job.warp, half))) * (1 / PEAK_UNIT);
+      const int line = line_of(job.warp, half);
+      peak[half] = job.split || job.position(line) >= job.rows ? -infinity() : sink(p, job.batch, job.head_of(line)) * (1 / PEAK_UNIT);
       total[half] = peak[half] == -infinity() ? 0 : 0.25f;
     }
   }
@@ -52,6 +53,7 @@ struct Softmax {
       const float whole = across_row(total[half], [](float a, float b) { return a + b; });
       factors[half] = whole == 0 ? 0 : rough_reciprocal(whole);
       put_stats<Stats>(p, corner, line_of(tiles.warp, half), peak[half] * PEAK_UNIT + log(whole));
+      put_stats<Peak>(p, corner, line_of(tiles.warp, half), peak[half] * PEAK_UNIT);
     }
     put_rows<Out>(p, corner, tiles.warp, sums, factors, tiles.staging());
   }

@@ -39,7 +39,7 @@ class Pass:
         assert isinstance(op := node.op, Attention)
         k, v = (op.named(node.inputs)[name] for name in "kv")
         are_together = k.dims[3] + v.dims[3] <= 2 * MAX_SUMS
-        sets = [["o", "stats"], ["dq", "dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
+        sets = [["o", "stats", "peak"], ["dq", "dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [Pass(node, stored) for stored in found if stored]
 
@@ -172,7 +172,7 @@ class Pass:
             batch, head = (source.integer(f"sink_stride{axis}", strides[axis]) for axis in (0, 1))
             sink = f"cast<float>({source.pointer('sink', value)}[batch * {batch} + head * {head}])"
         source.define(f"DEVICE float sink(const Params& p, int batch, int head) {{ return {sink}; }}\n")
-        self._define_results(source, Out="o", Stats="stats")
+        self._define_results(source, Out="o", Stats="stats", Peak="peak")
         source.define("using Delta = void;")
 
     def _define_backward(self, source: Source) -> None:

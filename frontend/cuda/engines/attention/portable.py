@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from math import inf
 
@@ -94,7 +95,7 @@ class PortableTile(Tile):
             return [*_zeroing(work, target), self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
         parts = {name: Value("parts", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
-        merge = Composite.of("merge", lambda o, stats: _merged(o, stats, self.splits), [*dims.values()])
+        merge = Composite.of("merge", partial(_merged, self.splits), [*dims.values()])
         merging = replace(work.node, op=merge, inputs=tuple(parts.values()))
         first = self._kernel(replace(work, results=parts), target)
         return [first, *kernels_for([merging], work.results.values(), target)]
@@ -119,12 +120,12 @@ def _zeroing(work: Pass, target: Target) -> list[Kernel]:
     return kernels_for([Node(work.node.name, zeros, work.node.inputs[:1], (dscore,), dscore.dtype)], [dscore], target)
 
 
-def _merged(o: Term, stats: Term, splits: int) -> list[Term]:
+def _merged(splits: int, *parts: Term) -> list[Term]:
     """Each split's output counts by its share of the softmax's total."""
-    o, stats = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in (o, stats))
+    o, stats, *peaks = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in parts)
     peak = stats.reduce(Monoid.MAX, [0])
     peak = peak.where(peak.map(Mode.CMP_NEQ, -inf))
     odds = (stats - peak).map(Mode.EXP)
     total = odds.sum([0])
     merged = (o * (odds / total).where(total)).sum([0]), peak + total.map(Mode.LOG)
-    return [x.reshaped(x.dims[1:]) for x in merged]
+    return [x.reshaped(x.dims[1:]) for x in (*merged, *(each.reduce(Monoid.MAX, [0]) for each in peaks))]
