@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -38,6 +38,11 @@ class Library(ABC):
     @abstractmethod
     def to_host(self, array: Any) -> Array: ...
 
+    @staticmethod
+    @abstractmethod
+    def mark(array: Any) -> Hashable:
+        """All that `describe` depends on, as quickly as it can be had. An address also tells the device."""
+
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
@@ -57,6 +62,10 @@ def _in_elements(array: Any) -> Dims:
 
 
 class NumPy(Library):
+    @staticmethod
+    def mark(array: Any) -> Hashable:
+        return array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable
+
     def describe(self, array: Any) -> Buffer:
         dtype = from_library(array.dtype)
         return Buffer(array.ctypes.data, array.shape, _in_elements(array), dtype, None, array.flags.writeable)
@@ -69,6 +78,10 @@ class NumPy(Library):
 
 
 class CuPy(Library):
+    @staticmethod
+    def mark(array: Any) -> Hashable:
+        return array.data.ptr, array.shape, array.strides, array.dtype
+
     def describe(self, array: Any) -> Buffer:
         return Buffer(array.data.ptr, array.shape, _in_elements(array), from_library(array.dtype), array.device.id)
 
@@ -102,6 +115,10 @@ class _ForeignStream(NamedTuple):
 
 
 class PyTorch(Library):
+    @staticmethod
+    def mark(array: Any) -> Hashable:
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
+
     def describe(self, array: Any) -> Buffer:
         if not (array.is_cuda or array.is_cpu) or array.layout is not sys.modules["torch"].strided or array.is_neg():
             raise bad_buffer(f"a PyTorch tensor on {array.device} is not plain memory on the CPU or an NVIDIA GPU")
@@ -126,9 +143,9 @@ class PyTorch(Library):
         return np.asarray(raw).view(to_numpy(from_library(array.dtype))).reshape(array.shape)
 
     def current_stream(self, gpu: int) -> int:
-        import torch
-
-        return int(torch.cuda.current_stream(gpu).cuda_stream)
+        # What PyTorch's own compiled code calls; torch.cuda.current_stream takes longer than a launch.
+        stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
+        return stream
 
     @contextmanager
     def working_on(self, gpu: int | None, stream: int) -> Iterator[None]:

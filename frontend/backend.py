@@ -12,8 +12,9 @@ from .enums import NumericalNote_t
 from .ir import Node, Value
 from .planning.group import Group
 
-# Takes the address of every input and output, the workspace's address, and a stream.
-Executable = Callable[[Mapping[Value, int], int, int], None]
+Launch = Callable[[], None]
+# Takes the address of every input and output, the workspace's address and a stream, and does all but launch.
+Executable = Callable[[Mapping[Value, int], int, int], Launch]
 
 
 class Declined(Exception):
@@ -120,7 +121,16 @@ class Backend(ABC, Generic[P]):
         """Cuts the graph into the parts for which engines compete."""
 
     @abstractmethod
-    def engines(self, group: Group) -> Mapping[str, Engine]: ...
+    def engines(self, group: Group, lists_all: bool = False) -> Mapping[str, Engine]:
+        """Unless they list all their candidates, engines give only their best few."""
+
+    def sources(self, candidate: Candidate) -> list[str]:
+        """What must be compiled for it."""
+        return []
+
+    def recorded(self, plan: P, prepare: Callable[[int], Launch], stream: int) -> Launch:
+        """As `prepare(stream)`, but takes longer so that launching is quicker."""
+        return prepare(stream)
 
     @abstractmethod
     def plan(self, picks: Sequence[Pick]) -> P: ...

@@ -13,7 +13,7 @@ from .backend import Plan
 from .dtypes import TYPES, cast
 from .enums import DataType_t
 from .errors import FrontendError, bad_buffer, error_code_t
-from .ir import Node, Role, Value
+from .ir import Role, Value
 from .tensor import Tensor_attributes as Tensor
 
 Pack = Mapping[Any, Any]  # keyed by tensor, uid or name
@@ -23,10 +23,11 @@ WORKSPACE_ALIGNMENT = 16
 class Signature:
     """The tensors that a user binds to memory."""
 
-    def __init__(self, values: Mapping[Tensor, Value], nodes: Iterable[Node]) -> None:
+    def __init__(self, values: Mapping[Tensor, Value], read: Iterable[Value], is_copy: bool = False) -> None:
+        self.is_copy = is_copy
         self.tensors = {value: tensor for tensor, value in values.items()}
         self.outputs = [value for value in values.values() if value.role is Role.OUTPUT]
-        read = [value for node in nodes for value in node.inputs]
+        read = list(read)
         read += [value.ragged_offset for value in (*read, *self.outputs) if value.ragged_offset]
         self.inputs = list(dict.fromkeys(value for value in read if value.role is Role.INPUT))
         self._by_key: dict[object, list[Value]] = {}
@@ -57,6 +58,8 @@ class Signature:
 
     def _find(self, key: object) -> Value:
         found = self._by_key.get(key, [])
+        if not found and self.is_copy and isinstance(key, Tensor) and key.uid is not None:
+            return self._find(key.uid)
         if not found:
             if isinstance(key, Tensor):
                 raise bad_buffer(f"tensor {key.name!r} belongs to another graph")
@@ -132,13 +135,16 @@ def check_buffer(value: Value, buffer: Buffer, gpu: int | None) -> None:
         raise bad_buffer(f"the array for output {value.name!r} is read-only")
 
 
+def size_of(buffer: Buffer) -> int:
+    return 0 if 0 in buffer.dims else layout.span(buffer.dims, buffer.strides) * TYPES[buffer.dtype].size
+
+
 def check_workspace(buffer: Buffer, size: int, gpu: int | None) -> None:
     check_device("the workspace", buffer, gpu)
     runs = layout.runs(buffer.dims, buffer.strides, range(len(buffer.dims)))
     if 0 not in buffer.dims and (not buffer.is_writable or any(stride != 1 for _, stride in runs)):
         raise bad_buffer("the workspace must be contiguous and writable")
-    available = 0 if 0 in buffer.dims else layout.span(buffer.dims, buffer.strides) * TYPES[buffer.dtype].size
-    if available < size:
+    if (available := size_of(buffer)) < size:
         raise bad_buffer(f"the workspace has {available} bytes, but the plan needs {size}; see get_workspace_size")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from numbers import Integral, Real
 
@@ -37,6 +37,9 @@ class DeclaredNode:
     outputs: tuple[Tensor, ...]
     ports: Ports
 
+    def with_attributes(self, **fields: object) -> DeclaredNode:
+        return replace(self, attributes=self.attributes.model_copy()._set(**fields))
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Names this node and its inputs in any error."""
@@ -59,6 +62,7 @@ class Declaration:
         self.nodes: list[DeclaredNode] = []
         self.revision = 0
         self.is_frozen = False
+        self.is_copy = False  # of another graph, whose tensors stand for its own by their uids
         self._producers: dict[Tensor, tuple[int, int]] = {}  # the node, and which of its outputs
         self._read: set[Tensor] = set()
         self._operations: list[Operation] = []  # of the leading nodes, as far as shapes have been inferred
@@ -131,9 +135,26 @@ class Declaration:
             for port in ports.outputs
         )
         self._read.update(inputs)
+        self.tensors |= dict.fromkeys(outputs, len(self.nodes))
         self._producers |= {tensor: (len(self.nodes), port) for port, tensor in enumerate(outputs)}
         self.nodes.append(DeclaredNode(kind, name, attributes.model_copy(), tuple(inputs), outputs, ports))
         return outputs
+
+    def without_nodes(self) -> tuple[Declaration, dict[Tensor, Tensor]]:
+        """A copy that has only the tensors, and its tensor for each."""
+        copy = Declaration()
+        copy.attributes = self.attributes.model_copy()
+        tensors = {tensor: copy.add_tensor(tensor) for tensor in self.tensors}
+        for tensor in tensors.values():
+            tensor._in_place_of = tensor._in_place_of and tensors[tensor._in_place_of]
+            tensor._ragged_offset = tensor._ragged_offset and tensors[tensor._ragged_offset]
+        copy.constants = {tensors[tensor]: array for tensor, array in self.constants.items()}
+        copy.numbers = {tensors[tensor] for tensor in self.numbers}
+        return copy, tensors
+
+    def add_copy(self, node: DeclaredNode, tensors: Mapping[Tensor, Tensor]) -> None:
+        outputs = {port: tensors[tensor] for port, tensor in zip(node.ports.outputs, node.outputs, strict=True)}
+        self.add_node(node.kind, node.attributes, [tensors[tensor] for tensor in node.inputs], node.ports, outputs)
 
     def is_produced(self, tensor: Tensor) -> bool:
         return tensor in self._producers

@@ -24,13 +24,16 @@ def read(name: str) -> bytes:
 
 
 def write(name: str, content: bytes) -> None:
-    """Other processes see the whole entry, or none of it."""
-    path = folder() / name
-    draft = path.with_name(f".{uuid.uuid4().hex}")
     with suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(folder() / name, content)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Other processes see the whole file, or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,32 +1,84 @@
 """Runs a built plan on a user's arrays."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
-from functools import lru_cache
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext, suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from . import binding, layout, memory
 from .arrays import CUPY, NUMPY, PYTORCH, Buffer, Library, adopt
-from .backend import Backend, Executable, Plan
+from .backend import Backend, Executable, Launch, Plan
 from .binding import Pack, Signature
 from .dtypes import Array
 from .errors import FrontendError, bad_buffer
 from .ir import Role, Value
+from .reshaping import Override
+from .tensor import Tensor_attributes as Tensor
+
+MAX_CALLS = 256  # sets of arrays whose checks and packed arguments are kept
+# How to tell quickly whether an argument is as it was before, by its type. Arrays' types are added as they are seen.
+_MARKS: dict[type, Callable[[Any], Hashable]] = {int: int, float: float.hex, type(None): id}
+
+
+class _Call(NamedTuple):
+    addresses: tuple[int, ...]
+    workspace: int
+    current_stream: Callable[[], int]
 
 
 class Runner:
-    """Holds no state of a call, so threads can share it."""
+    """Holds no state of a call in progress, so threads can share it."""
 
-    def __init__(self, backend: Backend[Any], signature: Signature, plan: Plan, executable: Executable) -> None:
+    def __init__(
+        self, backend: Backend[Any], signature: Signature, plan: Plan, executable: Executable, is_dynamic: bool
+    ) -> None:
         self._backend, self._signature, self._plan, self._executable = backend, signature, plan, executable
-        self._bound = (*signature.inputs, *signature.outputs)
-        self._checked = lru_cache(maxsize=64)(self._check)
+        self.bound, self.is_dynamic = (*signature.inputs, *signature.outputs), is_dynamic
+        self.workspace_size = plan.workspace_size
+        self.prepared = lru_cache(maxsize=MAX_CALLS)(self._prepare)
+        self._calls: dict[Hashable, _Call] = {}
 
     def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
+        try:
+            addresses, scratch, current_stream = self._calls[_mark(pack, workspace)]
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # new, or something that the checks will name
+            return self._execute_anew(pack, workspace, stream)
+        self.prepared(addresses, scratch, current_stream() if stream is None else stream)()
+
+    def bind(self, pack: Pack, workspace: Any, chosen_stream: Callable[[], int | None]) -> Launch:
         self._backend.check_runnable()
-        self._execute(self._signature.match(pack, self._bound), workspace, stream)
+        (addresses, scratch, current_stream), workspace = self._checked(self._match(pack), workspace, chosen_stream())
+        prepare, owners = partial(self._prepare, addresses, scratch), (*pack.values(), workspace)
+        recorded = lru_cache(maxsize=8)(partial(self._backend.recorded, self._plan, prepare))
+
+        def stream() -> int:
+            return current_stream() if (chosen := chosen_stream()) is None else chosen
+
+        def launch() -> None:
+            recorded(stream())()
+
+        recorded(stream())
+        launch.owners = owners  # type: ignore[attr-defined]
+        return launch
+
+    def overrides_in(self, pack: Pack) -> tuple[Override, ...]:
+        """For the arrays that have their tensor's rank but another shape."""
+        found = []
+        for value, array in self._signature.match(pack, ()).items():
+            if hasattr(array, "__dlpack__") and not (value.is_by_value or value.ragged_offset):
+                *_, buffer = _examined(value.name, array)
+                if len(buffer.dims) == len(value.dims) and buffer.dims != value.dims:
+                    strides = buffer.strides if min(buffer.strides) >= 0 else None
+                    found.append(Override(self._signature.tensors[value].uid or 0, buffer.dims, strides))
+        return tuple(found)
+
+    def size_of_workspace(self, workspace: Any) -> int:
+        """Behind an address lies what this plan needs."""
+        if workspace is None or binding.is_address(workspace):
+            return self.workspace_size
+        return binding.size_of(_examined("workspace", workspace)[2])
 
     def run(self, feeds: Pack, stream: int | None) -> dict[Any, Any]:
         self._backend.check_runnable()
@@ -52,12 +104,33 @@ class Runner:
         if originals and (home is not PYTORCH):
             results = {value: _like(originals[0], array) for value, array in results.items()}
         by_tensor = {self._signature.tensors[value]: array for value, array in results.items()}
-        return by_tensor | {v.name: array for v, array in results.items() if self._signature.has_unique_name(v)}
+        by_name = {value.name: array for value, array in results.items() if self._signature.has_unique_name(value)}
+        return (_ByUid if self._signature.is_copy else dict)(by_tensor | by_name)
 
-    def _execute(self, arrays: dict[Value, Any], workspace: Any, stream: int | None) -> None:
-        gpu, size = self._backend.gpu, self._plan.workspace_size
+    def _match(self, pack: Pack) -> dict[Value, Any]:
+        return self._signature.match(pack, self.bound)
+
+    def _execute_anew(self, pack: Pack, workspace: Any, stream: int | None) -> None:
+        self._backend.check_runnable()
+        call = self._execute(arrays := self._match(pack), workspace, stream)
+        # A number in an array may change, and so may the address of a workspace that is not given.
+        has_plain_numbers = all(type(arrays[value]) in (int, float) for value in self.bound if value.is_by_value)
+        if has_plain_numbers and (workspace is not None or not self.workspace_size):
+            if len(self._calls) >= MAX_CALLS:
+                self._calls.clear()
+            with suppress(KeyError):  # an array that came through DLPack
+                self._calls[_mark(pack, workspace)] = call
+
+    def _execute(self, arrays: dict[Value, Any], workspace: Any, stream: int | None) -> _Call:
+        call, workspace = self._checked(arrays, workspace, stream)
+        self.prepared(call.addresses, call.workspace, call.current_stream() if stream is None else stream)()
+        return call
+
+    def _checked(self, arrays: dict[Value, Any], workspace: Any, stream: int | None) -> tuple[_Call, Any]:
+        """Also returns the workspace, which it allocates if none is given."""
+        gpu, size = self._backend.gpu, self.workspace_size
         addresses, libraries = [], []
-        for value in self._bound:
+        for value in self.bound:
             if value.is_by_value or binding.is_address(arrays[value]):
                 addresses.append(binding.bits_of(value, arrays[value]) if value.is_by_value else int(arrays[value]))
                 continue
@@ -66,17 +139,16 @@ class Runner:
             addresses.append(buffer.address)
             libraries.append(library)
         home = self._home(libraries)
-        stream = self._stream(home, stream)
         if size and workspace is None:
-            with home.working_on(gpu, stream):  # the library's pool then reuses it only behind our kernels
+            with home.working_on(gpu, self._stream(home, stream)):  # its pool then reuses it only behind our kernels
                 workspace = home.empty(binding.workspace_value(size), gpu)
         scratch = self._workspace_address(workspace) if size else 0
-        self._executable(self._checked(tuple(addresses), scratch), scratch, stream)
+        return _Call(tuple(addresses), scratch, int if gpu is None else partial(home.current_stream, gpu)), workspace
 
-    def _check(self, addresses: tuple[int, ...], workspace: int) -> dict[Value, int]:
-        by_value = dict(zip(self._bound, addresses, strict=True))
+    def _prepare(self, addresses: tuple[int, ...], workspace: int, stream: int) -> Launch:
+        by_value = dict(zip(self.bound, addresses, strict=True))
         binding.check_addresses(self._plan, by_value, workspace)
-        return by_value
+        return self._executable(by_value, workspace, stream)
 
     def _workspace_address(self, workspace: Any) -> int:
         if binding.is_address(workspace):
@@ -130,6 +202,20 @@ class _DeviceBytes:
         return memory.typed(self._value, self._bytes.get())
 
 
+def _mark(pack: Pack, workspace: Any) -> Hashable:
+    return (*pack, *[_MARKS[type(array)](array) for array in pack.values()], _MARKS[type(workspace)](workspace))
+
+
+class _ByUid(dict[Any, Any]):
+    """The results of a graph that is a copy, for which the original's tensors are keys too."""
+
+    def __missing__(self, key: object) -> Any:
+        for own, result in self.items():
+            if isinstance(key, Tensor) and isinstance(own, Tensor) and own.uid == key.uid:
+                return result
+        raise KeyError(key)
+
+
 def _as_returned(value: Value) -> Value:
     """A ragged output comes as flat storage."""
     return value.viewed((layout.span(value.dims, value.strides),), (1,)) if value.ragged_offset else value
@@ -138,6 +224,7 @@ def _as_returned(value: Value) -> Value:
 def _examined(name: str, array: Any) -> tuple[Library, Any, Buffer]:
     try:
         library, array = adopt(array)
+        _MARKS[type(array)] = library.mark
         return library, array, library.describe(array)
     except FrontendError as error:
         raise bad_buffer(f"the buffer for {name!r} cannot be used: {error}") from error

@@ -278,8 +278,9 @@ class Problem:
         In a result of few numbers PyTorch can be exact by luck, so its error counts as at least one rounding.
         """
         expected, pytorch = self.reference(torch.float64), self.reference(TORCH_TYPES[self.case.dtype])
-        graph = self.graph.select_engines([engine]) if engine else self.graph
-        graph.build_operation_graph(handle).create_plans([fe.HeurMode_t.B])
+        graph = self.graph.build_operation_graph(handle)
+        if engine:
+            graph.select_engines([engine]).create_plans([fe.HeurMode_t.B])
         index = self.case.seed % graph.get_execution_plan_count() if engine else 0
         if handle.device.startswith("cuda"):
             dirty_the_memory_pool(sum(8 * result.size for result in expected.values()))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import FrontendError, __version__
+from .compile import compile_graph
 from .demo import demo
 from .find_conv import find_conv
 
@@ -15,7 +16,7 @@ from .find_conv import find_conv
 def _without_traceback() -> Iterator[None]:
     try:
         yield
-    except (FrontendError, MemoryError) as error:
+    except (FrontendError, MemoryError, OSError) as error:
         typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
         raise typer.Exit(1) from error
 
@@ -29,6 +30,7 @@ def _print_version(is_asked: bool) -> None:
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _find = typer.Typer(no_args_is_help=True, help="Find the fastest algorithm for an operation.")
 app.command("demo")(_without_traceback()(demo))
+app.command("compile")(_without_traceback()(compile_graph))
 _find.command("conv")(_without_traceback()(find_conv))
 app.add_typer(_find, name="find")
 

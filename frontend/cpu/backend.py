@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from math import inf
 from time import perf_counter
@@ -10,7 +11,7 @@ from time import perf_counter
 import numpy as np
 
 from .. import memory
-from ..backend import Backend, Candidate, Engine, Executable, Pick, Plan
+from ..backend import Backend, Candidate, Engine, Executable, Launch, Pick, Plan
 from ..dtypes import Array
 from ..enums import NumericalNote_t
 from ..errors import GraphNotSupportedError
@@ -38,7 +39,10 @@ class CpuPlan(Plan):
     def may_share(self, source: Value, output: Value) -> bool:
         return True  # outputs are written last
 
-    def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> None:
+    def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> Launch:
+        return partial(self.run, addresses)
+
+    def run(self, addresses: Mapping[Value, int]) -> None:
         nodes = self.nodes
         last_reader = {value: node for node in nodes for value in node.inputs}
         arrays = {value: memory.view(value, address) for value, address in addresses.items()}
@@ -91,7 +95,7 @@ class CpuBackend(Backend[CpuPlan]):
         """One for each node that the user declared."""
         return [_group(list(parts)) for _, parts in groupby(nodes, lambda node: node.origin or node)]
 
-    def engines(self, group: Group) -> Mapping[str, Engine]:
+    def engines(self, group: Group, lists_all: bool = False) -> Mapping[str, Engine]:
         return _ENGINES if group.is_product else {"direct": _ENGINES["direct"]}
 
     def plan(self, picks: Sequence[Pick]) -> CpuPlan:
@@ -121,7 +125,7 @@ def _microseconds(plan: CpuPlan) -> float:
         times: list[float] = []
         while len(times) < 3 and sum(times) < 1:
             start = perf_counter()
-            plan({value: array.ctypes.data for value, array in arrays.items()}, 0, 0)
+            plan.run({value: array.ctypes.data for value, array in arrays.items()})
             times.append(perf_counter() - start)
     except MemoryError:
         return inf

@@ -1,12 +1,12 @@
 """Joins the engines, the compiler and a device into a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from math import inf
 
-from ..backend import Backend, Engine, Executable, Pick
+from ..backend import Backend, Candidate, Engine, Executable, Launch, Pick
 from ..errors import FrontendError, GraphNotSupportedError, error_code_t
 from ..ir import ALIGNMENT, Node, Role
 from ..layout import ceil_div, round_up
@@ -16,7 +16,7 @@ from ..planning.in_place import order_writes
 from ..planning.layouts import choose_layouts
 from ..planning.pieces import split_at_concatenations
 from .engines import engines_for
-from .plan import CudaPlan
+from .plan import CudaPlan, SavedPlan, binaries
 from .program import Device, Program
 from .target import Target, typical_target
 
@@ -46,7 +46,8 @@ class CudaBackend(Backend[CudaPlan]):
     def check_support(self, plan: CudaPlan) -> None:
         from .compiler import check_architecture
 
-        check_architecture(self.target)
+        if not isinstance(plan, SavedPlan):
+            check_architecture(self.target)
         for kernel in plan.all_kernels:
             if kernel.grid[0] > MAX_BLOCKS:
                 raise GraphNotSupportedError(f"{kernel.name} needs {kernel.grid[0]:,} blocks, which CUDA cannot launch")
@@ -57,20 +58,24 @@ class CudaBackend(Backend[CudaPlan]):
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
         return order_writes(fuse(choose_layouts(split_at_concatenations(nodes))))
 
-    def engines(self, group: Group) -> Mapping[str, Engine]:
-        return {name: partial(engine, target=self.target) for name, engine in engines_for(group).items()}
+    def engines(self, group: Group, lists_all: bool = False) -> Mapping[str, Engine]:
+        target = replace(self.target, lists_all=lists_all)
+        return {name: partial(engine, target=target) for name, engine in engines_for(group).items()}
+
+    def sources(self, candidate: Candidate) -> list[str]:
+        return [kernel.source for kernel in candidate.steps]
+
+    def recorded(self, plan: CudaPlan, prepare: Callable[[int], Launch], stream: int) -> Launch:
+        return self._device.record(prepare, stream) if len(plan.kernels) > 1 else prepare(stream)
 
     def plan(self, picks: Sequence[Pick]) -> CudaPlan:
         return CudaPlan(tuple(picks), self.target)
 
     def build(self, plans: Sequence[CudaPlan]) -> list[Executable]:
-        from .compiler import cubins
-
-        kernels = [kernel for plan in plans for kernel in plan.all_kernels]
         if self.device is None:
-            cubins((kernel.source for kernel in kernels), self.target)
-            return [lambda *_: self.check_runnable()] * len(plans)
-        self.device.load(kernels)
+            binaries([kernel for plan in plans for kernel in plan.all_kernels], self.target)
+            return [lambda *_: self.check_runnable] * len(plans)
+        self.device.load([kernel for plan in plans for kernel in plan.all_kernels])
         return [Program(self.device, plan) for plan in plans]
 
     def time(self, plans: Sequence[CudaPlan]) -> list[float]:
@@ -88,7 +93,7 @@ class CudaBackend(Backend[CudaPlan]):
         except MemoryError:
             return inf
 
-        def launcher(start: int) -> Callable[[int], None]:
+        def launcher(start: int) -> Callable[[int], Launch]:
             return partial(program, {value: start + at for value, at in zip(bound, offsets, strict=True)}, start)
 
         return self._device.microseconds([launcher(scratch.address + n % copies * size) for n in range(TIMED_CALLS)])

@@ -2,6 +2,7 @@
 
 import ctypes
 import statistics
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,13 +12,14 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
+from ..backend import Launch
 from ..dtypes import TYPES, Array
 from ..enums import DataType_t
 from ..errors import FrontendError, error_code_t
-from . import compiler
 from .backend import CudaBackend
 from .kernel import Kernel, TensorMap
-from .program import Allocation, Device, Launch
+from .plan import binaries
+from .program import Allocation, Device
 from .target import typical_target
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # the last rounds floats as it copies them
@@ -50,6 +52,17 @@ class _Context:
     def __exit__(self, *error: object) -> None:
         driver.cuCtxPopCurrent()
 
+    def around(self, launch: Launch) -> Launch:
+        own = int(self._context)
+
+        def launch_within() -> None:
+            if int(driver.cuCtxGetCurrent()[1]) == own:  # as it mostly is, and asking is quicker than pushing
+                return launch()
+            with self:
+                launch()
+
+        return launch_within
+
 
 class Gpu(Device):
     def __init__(self, ordinal: int) -> None:
@@ -73,7 +86,7 @@ class Gpu(Device):
         missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._functions}
         attributes = driver.CUfunction_attribute
         with self._current:
-            for source, cubin in compiler.cubins(missing, self.target).items():
+            for source, cubin in binaries(missing.values(), self.target).items():
                 module = _checked(driver.cuModuleLoadData(cubin))
                 function = _checked(driver.cuModuleGetFunction(module, missing[source].name.encode()))
                 # Launches of one function differ in their shared memory, so it is allowed all that there is.
@@ -131,23 +144,50 @@ class Gpu(Device):
             launches.append((arguments, pointer))
 
         def launch() -> None:
-            with self._current:
-                for arguments, _ in launches:
-                    _checked(driver.cuLaunchKernelEx(*arguments))
+            for arguments, _ in launches:
+                if (result := driver.cuLaunchKernelEx(*arguments))[0]:
+                    _checked(result)
 
-        return launch
+        return self._current.around(launch)
+
+    def record(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
+        with self._current:
+            private = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            try:
+                launch_privately = prepare(int(private))
+                _checked(
+                    driver.cuStreamBeginCapture(private, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                )
+                try:
+                    launch_privately()
+                finally:
+                    graph = _checked(driver.cuStreamEndCapture(private))
+                replayable = _checked(driver.cuGraphInstantiate(graph, 0))
+                driver.cuGraphDestroy(graph)
+            finally:
+                driver.cuStreamDestroy(private)
+        one_by_one, target = prepare(stream), driver.CUstream(stream)
+
+        def launch() -> None:
+            # A caller's own capture takes kernels, but no launch of a graph.
+            if _checked(driver.cuStreamIsCapturing(target)):
+                return one_by_one()
+            _checked(driver.cuGraphLaunch(replayable, target))
+
+        weakref.finalize(launch, driver.cuGraphExecDestroy, replayable).atexit = False
+        return self._current.around(launch)
 
     def synchronize(self) -> None:
         with self._current:
             _checked(driver.cuStreamSynchronize(0))
 
-    def microseconds(self, launchers: Sequence[Callable[[int], None]]) -> float:
+    def microseconds(self, launchers: Sequence[Callable[[int], Launch]]) -> float:
         self.synchronize()
         with self._current, cupy.cuda.Stream(non_blocking=True) as stream:
             stream.begin_capture()
             try:
                 for launcher in launchers:
-                    launcher(stream.ptr)
+                    launcher(stream.ptr)()
             finally:
                 graph = stream.end_capture()
             events = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..ir import Value
 from ..layout import Dims
@@ -38,6 +38,7 @@ class Kernel:
     reads: tuple[Value, ...]
     aligned_reads: tuple[Value, ...] = ()  # it reads each element of these before it writes the one at that position
     is_cooperative: bool = False  # its blocks wait for each other, and so must all run at once
+    binary: bytes | None = field(default=None, repr=False)  # of one from a plan file, which needs no compiler
 
     @property
     def tensors(self) -> list[Value]:

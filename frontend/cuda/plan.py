@@ -1,13 +1,13 @@
 """A plan on a GPU: kernels in order, and the places of the tensors between them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .. import memory
 from ..backend import Plan
-from ..enums import PointwiseMode_t
+from ..enums import NumericalNote_t, PointwiseMode_t
 from ..ir import Node, Role, Value
 from ..ops.pointwise import Pointwise
 from ..planning.group import Group
@@ -24,7 +24,7 @@ class CudaPlan(Plan):
     @cached_property
     def setup(self) -> list[Kernel]:
         """The kernels that rearrange constants. They run once, at build."""
-        return [kernel for pick in self.picks for kernel in pick.candidate.steps if _is_setup(kernel)]
+        return list(filter(_is_setup, self._steps))
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -57,9 +57,16 @@ class CudaPlan(Plan):
     def may_share(self, source: Value, output: Value) -> bool:
         return self._uses.are_safe(source, output)
 
+    def binaries(self) -> dict[str, bytes]:
+        return binaries(self.all_kernels, self.target)
+
+    @property
+    def _steps(self) -> Sequence[Kernel]:
+        return [kernel for pick in self.picks for kernel in pick.candidate.steps]
+
     @cached_property
     def _picked(self) -> list[Kernel]:
-        return [kernel for pick in self.picks for kernel in pick.candidate.steps if not _is_setup(kernel)]
+        return [kernel for kernel in self._steps if not _is_setup(kernel)]
 
     @cached_property
     def _uses(self) -> "_Uses":
@@ -71,6 +78,41 @@ class CudaPlan(Plan):
         uses, outputs = _Uses(self._picked), dict.fromkeys(v.storage for pick in self.picks for v in pick.group.stores)
         early = [output for output in outputs if output.in_place_of and not uses.are_safe(output.in_place_of, output)]
         return {output: replace(output, role=Role.VIRTUAL, in_place_of=None) for output in early}
+
+
+@dataclass(frozen=True)
+class SavedPlan(CudaPlan):
+    """One from a file, which has kernels but no picks."""
+
+    saved_kernels: tuple[Kernel, ...]
+    saved_name: str
+    saved_notes: tuple[NumericalNote_t, ...]
+    saved_steps: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.saved_name
+
+    @property
+    def notes(self) -> list[NumericalNote_t]:
+        return list(self.saved_notes)
+
+    def describe(self) -> list[str]:
+        return list(self.saved_steps)
+
+    @property
+    def _steps(self) -> Sequence[Kernel]:
+        return self.saved_kernels
+
+
+def binaries(kernels: Collection[Kernel], target: Target) -> dict[str, bytes]:
+    """Each kernel's machine code, by its source."""
+    found = {kernel.source: kernel.binary for kernel in kernels if kernel.binary}
+    if missing := [kernel.source for kernel in kernels if not kernel.binary]:
+        from .compiler import cubins
+
+        found |= cubins(missing, target)
+    return found
 
 
 class _Uses:

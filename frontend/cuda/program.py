@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from .. import memory
+from ..backend import Launch
 from ..dtypes import Array
 from ..ir import Role, Value
 from .kernel import Argument, Kernel, TensorMap
 from .plan import CudaPlan
 from .target import Target
-
-Launch = Callable[[], None]
 
 
 class Allocation(NamedTuple):
@@ -47,12 +45,16 @@ class Device(ABC):
     def prepare(self, calls: Sequence[tuple[Kernel, bytes]], stream: int) -> Launch:
         """Does beforehand all that launching these kernels in order allows."""
 
+    def record(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
+        """Joins many kernels into one launch."""
+        return prepare(stream)
+
     @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod
-    def microseconds(self, launchers: Sequence[Callable[[int], None]]) -> float:
-        """The mean time of these functions, each of which launches on the stream that it is given."""
+    def microseconds(self, launchers: Sequence[Callable[[int], Launch]]) -> float:
+        """The mean time of the launches that these functions prepare for a stream."""
 
 
 class Program:
@@ -70,10 +72,9 @@ class Program:
             device.synchronize()
             self._prepare(plan.setup, {}, 0, 0)()
             device.synchronize()
-        self._prepared = lru_cache(maxsize=64)(lambda bound, *rest: self._prepare(plan.kernels, dict(bound), *rest))
 
-    def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> None:
-        self._prepared(tuple(addresses.items()), workspace, stream)()
+    def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> Launch:
+        return self._prepare(self._plan.kernels, dict(addresses), workspace, stream)
 
     def _place(self, value: Value) -> Allocation:
         content = None if value.data is None else memory.to_bytes(value, value.data)

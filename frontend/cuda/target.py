@@ -16,11 +16,15 @@ class Target:
     megahertz: int  # under load, and so also cycles in a microsecond
     bytes_per_microsecond: float  # from device memory
     tensor_rate: int  # 16-bit multiply-adds that an SM does in a cycle
+    lists_all: bool = False  # engines give all their candidates, as any may be one that is already compiled
 
     @property
     def name(self) -> str:
         """As NVRTC takes it."""
         return f"sm_{self.architecture}{'a' if self.architecture == 90 else ''}"
+
+    def shortlist(self, length: int) -> slice:
+        return slice(None if self.lists_all else length)
 
     def blocks_by_memory(self, shared_bytes: int) -> int:
         """How many blocks with that much shared memory an SM holds."""

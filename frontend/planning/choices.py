@@ -10,6 +10,7 @@ from ..backend import Backend, Candidate, Declined, Pick, Plan
 from ..enums import HeurMode_t, NumericalNote_t
 from ..errors import FrontendError, GraphNotSupportedError
 from .group import ATTENTION_ENGINES, PRODUCT_ENGINES, Group
+from .kernel_cache import KernelCache
 
 ENGINES = tuple(dict.fromkeys([*PRODUCT_ENGINES, *ATTENTION_ENGINES]))
 RANKED_PLANS = {HeurMode_t.A: 4, HeurMode_t.B: 16, HeurMode_t.FALLBACK: 1}
@@ -73,8 +74,10 @@ class Choice:
 
 
 class Choices:
-    def __init__(self, backend: Backend[Any], groups: Iterable[Group], selection: Selection) -> None:
-        self.backend, self.selection = backend, selection
+    def __init__(
+        self, backend: Backend[Any], groups: Iterable[Group], selection: Selection, known: KernelCache | None = None
+    ) -> None:
+        self.backend, self.selection, self._known = backend, selection, known
         self.choices = [self._choice(group) for group in groups]
 
     def plans(self) -> list[Plan]:
@@ -131,7 +134,7 @@ class Choices:
         return lambda candidate: int(self.backend.plan([Pick(group, candidate)]).workspace_size)
 
     def _choice(self, group: Group) -> Choice:
-        choice, engines = Choice(group), self.backend.engines(group)
+        choice, engines = Choice(group), self.backend.engines(group, lists_all=self._known is not None)
         for name in group.selectable_engines or engines:
             try:
                 if name not in engines:
@@ -141,6 +144,8 @@ class Choices:
                 choice.declined[name] = str(reason)
         # Winograd rounds differently, so the heuristics take it only as a last resort.
         choice.candidates.sort(key=lambda c: (NumericalNote_t.WINOGRAD in c.notes, c.microseconds))
+        if self._known:
+            choice.candidates = self._known.ranked(self.backend, choice.candidates)
         return choice
 
     def _allowed(self, group: Group, candidates: list[Candidate]) -> list[Candidate]:

@@ -38,7 +38,8 @@ class GuardedBackend(backend.CudaBackend):
 
     def build(self, plans):
         programs = super().build(plans)
-        return [functools.partial(_run_guarded, *pair) for pair in zip(plans, programs, strict=True)]
+        # Given the addresses, each gives the launch.
+        return [functools.partial(functools.partial, _run_guarded, *pair) for pair in zip(plans, programs, strict=True)]
 
 
 def _run_guarded(plan, run, addresses, workspace, stream):
@@ -58,7 +59,7 @@ def _run_guarded(plan, run, addresses, workspace, stream):
 
     run(
         numbers | {value: copy.ctypes.data for value, copy in copies.items()}, scratch.ctypes.data + GUARD_BYTES, stream
-    )
+    )()
 
     for value, address in addresses.items():
         if value.role is Role.OUTPUT:
@@ -136,7 +137,7 @@ class Emulator(program.Device):
 
     def microseconds(self, launchers):
         start = time.perf_counter()
-        launchers[0](0)
+        launchers[0](0)()
         return (time.perf_counter() - start) * 1e6
 
 

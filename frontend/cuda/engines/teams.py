@@ -223,7 +223,7 @@ class Team(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def ranked_teams(load: Load, target: Target) -> list[tuple[float, Team]]:
-    return all_teams(load, target)[:CANDIDATES]
+    return all_teams(load, target)[target.shortlist(CANDIDATES)]
 
 
 def all_teams(load: Load, target: Target) -> list[tuple[float, Team]]:

@@ -173,7 +173,7 @@ def _ranked(
             if best != first:
                 split.append((sum(time for time, _ in best), tile, tuple(schedule for _, schedule in best)))
     whole.sort(key=lambda option: option[0])
-    return whole[:1] + sorted(whole[1:] + split, key=lambda option: option[0])[: CANDIDATES - 1]
+    return whole[:1] + sorted(whole[1:] + split, key=lambda option: option[0])[target.shortlist(CANDIDATES - 1)]
 
 
 def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:

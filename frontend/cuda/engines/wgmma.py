@@ -46,7 +46,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     found, reasons = [], []
     for route in aligned_routes(group, target):
         try:
-            gemms, tiles = _prepare(route, sum_type)
+            gemms, tiles = _prepare(route, sum_type, target)
             found += tiling.candidates(NAME, route, gemms, tiles, target, notes=notes)
         except Declined as reason:
             reasons.append(reason)
@@ -55,7 +55,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     return found
 
 
-def _prepare(route: Route, sum_type: DataType_t) -> tuple[list[Gemm], list["WgmmaTile"]]:
+def _prepare(route: Route, sum_type: DataType_t, target: Target) -> tuple[list[Gemm], list["WgmmaTile"]]:
     first = Gemm(route.group, route.nests[0], route.along, sum_type)
     size, (_, _, columns, depth) = first.operands[0].size, first.nest.sides
     if size != 2 and set(route.along) != {Side.DEPTH}:
@@ -73,6 +73,7 @@ def _prepare(route: Route, sum_type: DataType_t) -> tuple[list[Gemm], list["Wgmm
         for fetch in _fetches(gemm) if gemm.nest.sizes[Side.DEPTH] else ():
             fetch.check()
     _, rows, width, _ = nests[0].sizes
+    rows = 512 if target.lists_all else rows
     return gemms, _tiles(line, box, route.anchor.inputs[0].dtype in FP8, min(rows, 512), min(width, WIDTHS[-1]))
 
 

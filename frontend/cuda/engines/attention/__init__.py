@@ -41,7 +41,7 @@ def _on_tensor_cores(
         return [*kernels_for(copies, copied, target), *main]
 
     found, notes = [], frozenset({NumericalNote_t.TENSOR_CORE})
-    for rank in range(min(CANDIDATES, max(map(len, ranked)))):
+    for rank in range(max(map(len, ranked)))[target.shortlist(CANDIDATES)]:
         times, picks = zip(*(options[min(rank, len(options) - 1)] for options in ranked), strict=True)
         total = sum(times) + 2 * threads.memory_microseconds(copied, target)
         found.append(Candidate((name,), "; ".join(tile.name for tile in picks), total, partial(kernels, picks), notes))

@@ -37,7 +37,9 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     needed = work.lengths[0] * _packed(work)
     for rows, columns, stages in product(ROWS, COLUMNS, STAGES):
         tile = PortableTile(rows, columns, stages)
-        if (rows == ROWS[0] or rows < 2 * needed) and (wave := tile.resident(work, target) * target.sms):
+        if (rows == ROWS[0] or rows < 2 * needed or target.lists_all) and (
+            wave := tile.resident(work, target) * target.sms
+        ):
             most = 1 if work.op.is_backward else min(MAX_SPLITS, int(work.steps(rows, columns)) // 4)
             yield from (replace(tile, splits=n) for n in {1, max(1, min(most, wave // tile.jobs(work)))})
 

@@ -1,0 +1,128 @@
+"""A declaration as JSON. Nodes name their tensors by uid."""
+
+import json
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from ..attributes import Attributes, Ports
+from ..declaration import Declaration, Graph_attributes
+from ..dtypes import from_library, to_numpy
+from ..enums import DataType_t
+from ..errors import FrontendError
+from ..lowering import lower
+from ..ops.kinds import KINDS
+from ..tensor import Tensor_attributes as Tensor
+from .records import Record, check_version, reading
+
+VERSION = 1
+_WORDS, _NOT_FINITE = ("name", "source", "entry"), ("Infinity", "-Infinity", "NaN")
+
+
+class _Constant(Record):
+    data_type: DataType_t
+    data: bytes  # little-endian, in row-major order
+    is_number: bool = False
+
+
+class _Tensor(Record):
+    attributes: dict[str, Any]
+    in_place_of: int | None = None
+    ragged_offset: int | None = None
+    constant: _Constant | None = None
+
+
+class _Node(Record):
+    kind: str
+    attributes: dict[str, Any]
+    inputs: list[int] | dict[str, int]
+    outputs: dict[str, int]
+
+
+class _Heading(BaseModel):
+    format: Literal["opgraph-frontend graph"]
+    version: int
+
+
+class _File(_Heading, Record):
+    attributes: dict[str, Any]
+    tensors: list[_Tensor]
+    nodes: list[_Node]
+
+
+def dump(graph: Declaration) -> str:
+    graph.assign_uids()
+    nodes = []
+    for node in graph.nodes:
+        inputs, outputs = ([_uid(tensor) for tensor in side] for side in (node.inputs, node.outputs))
+        nodes.append(
+            _Node(
+                kind=node.kind,
+                attributes={"name": node.name} | _fields(node.attributes),
+                inputs=dict(zip(node.ports.inputs, inputs, strict=False)) or inputs,
+                outputs=dict(zip(node.ports.outputs, outputs, strict=True)),
+            )
+        )
+    tensors = [_tensor_record(graph, tensor) for tensor in graph.tensors]
+    heading: dict[str, Any] = {"format": "opgraph-frontend graph", "version": VERSION}
+    file = _File(**heading, attributes=_fields(graph.attributes), tensors=tensors, nodes=nodes)
+    return file.model_dump_json(indent=1, exclude_defaults=True)
+
+
+def load(text: str | bytes) -> Declaration:
+    with reading("graph file"):
+        text = (text if isinstance(text, str) else text.decode(json.detect_encoding(text))).removeprefix("\ufeff")
+        check_version("graph file", _Heading.model_validate_json(text).version, VERSION)
+        file, graph = _File.model_validate_json(text), Declaration()
+        graph.attributes = Graph_attributes(**file.attributes)
+        tensors = [graph.add_tensor(Tensor(**record.attributes)) for record in file.tensors]
+        by_uid = {tensor.uid: tensor for tensor in tensors}
+
+        def find(uid: int) -> Tensor:
+            if uid not in by_uid:
+                raise ValueError(f"no tensor has the uid {uid}")
+            return by_uid[uid]
+
+        for tensor, record in zip(tensors, file.tensors, strict=True):
+            tensor._in_place_of = None if record.in_place_of is None else find(record.in_place_of)
+            tensor._ragged_offset = None if record.ragged_offset is None else find(record.ragged_offset)
+            if constant := record.constant:
+                data = np.frombuffer(constant.data, to_numpy(constant.data_type))
+                graph.constants[tensor] = data.reshape(tensor.dim or ())
+                graph.numbers.update([tensor] if constant.is_number else [])
+        for node in file.nodes:
+            if node.kind not in KINDS:
+                raise FrontendError(f"the graph file has a node of the unknown kind {node.kind!r}")
+            attributes = KINDS[node.kind].attributes(**{name: _number(name, x) for name, x in node.attributes.items()})
+            named = node.inputs if isinstance(node.inputs, dict) else {}
+            inputs = [find(uid) for uid in (named.values() or node.inputs) if isinstance(uid, int)]
+            outputs = {port: find(uid) for port, uid in node.outputs.items()}
+            graph.add_node(node.kind, attributes, inputs, Ports(tuple(named), tuple(outputs)), outputs)
+        lower(graph)  # so that a node with the wrong tensors counts as damage
+        return graph
+
+
+def _uid(tensor: Tensor) -> int:
+    assert tensor.uid is not None
+    return tensor.uid
+
+
+def _tensor_record(graph: Declaration, tensor: Tensor) -> _Tensor:
+    record = _Tensor(attributes=_fields(tensor))
+    links = (_uid(other) if other else None for other in (tensor._in_place_of, tensor._ragged_offset))
+    record.in_place_of, record.ragged_offset = links
+    if (array := graph.constants.get(tensor)) is not None:
+        is_number = tensor in graph.numbers
+        record.constant = _Constant(data_type=from_library(array.dtype), data=array.tobytes(), is_number=is_number)
+    return record
+
+
+def _fields(attributes: Attributes) -> dict[str, Any]:
+    """Tensors are among a node's inputs, and a score_mod has become nodes. A custom kernel's twin is lost."""
+    left_out = {name for name, value in attributes if isinstance(value, Tensor) or callable(value)}
+    return dict(json.loads(attributes.model_dump_json(exclude=left_out, exclude_defaults=True)))
+
+
+def _number(field: str, value: Any) -> Any:
+    return float(value) if field not in _WORDS and value in _NOT_FINITE else value

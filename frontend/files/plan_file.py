@@ -1,0 +1,212 @@
+"""A built plan, with its machine code and constants."""
+
+import hashlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from .. import memory
+from ..binding import Signature
+from ..cuda.kernel import Argument, Kernel, TensorMap
+from ..cuda.plan import CudaPlan, SavedPlan
+from ..cuda.target import Target
+from ..enums import DataType_t, NumericalNote_t
+from ..errors import FrontendError
+from ..ir import Role, Value
+from ..layout import Dims
+from .records import Record, check_version, reading
+
+MAGIC, VERSION = b"opgraph-frontend plan\n", 1
+_HEADER = struct.Struct(f"<{len(MAGIC)}sI32s")  # then the version, and the SHA-256 of all that follows
+_LENGTH = struct.Struct("<Q")  # of the JSON, after which come the blobs
+_Blob = tuple[int, int]  # its start and end
+_LINKS = ("base", "in_place_of", "ragged_offset")
+
+
+class _Value(Record):
+    """Values refer to earlier ones by their position."""
+
+    name: str
+    dims: Dims
+    strides: Dims
+    dtype: DataType_t
+    role: str
+    alignment: int
+    offset: int = 0
+    is_by_value: bool = False
+    base: int | None = None
+    in_place_of: int | None = None
+    ragged_offset: int | None = None
+    data: _Blob | None = None
+
+
+class _TensorMap(Record):
+    value: int
+    dims: Dims
+    byte_strides: Dims
+    box: Dims
+    lower: Dims
+    upper: Dims
+    steps: Dims
+
+
+class _Kernel(Record):
+    name: str
+    source: _Blob
+    binary: _Blob
+    grid: Dims
+    block: Dims
+    shared_bytes: int
+    is_cooperative: bool
+    arguments: list[int | _TensorMap | _Blob]
+    writes: list[int]
+    reads: list[int]
+    aligned_reads: list[int]
+
+
+class _Plan(Record):
+    architecture: int
+    sms: int
+    name: str
+    notes: list[NumericalNote_t]
+    steps: list[str]
+    values: list[_Value]
+    tensors: list[tuple[int, int]]  # the uid and the value of each input and output
+    required: list[int]
+    kernels: list[_Kernel]
+
+
+class _File(Record):
+    """The CPU has no kernels, so its plan is the graph."""
+
+    plan: _Plan | None = None
+    graph: str | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    plan: SavedPlan
+    tensors: dict[int, Value]  # by uid
+    required: list[Value]
+
+
+def dump_graph(text: str) -> bytes:
+    return _sealed(_File(graph=text), b"")
+
+
+def dump(plan: CudaPlan, signature: Signature, binaries: Mapping[str, bytes]) -> bytes:
+    writer = _Writer()
+    bound = {tensor.uid: v for v, tensor in signature.tensors.items() if v.role in (Role.INPUT, Role.OUTPUT)}
+    record = _Plan(
+        architecture=plan.target.architecture,
+        sms=plan.target.sms,
+        name=plan.name,
+        notes=plan.notes,
+        steps=plan.describe(),
+        tensors=[(uid, writer.value(value)) for uid, value in bound.items() if uid is not None],
+        required=list(map(writer.value, signature.inputs)),
+        kernels=[writer.kernel(kernel, binaries[kernel.source]) for kernel in plan.all_kernels],
+        values=writer.records,
+    )
+    return _sealed(_File(plan=record), b"".join(writer.blobs))
+
+
+def load(data: bytes, target: Target | None, device: str) -> Loaded | str:
+    """A plan for this target, or a graph's JSON."""
+    if len(data) < _HEADER.size:
+        raise FrontendError(f"the plan file is cut short: it has {len(data)} bytes")
+    (_, version, checksum), body = _HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]
+    check_version("plan file", version, VERSION)
+    if hashlib.sha256(body).digest() != checksum or version < 1:
+        raise FrontendError("the plan file is cut short or was changed: its checksum does not match; save it again")
+    with reading("plan file"):
+        end = _LENGTH.size + int.from_bytes(body[: _LENGTH.size], "little")
+        file = _File.model_validate_json(bytes(body[_LENGTH.size : end]))
+        if not (plan := file.plan):
+            return file.graph or ""
+        target = _checked_target(plan, target, device)
+        values = _values(plan, body[end:])
+        kernels = tuple(_kernel(record, values, body[end:]) for record in plan.kernels)
+        saved = SavedPlan((), target, kernels, plan.name, tuple(plan.notes), tuple(plan.steps))
+        return Loaded(saved, {uid: values[at] for uid, at in plan.tensors}, [values[at] for at in plan.required])
+
+
+def _sealed(file: _File, blobs: bytes) -> bytes:
+    text = file.model_dump_json(exclude_defaults=True).encode()
+    body = _LENGTH.pack(len(text)) + text + blobs
+    return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
+
+
+def _checked_target(plan: _Plan, target: Target | None, device: str) -> Target:
+    remedy = "compile the graph for that device"
+    if target is None or target.architecture != plan.architecture:
+        found = f"{device} is sm_{target.architecture}" if target else "the device is the CPU"
+        raise FrontendError(f"the plan is for sm_{plan.architecture}, but {found}; {remedy}")
+    if plan.sms > target.sms and any(kernel.is_cooperative for kernel in plan.kernels):
+        raise FrontendError(f"the plan needs {plan.sms} SMs at once, but {device} has {target.sms}; {remedy}")
+    return replace(target, sms=plan.sms)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.records: list[_Value] = []
+        self.blobs: dict[bytes, _Blob] = {}
+        self._positions: dict[Value, int] = {}
+        self._end = 0
+
+    def blob(self, content: bytes) -> _Blob:
+        if content not in self.blobs:
+            self.blobs[content] = self._end, self._end + len(content)
+            self._end += len(content)
+        return self.blobs[content]
+
+    def value(self, value: Value) -> int:
+        if value not in self._positions:
+            plain = {name: getattr(value, name) for name in _Value.model_fields}
+            plain |= {name: self.value(plain[name]) for name in _LINKS if plain[name]}
+            data = None if value.data is None else self.blob(memory.to_bytes(value, value.data).tobytes())
+            self._positions[value] = len(self.records)
+            self.records.append(_Value.model_validate(plain | {"role": value.role.name, "data": data}))
+        return self._positions[value]
+
+    def kernel(self, kernel: Kernel, binary: bytes) -> _Kernel:
+        plain: dict[str, Any] = {name: getattr(kernel, name) for name in _Kernel.model_fields}
+        plain |= {name: list(map(self.value, plain[name])) for name in ("writes", "reads", "aligned_reads")}
+        plain |= {"source": self.blob(kernel.source.encode()), "binary": self.blob(binary)}
+        return _Kernel.model_validate(plain | {"arguments": list(map(self._argument, kernel.arguments))})
+
+    def _argument(self, argument: Argument) -> int | _TensorMap | _Blob:
+        if isinstance(argument, TensorMap):
+            plain = {field.name: getattr(argument, field.name) for field in fields(argument)}
+            return _TensorMap.model_validate(plain | {"value": self.value(argument.value)})
+        return self.value(argument) if isinstance(argument, Value) else self.blob(argument)
+
+
+def _values(plan: _Plan, blobs: memoryview) -> list[Value]:
+    values: list[Value] = []
+    for record in plan.values:
+        plain: dict[str, Any] = dict(record) | {"role": Role[record.role], "data": None}
+        plain |= {name: values[plain[name]] for name in _LINKS if plain[name] is not None}
+        value = Value(**plain)
+        if record.data:
+            value = replace(value, data=memory.typed(value, np.frombuffer(blobs[slice(*record.data)], np.uint8)))
+        values.append(value)
+    return values
+
+
+def _kernel(record: _Kernel, values: list[Value], blobs: memoryview) -> Kernel:
+    def argument(saved: int | _TensorMap | _Blob) -> Argument:
+        if isinstance(saved, _TensorMap):
+            return TensorMap(values[saved.value], **saved.model_dump(exclude={"value"}))
+        return values[saved] if isinstance(saved, int) else bytes(blobs[slice(*saved)])
+
+    plain: dict[str, Any] = dict(record) | {"arguments": tuple(map(argument, record.arguments))}
+    plain |= {name: tuple(values[at] for at in plain[name]) for name in ("writes", "reads", "aligned_reads")}
+    source, binary = (bytes(blobs[slice(*blob)]) for blob in (record.source, record.binary))
+    # Loaded kernels go by their source, but the same text may have had other headers in another release.
+    mark = f"// {hashlib.sha256(binary).hexdigest()}\n"
+    plain |= {"source": source.decode().removesuffix(mark) + mark, "binary": binary}
+    return Kernel(**plain)

@@ -1,0 +1,193 @@
+"""Graphs and plans, saved and loaded."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import frontend as fe
+from frontend.cli import app
+from frontend.ops.kinds import KINDS
+from tests.attention_cases import Case, Problem
+from tests.helpers import Net, assert_close, assert_equal, channels_last, configure
+
+STORED = Path(__file__).with_name("files")
+
+
+def stored_graph():
+    """The graph of the stored files. It has constants to repack, a number by value and an output in place."""
+    net = Net(np.float16)
+    x, total = net.integers((2, 16, 6, 6), channels_last).set_name("x"), net.integers((2, 8, 1, 1)).set_name("total")
+    gain = net.input([0.5], dtype=np.float32).set_name("gain").set_is_pass_by_value(True)
+    w = net.graph.constant(net.rng.integers(-2, 3, (8, 16, 3, 3)).astype(np.float16))
+    y = net.graph.relu(net.conv(x, w, padding=[1, 1]) * gain, upper_clip=6.0).set_output(True).set_name("y")
+    (total + net.reduce(y, "MAX", [2, 3])).set_in_place(total).set_name("next")
+    return net
+
+
+def named(net):
+    return {tensor.get_name(): array for tensor, array in net.feeds.items()}
+
+
+def assert_runs_like_the_stored_graph(graph, handle):
+    net = stored_graph()
+    expected, results = net.graph.run(net.feeds, fe.create_handle("cpu")), graph.run(named(net), handle)
+    assert expected["y"].any()
+    for name in ("y", "next"):
+        assert_equal(results[name], expected[name])
+
+
+def test_the_stored_graph_of_version_1_opens(handle):
+    assert_runs_like_the_stored_graph(fe.Graph().deserialize((STORED / "version_1.json").read_bytes()), handle)
+
+
+def test_the_stored_plan_of_version_1_opens_whole():
+    data = (STORED / "version_1_sm_90.plan").read_bytes()
+    graph = fe.Graph().deserialize(data, fe.create_handle("sm_90"))
+    assert "conv_fprop + mul + relu" in graph.explain()
+    again = fe.Graph().deserialize(graph.serialize(), fe.create_handle("sm_90"))
+    assert again._chosen_plan().binaries() == graph._chosen_plan().binaries() != {}
+
+
+def test_the_stored_plan_of_version_1_runs_without_a_compiler(gpu_handle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "frontend.cuda.compiler", None)
+    data = (STORED / "version_1_sm_90.plan").read_bytes()
+    if gpu_handle._backend.target.architecture == 90:
+        assert_runs_like_the_stored_graph(fe.Graph().deserialize(data, gpu_handle), gpu_handle)
+    else:
+        with pytest.raises(fe.FrontendError, match="the plan is for sm_90"):
+            fe.Graph().deserialize(data, gpu_handle)
+
+
+@pytest.mark.parametrize("form", ["to_json", "serialize"])
+def test_the_originals_tensors_key_the_copy(handle, form):
+    net = stored_graph()
+    expected = net.graph.run(net.feeds, handle)
+    copy = fe.Graph().deserialize(getattr(net.graph, form)(), handle)
+    results = copy.run(net.feeds)
+    for key, array in expected.items():
+        assert_equal(results[key], array)
+    assert copy.explain() == net.graph.explain() and copy.get_workspace_size() == net.graph.get_workspace_size()
+
+
+@pytest.mark.parametrize("form", ["to_json", "serialize"])
+def test_attention_survives(handle, form):
+    case = Case(layout="bshd", padded=True, ragged=True, score_mod="stripes", sink=True, dropout="random", seed=1)
+    problem = Problem(case)
+    problem.graph.build(handle)
+    problem.graph = fe.Graph().deserialize(getattr(problem.graph, form)(), handle)
+    problem.check(handle)
+
+
+def test_every_kind_of_node_survives():
+    net = Net()
+    graph, x, channel = net.graph, net.random((2, 4, 6, 6)), net.input(net.rng.random((1, 4, 1, 1)) + 1)
+    pool = configure(fe.Resample_attributes(), resampling_mode=fe.ResampleMode_t.MAXPOOL, window=[2, 2])
+    indices, gather = net.input([1, 0], dtype=np.int32), fe.Gather_attributes()
+    o, stats = graph.sdpa(x, x, x, fe.SDPA_attributes().set_generate_stats(True))
+    pooled, moments = graph.resample(x, pool)[0], graph.genstats(x, fe.Genstats_attributes())
+    normal = configure(fe.Rng_attributes(), distribution=fe.RngDistribution_t.NORMAL, dim=[5], seed=3)
+    outputs = [
+        *(f(x, net.random((4, 4, 3, 3))) for f in (net.conv, net.dgrad)),
+        net.wgrad(x, x),
+        net.reshape(net.transpose(x @ x, [3, 2, 1, 0]), [36, 8])[..., 1::2],
+        net.concatenate([x, -x], 1),
+        net.reduce(x, "NORM2", [1]),
+        *(f(x, fe.Softmax_attributes().set_axis(1)) for f in (graph.softmax, graph.log_softmax)),
+        graph.pad(x, configure(fe.Pad_attributes(), pre_padding=[1], post_padding=[2], value=-np.inf)),
+        graph.gather_backward(graph.gather(x, indices, gather), indices, gather).set_dim([2, 4, 6, 6]),
+        graph.resample_backward(pooled, x, pool),
+        graph.rng(normal),
+        graph.sdpa_backward(x, x, x, o, x, stats, fe.SDPA_backward_attributes())[1],
+        graph.batchnorm_inference(x, *[channel] * 4, fe.Batchnorm_inference_attributes()),
+        graph.bn_finalize(*moments, channel, channel, 1e-3, 72, fe.BN_finalize_attributes())[0],
+        graph.rmsnorm(x, channel, fe.Rmsnorm_attributes().set_bias(channel).set_epsilon(0.5))[0],
+        graph.rmsnorm_backward(x, x, channel, None, fe.Rmsnorm_backward_attributes())[1],
+    ]
+    for name in ("layernorm", "adalayernorm", "instancenorm", "groupnorm", "batchnorm"):
+        settings = {"groups": 2} if name == "groupnorm" else {}
+        for kind in (name, f"{name}_backward"):
+            inputs = (x, channel, channel) if kind == name else (x * x, x, channel)
+            outputs.append(getattr(graph, kind)(*inputs, configure(KINDS[kind].attributes(), **settings))[0])
+    expected = net.run(fe.create_handle("cpu"), *outputs)
+
+    text = graph.to_json()
+    assert {node["kind"] for node in json.loads(text)["nodes"]} == KINDS.keys() - {"custom_kernel"}
+    copy = fe.Graph().deserialize(text)
+    assert copy.to_json() == text
+    results = copy.run(net.feeds, fe.create_handle("cpu"))
+    for tensor, array in zip(outputs, expected, strict=True):
+        assert_equal(results[tensor], array)
+
+
+def test_a_custom_kernel_survives_without_its_twin(gpu_handle):
+    net, source = Net(), "__global__ void twice(const float* x, float* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }"
+    attributes = fe.Custom_kernel_attributes().set_source(source, "twice").set_reference(lambda x: 2 * x)
+    x = net.random((8,))
+    (y,) = net.graph.custom_kernel([x], attributes.add_output([8], fe.DataType_t.FLOAT).set_launch([1], [8]))
+    y.set_output(True)
+    assert_close(fe.Graph().deserialize(net.graph.to_json()).run(net.feeds, gpu_handle)[y], 2 * net.feeds[x])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_editors_save_it(encoding):
+    text = json.dumps(json.loads(stored_graph().graph.to_json()), indent=4, sort_keys=True).replace("\n", "\r\n")
+    assert_runs_like_the_stored_graph(fe.Graph().deserialize(text.encode(encoding)), fe.create_handle("cpu"))
+
+
+def changed(data, position):
+    return data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :]
+
+
+PLAN_DAMAGE = {
+    "cut short: it has 10 bytes": lambda data: data[:10],
+    "cut short or was changed": lambda data: data[:-1],
+    "checksum does not match": lambda data: changed(data, len(data) // 2),
+    "format version 5, but this release reads up to 1": lambda data: changed(data, 22),
+}
+GRAPH_DAMAGE = {
+    "damaged: Invalid JSON": lambda text: text[:-40],
+    "damaged at format": lambda text: '{"version": 1}',
+    "format version 2, but": lambda text: text.replace('"version": 1', '"version": 2, "new": 0'),
+    "unknown kind 'conv'": lambda text: text.replace('"conv_fprop"', '"conv"'),
+    "no tensor has the uid": lambda text: text.replace('"uid": 1\n', '"uid": 99\n'),
+    "paddin cannot be": lambda text: text.replace('"pre_padding"', '"paddin"'),
+    "the graph file is damaged": lambda text: text.replace('"conv_fprop"', '"conv_fprop", "note": 1'),
+}
+
+
+@pytest.mark.parametrize("message", [*PLAN_DAMAGE, *GRAPH_DAMAGE])
+def test_a_damaged_file_is_refused_and_leaves_the_graph_empty(message):
+    plan, text = (STORED / "version_1_sm_90.plan").read_bytes(), (STORED / "version_1.json").read_text("utf-8")
+    graph, handle = fe.Graph(), fe.create_handle("sm_90")
+    with pytest.raises(fe.FrontendError, match=message):
+        graph.deserialize(PLAN_DAMAGE[message](plan) if message in PLAN_DAMAGE else GRAPH_DAMAGE[message](text), handle)
+    assert "conv_fprop" in graph.deserialize(plan, handle).explain()
+
+
+@pytest.mark.parametrize(("device", "message"), [("sm_80", "sm_80 is sm_80"), ("cpu", "the device is the CPU")])
+def test_a_plan_for_another_architecture_is_refused(device, message):
+    with pytest.raises(fe.FrontendError, match=f"the plan is for sm_90, but {message}"):
+        fe.Graph().deserialize((STORED / "version_1_sm_90.plan").read_bytes(), fe.create_handle(device))
+
+
+def test_a_loaded_plan_cannot_be_planned_again():
+    graph = fe.Graph().deserialize((STORED / "version_1_sm_90.plan").read_bytes(), fe.create_handle("sm_90"))
+    for method in (graph.get_engines, graph.to_json):
+        with pytest.raises(fe.FrontendError, match="a loaded plan has only its kernels"):
+            method()
+
+
+def test_compile_needs_no_gpu_and_writes_all_or_nothing(tmp_path):
+    plan, broken = tmp_path / "out.plan", tmp_path / "broken.json"
+    result = CliRunner().invoke(app, ["compile", str(STORED / "version_1.json"), "--arch", "sm_80", "-o", str(plan)])
+    assert result.exit_code == 0 and "implicit_gemm" in result.output
+    saved = plan.read_bytes()
+    assert "conv_fprop" in fe.Graph().deserialize(saved, fe.create_handle("sm_80")).explain()
+
+    broken.write_text("{")
+    result = CliRunner().invoke(app, ["compile", str(broken), "--arch", "sm_80", "-o", str(plan)])
+    assert result.exit_code == 1 and "the graph file is damaged" in result.output and plan.read_bytes() == saved
