@@ -65,8 +65,11 @@ class Choice:
     candidates: list[Candidate] = field(default_factory=list)
     declined: dict[str, str] = field(default_factory=dict)
 
+    def of(self, engine: str) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.engines[0] == engine]
+
     def best_of(self, engine: str) -> Candidate | None:
-        return next((candidate for candidate in self.candidates if candidate.engines[0] == engine), None)
+        return next(iter(self.of(engine)), None)
 
     def shortlist(self, length: int) -> list[Candidate]:
         """The best few, then the best of every other engine."""
@@ -87,7 +90,7 @@ class Choices:
         ranked = [
             [choice.candidates[min(rank, len(choice.candidates) - 1)] for choice in self.choices] for rank in ranks
         ]
-        distinct = dict.fromkeys(map(tuple, [*ranked, *map(self._favouring, ENGINES)]))
+        distinct = dict.fromkeys(map(tuple, [*ranked, *map(self.favouring, ENGINES)]))
         plans = [plan for plan in map(self.plan, distinct) if self.fits(plan)]
         return plans or [self._leanest()]
 
@@ -106,6 +109,14 @@ class Choices:
     def fits(self, plan: Plan) -> bool:
         return self.selection.workspace_limit is None or plan.workspace_size <= self.selection.workspace_limit
 
+    def favouring(self, engine: str, rank: int = 0) -> list[Candidate]:
+        """Each group's candidate of that rank from one engine, where it has any."""
+        return [(choice.of(engine)[: rank + 1] or choice.candidates[:1])[-1] for choice in self.choices]
+
+    def count(self, engine: str) -> int:
+        """Of the plans that favour it."""
+        return max(1, *(len(choice.of(engine)) for choice in self.choices))
+
     def engines(self) -> list[EngineInfo]:
         asked = {name: [c for c in self.choices if name in c.group.selectable_engines] for name in ENGINES}
         return [self._engine(name, choices) for name, choices in asked.items() if choices]
@@ -116,10 +127,7 @@ class Choices:
             return EngineInfo(name, declined=choices[0].declined[name])
         self.check()
         notes = tuple(note for note in NumericalNote_t if any(note in offer.notes for offer in offers))
-        return EngineInfo(name, self.plan(self._favouring(name)).workspace_size, notes)
-
-    def _favouring(self, engine: str) -> list[Candidate]:
-        return [choice.best_of(engine) or choice.candidates[0] for choice in self.choices]
+        return EngineInfo(name, self.plan(self.favouring(name)).workspace_size, notes)
 
     def _leanest(self) -> Plan:
         plan = self.plan(min(choice.candidates, key=self._workspace_in(choice.group)) for choice in self.choices)

@@ -1,0 +1,104 @@
+"""Handles, which programs hold as integers, and the two other things that a graph can be given at birth."""
+
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from .. import handle as fluent
+from ..errors import FrontendError, error_code_t
+from ..files.records import Record, reading
+from ..planning.kernel_cache import KernelCache
+from .errors import translated, with_translated_errors
+
+_handles: dict[int, fluent.Handle] = {}
+_numbers = count(1)
+
+
+def new_handle() -> fluent.Handle:
+    return fluent.create_handle().set_stream(0)
+
+
+def handle_of(number: int) -> fluent.Handle:
+    if number not in _handles:
+        raise FrontendError(f"{number!r} is no handle from create_handle, or was destroyed", error_code_t.HANDLE_ERROR)
+    return _handles[number]
+
+
+@translated
+def create_handle() -> int:
+    """For the current GPU, or else for the CPU."""
+    _handles[number := next(_numbers)] = new_handle()
+    return number
+
+
+@translated
+def destroy_handle(handle: int) -> None:
+    handle_of(handle)
+    del _handles[handle]
+
+
+@translated
+def set_stream(handle: int, stream: int) -> None:
+    handle_of(handle).set_stream(stream or 0)
+
+
+@translated
+def get_stream(handle: int) -> int:
+    return handle_of(handle).get_stream() or 0
+
+
+class _SavedCache(Record):
+    families: list[str]
+    sources: list[str]
+
+
+@with_translated_errors
+@dataclass
+class kernel_cache:
+    """Graphs that share one prefer the kernels that the others have built. The code itself is in the disk cache."""
+
+    _known: KernelCache = field(default_factory=KernelCache)
+    _is_loaded: bool = False
+
+    def serialize(self) -> str:
+        return _SavedCache(families=sorted(self._known.families), sources=sorted(self._known.sources)).model_dump_json()
+
+    def deserialize(self, text: str) -> None:
+        if self._is_loaded or self._known.families:
+            raise FrontendError("deserialize needs a new kernel cache")
+        with reading("kernel cache"):
+            saved = _SavedCache.model_validate_json(text)
+        self._known.families, self._known.sources, self._is_loaded = set(saved.families), set(saved.sources), True
+
+
+def create_kernel_cache() -> kernel_cache:
+    return kernel_cache()
+
+
+class device_properties(Record):
+    """What it takes to compile for a GPU without having it. The CPU has the architecture 0."""
+
+    architecture: int = 0
+    sms: int = 0
+    shared_bytes: int = 0
+
+    def serialize(self) -> str:
+        return self.model_dump_json()
+
+    def handle(self) -> fluent.Handle:
+        if not self.architecture:
+            return fluent.create_handle("cpu")
+        from ..cuda.backend import offline_backend
+
+        typical = offline_backend(self.architecture)
+        return fluent.Handle(replace(typical, target=replace(typical.target, **self.model_dump())))
+
+
+@translated
+def create_device_properties(device_id: int | str) -> device_properties:
+    """Takes a GPU's number, or what `serialize` gave."""
+    if isinstance(device_id, str):
+        with reading("device properties"):
+            return device_properties.model_validate_json(device_id)
+    has_gpu = device_id or fluent.create_handle().device != "cpu"
+    target = getattr(fluent.create_handle(f"cuda:{device_id}" if has_gpu else "cpu")._backend, "target", None)
+    return device_properties(**{name: getattr(target, name) for name in device_properties.model_fields if target})
