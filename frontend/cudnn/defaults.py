@@ -33,11 +33,11 @@ def apply_defaults(graph: Declaration) -> None:
     # Only now, as a change to a tensor has the shapes after it inferred again.
     shapes = {tensor: graph.known_dims(tensor) for tensor in strides}
     for node in graph.nodes:
-        for port, tensor in zip(node.ports.outputs, node.outputs, strict=True):
+        for name, tensor in zip(node.ports.outputs, node.outputs, strict=True):
             if not tensor.is_virtual and not tensor.stride:
                 is_possible = not memory.overlaps_itself(shapes[tensor], strides[tensor])
                 tensor.set_stride(strides[tensor] if is_possible else layout.packed(shapes[tensor]))
-            if not tensor.is_virtual and tensor.data_type is DataType_t.NOT_SET and port not in ("Index", "Stats"):
+            if not tensor.is_virtual and tensor.data_type is DataType_t.NOT_SET and name not in ("Index", "Stats"):
                 if graph.attributes.io_data_type is not DataType_t.NOT_SET:
                     tensor.set_data_type(graph.attributes.io_data_type)
 

@@ -10,7 +10,7 @@ from .declaring import NOT_SET, Declaring, configured
 from .errors import with_translated_errors
 from .tensors import tensor, unwrapped
 
-_DEFAULTS = {"compute_data_type": NOT_SET, "name": ""}
+_DEFAULTS: dict[str, Any] = {"compute_data_type": NOT_SET, "name": ""}
 _SETTINGS = {
     "negative_slope": "relu_lower_clip_slope",
     "lower_clip": "relu_lower_clip",
@@ -33,7 +33,7 @@ def _method(mode: Mode, operands: str = "input", rest: str = "") -> _Method:
     signature = Signature(parameters)
 
     def method(*arguments: Any, **keywords: Any) -> tensor:
-        given = optional | signature.bind(*arguments, **keywords).arguments
+        given: dict[str, Any] = optional | signature.bind(*arguments, **keywords).arguments
         graph: Declaring = given.pop("self")
         compute, name = given.pop("compute_data_type"), given.pop("name")
         if mode in FUNCTIONS and FUNCTIONS[mode].is_test and getattr(compute, "name", "") == "BOOLEAN":

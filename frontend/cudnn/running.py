@@ -150,7 +150,8 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
             plan = _Plan.of(fe.Graph().deserialize(graph.build_plan_at_index(index).serialize(), handle), 0)
         else:
             plan = _Plan.of(graph.build_operation_graph(handle), index)
-        return self._built.setdefault((index, handle), plan)
+        self._built[index, handle] = plan
+        return plan
 
 
 def _address(buffer: Any) -> int:
