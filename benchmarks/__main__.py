@@ -56,7 +56,7 @@ def measure(
             problem.graph.autotune()
             result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
         if row["family"] != "network":
-            result.engine = re.findall(r"\[(\w+)", problem.graph.explain())[0]
+            result.engine = re.split(r"\W", problem.graph._chosen_plan().name)[0]
         if without:
             restricted = PROBLEMS[row["op"]](row)
             restricted.graph.deselect_engines(without).build(handle)

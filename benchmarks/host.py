@@ -76,7 +76,10 @@ def builds(handle: fe.Handle) -> list[str]:
 
 def import_seconds() -> float:
     program = "import time; start = time.perf_counter(); import frontend; print(time.perf_counter() - start)"
-    return statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3))
+    with tempfile.TemporaryDirectory() as bytecode:  # Which an installed package has. The first run writes it.
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        times = [float(subprocess.check_output([sys.executable, "-c", program], env=environment)) for _ in range(4)]
+    return statistics.median(times[1:])
 
 
 def main(write: Annotated[Path | None, typer.Option(help="Replace the tables in this Markdown file.")] = None) -> None:

@@ -42,9 +42,12 @@ class Runner:
 
     def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
         try:
-            addresses, scratch, current_stream = self._calls[_mark(pack, workspace)]
-        except (KeyError, AttributeError, TypeError, RuntimeError):  # new, or something that the checks will name
+            call = self._calls.get(_mark(pack, workspace))
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # a new type, or something that the checks will name
+            call = None
+        if call is None:
             return self._execute_anew(pack, workspace, stream)
+        addresses, scratch, current_stream = call
         self.prepared(addresses, scratch, current_stream() if stream is None else stream)()
 
     def bind(self, pack: Pack, workspace: Any, chosen_stream: Callable[[], int | None]) -> Launch:
@@ -59,7 +62,7 @@ class Runner:
         def launch() -> None:
             recorded(stream())()
 
-        recorded(stream())
+        recorded(stream())  # which checks the addresses
         launch.owners = owners  # type: ignore[attr-defined]
         return launch
 

@@ -71,8 +71,9 @@ def test_error_is_at_most_twice_that_of_pytorchs_fused_kernel(gpu_handle, engine
         assert (
             np.abs(ours.astype(np.float64) - expected.cpu().numpy()).max() <= 2 * (other - expected).abs().max().item()
         )
-    for again, first in zip(net.run(gpu_handle, *outputs), results, strict=True):
-        assert_equal(again, first)
+    again = net.graph.run(net.feeds)
+    for tensor, first in zip(outputs, results, strict=True):
+        assert_equal(again[tensor], first)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -64,6 +64,23 @@ class _Context:
         return launch_within
 
 
+class _CudaGraph:
+    def __init__(self, prepare: Callable[[int], Launch]) -> None:
+        stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            launch = prepare(int(stream))
+            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                launch()
+            finally:
+                graph = _checked(driver.cuStreamEndCapture(stream))
+            self.handle = _checked(driver.cuGraphInstantiate(graph, 0))
+            driver.cuGraphDestroy(graph)
+        finally:
+            driver.cuStreamDestroy(stream)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.handle).atexit = False
+
+
 class Gpu(Device):
     def __init__(self, ordinal: int) -> None:
         super().__init__()
@@ -151,30 +168,15 @@ class Gpu(Device):
         return self._current.around(launch)
 
     def record(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
-        with self._current:
-            private = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            try:
-                launch_privately = prepare(int(private))
-                _checked(
-                    driver.cuStreamBeginCapture(private, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-                )
-                try:
-                    launch_privately()
-                finally:
-                    graph = _checked(driver.cuStreamEndCapture(private))
-                replayable = _checked(driver.cuGraphInstantiate(graph, 0))
-                driver.cuGraphDestroy(graph)
-            finally:
-                driver.cuStreamDestroy(private)
         one_by_one, target = prepare(stream), driver.CUstream(stream)
+        replayable = cache(lambda: _CudaGraph(prepare))
 
         def launch() -> None:
-            # A caller's own capture takes kernels, but no launch of a graph.
+            # While a caller captures, graphs can be neither made nor launched.
             if _checked(driver.cuStreamIsCapturing(target)):
                 return one_by_one()
-            _checked(driver.cuGraphLaunch(replayable, target))
+            _checked(driver.cuGraphLaunch(replayable().handle, target))
 
-        weakref.finalize(launch, driver.cuGraphExecDestroy, replayable).atexit = False
         return self._current.around(launch)
 
     def synchronize(self) -> None:
