@@ -41,9 +41,15 @@ class Runner:
         self._calls: dict[Hashable, _Call] = {}
 
     def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
+        workspace = workspace if self.workspace_size else None
         try:
             call = self._calls.get(_mark(pack, workspace))
-        except (KeyError, AttributeError, TypeError, RuntimeError):  # a new type, or something that the checks will name
+        except (
+            KeyError,
+            AttributeError,
+            TypeError,
+            RuntimeError,
+        ):  # a new type, or something that the checks will name
             call = None
         if call is None:
             return self._execute_anew(pack, workspace, stream)

@@ -91,7 +91,7 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
     ) -> None:
         """Takes addresses, or arrays of which only the address counts."""
         overrides = override_uids, override_shapes, override_strides
-        self._execute(tensor_to_device_buffer, workspace, self._graph._latest.chosen, handle, *overrides)
+        self._run(tensor_to_device_buffer, workspace, self._graph._latest.chosen, handle, *overrides)
 
     def execute_plan_at_index(
         self,
@@ -104,7 +104,7 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
         override_strides: _Shapes = None,
     ) -> None:
         overrides = override_uids, override_shapes, override_strides
-        self._execute(tensor_to_device_buffer, workspace, self._position(index), handle, *overrides)
+        self._run(tensor_to_device_buffer, workspace, self._position(index), handle, *overrides)
 
     def serialize(self) -> list[int]:
         """The built plan."""
@@ -124,7 +124,7 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
     populate_cuda_graph = unsupported("populate_cuda_graph")
     update_cuda_graph = unsupported("update_cuda_graph")
 
-    def _execute(self, pack: _Pack, workspace: Any, index: int, handle: int | None, *overrides: Any) -> None:
+    def _run(self, pack: _Pack, workspace: Any, index: int, handle: int | None, *overrides: Any) -> None:
         own = handle_of(handle) if handle else self._handle
         plan = self._built.get((index, own)) or self._plan_for(index, own)
         given = {key._fluent.uid if isinstance(key, tensor) else key: buffer for key, buffer in pack.items()}
