@@ -83,6 +83,9 @@ class CudaBackend(Backend[CudaPlan]):
         return [self._microseconds(plan) for plan in plans]
 
     def _microseconds(self, plan: CudaPlan) -> float:
+        nodes = (node for pick in plan.picks for node in pick.group.nodes)
+        if any(value.ragged_offset for node in nodes for value in (*node.inputs, *node.outputs)):
+            return inf  # the scratch buffers hold noise, and such offsets would lead out of them
         touched = (value for kernel in plan.kernels for value in kernel.tensors)
         bound = list(dict.fromkeys(value for value in touched if value.role in (Role.INPUT, Role.OUTPUT)))
         sizes = [round_up(size, ALIGNMENT) for size in (plan.workspace_size, *(value.nbytes for value in bound))]
