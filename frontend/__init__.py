@@ -20,6 +20,7 @@ from .enums import (
 from .errors import FrontendError, GraphNotSupportedError, error_code_t
 from .graph import Graph
 from .handle import Handle, create_handle
+from .network import Network
 from .ops.conv import Conv_attributes
 from .ops.custom import Custom_kernel_attributes
 from .ops.gather import Gather_attributes
@@ -86,6 +87,7 @@ __all__ = [
     "Layernorm_attributes",
     "Layernorm_backward_attributes",
     "Matmul_attributes",
+    "Network",
     "NormFwdPhase_t",
     "NumericalNote_t",
     "Pad_attributes",

@@ -245,6 +245,11 @@ class Stages(Builder):
         """The time of the plan that runs, on scratch buffers; infinite if those do not fit."""
         return self._operation_graph().handle._backend.time([self._chosen_plan()])[0]
 
+    def _step_microseconds(self) -> list[tuple[str, float]]:
+        """Each step of that plan, with its time when it runs alone."""
+        backend, plan = self._operation_graph().handle._backend, self._chosen_plan()
+        return list(zip(plan.describe(), backend.time([backend.plan([pick]) for pick in plan.picks]), strict=False))
+
 
 def _listed(items: Sequence[T], kind: type[T], method: str) -> Sequence[T]:
     if isinstance(items, str) or not isinstance(items, Sequence) or not all(isinstance(item, kind) for item in items):

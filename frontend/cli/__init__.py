@@ -10,6 +10,7 @@ from .. import FrontendError, __version__
 from .compile import compile_graph
 from .demo import demo
 from .find_conv import find_conv
+from .run import run
 
 
 @contextmanager
@@ -31,6 +32,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _find = typer.Typer(no_args_is_help=True, help="Find the fastest algorithm for an operation.")
 app.command("demo")(_without_traceback()(demo))
 app.command("compile")(_without_traceback()(compile_graph))
+app.command("run")(_without_traceback()(run))
 _find.command("conv")(_without_traceback()(find_conv))
 app.add_typer(_find, name="find")
 

@@ -1,0 +1,70 @@
+"""`frontend run`."""
+
+import io
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import numpy as np
+import typer
+
+from ..disk_cache import write_whole
+from ..enums import DataType_t
+from ..errors import FrontendError
+from ..handle import create_handle
+from .common import Device, describe_device, describe_time
+
+
+class Precision(StrEnum):
+    FLOAT = "float"
+    HALF = "half"
+    BFLOAT16 = "bfloat16"
+
+
+def run(
+    model: Annotated[Path, typer.Argument(help="An ONNX model.", exists=True, dir_okay=False)],
+    inputs: Annotated[list[str] | None, typer.Option("--input", help="NAME=FILE.npy, once for each input.")] = None,
+    dtype: Annotated[Precision, typer.Option(help="What float32 is stored in.")] = Precision.FLOAT,
+    output: Annotated[Path | None, typer.Option(help="A folder for the outputs, as NAME.npy.", file_okay=False)] = None,
+    device: Device = None,
+) -> None:
+    """Run an ONNX model, and time each step of its plan.
+
+    Example: frontend run model.onnx --input x=image.npy --dtype half --output results
+    """
+    try:
+        from ..onnx import load
+    except ImportError as error:
+        raise FrontendError(f"this needs the package onnx ({error}); install opgraph-frontend[onnx]") from error
+    handle = create_handle(device)
+    network = load(model, DataType_t[dtype.name], handle)
+    results = network.execute(dict(map(_named_array, inputs or ())))
+
+    typer.echo(f"Device: {describe_device(handle)}")
+    graph = network._latest_graph()
+    steps = graph._step_microseconds()
+    for number, (step, microseconds) in enumerate(steps, 1):
+        typer.echo(f"{number:4}. {describe_time(microseconds):>11}  {step}")
+    typer.echo(f"In all: {describe_time(graph._microseconds())}")
+    for name, array in results.items():
+        typer.echo(f"Output {name!r}: {array.dtype} {array.shape}")
+        if output:
+            write_whole(output / f"{quote(name, safe='')}.npy", _as_npy(array))  # a name may hold slashes
+
+
+def _as_npy(array: Any) -> bytes:
+    """The format has no bfloat16 or FP8."""
+    np.save(saved := io.BytesIO(), array if array.dtype.isbuiltin == 1 else array.astype(np.float32))
+    return saved.getvalue()
+
+
+def _named_array(argument: str) -> tuple[str, Any]:
+    name, is_split, path = argument.partition("=")
+    if not is_split:
+        raise FrontendError(f"--input takes NAME=FILE.npy, not {argument!r}")
+    try:
+        array = np.load(path)
+        return name, array.astype(array.dtype.newbyteorder("="))
+    except (ValueError, EOFError, AttributeError) as error:
+        raise FrontendError(f"{path} is not a .npy file of numbers: {error}") from error

@@ -1,0 +1,34 @@
+"""The table of operators. Each is a function of its inputs, whose keywords are ONNX's attributes.
+
+Three further keywords tell it about its node, if it takes them: `scope`, `opset` and `outputs`, their number.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ..errors import GraphNotSupportedError
+from .symbols import Symbol
+
+F = TypeVar("F", bound=Callable[..., Symbol | Sequence[Symbol]])
+OPERATORS: dict[str, Callable[..., Symbol | Sequence[Symbol]]] = {}
+
+
+def operator(name: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OPERATORS[name] = function
+        return function
+
+    return register
+
+
+def listed(given: Symbol | Sequence[Any] | None) -> list[Any] | None:
+    """What older opsets have as an attribute, newer ones have as an input."""
+    if isinstance(given, Symbol):
+        return list(given.known.ravel().tolist())
+    return None if given is None else list(given)
+
+
+def choice(attribute: str, value: str, options: Sequence[str]) -> str:
+    if value not in options:
+        raise GraphNotSupportedError(f"{attribute} {value!r} is not supported; it can be {', '.join(options)}")
+    return value

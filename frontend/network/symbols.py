@@ -1,0 +1,275 @@
+"""Tensors with NumPy's shapes and types, for translating models. What follows from constants is computed at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import FLOATING, TYPES, Array, cast, from_library, promote, to_numpy
+from ..enums import DataType_t
+from ..errors import GraphNotSupportedError, bad_shape
+from ..graph import Graph
+from ..handle import create_handle
+from ..layout import Dims
+from ..ops.gather import Gather_attributes
+from ..ops.views import Concatenate_attributes, Reshape_attributes, Slice_attributes, Transpose_attributes
+from ..tensor import Tensor_attributes as Tensor
+
+DType = np.dtype[Any]
+BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
+_HELD_WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+class Unknown(Exception):
+    """A shape depends on what these inputs hold."""
+
+    def __init__(self, inputs: frozenset[str]) -> None:
+        self.inputs = inputs
+
+
+def held_as(dtype: DType) -> DataType_t:
+    """The type of ours that holds one of NumPy's."""
+    name = _HELD_WIDER.get(dtype.name, dtype.name)
+    if name not in {info.name for info in TYPES.values()}:
+        raise GraphNotSupportedError(f"the type {name} is not supported")
+    return from_library(name)
+
+
+def holdable(array: Array) -> Array:
+    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+        raise GraphNotSupportedError("uint64 numbers of 2**63 or more are not supported")
+    return array.astype(to_numpy(held_as(array.dtype)), copy=False)
+
+
+class Scope:
+    """A graph in the making, in which float32 is stored in `precision`."""
+
+    def __init__(self, precision: DataType_t = DataType_t.FLOAT) -> None:
+        self.graph, self.precision = Graph(), precision
+        self._constants: dict[int, tuple[Array, Tensor]] = {}  # by identity, which holding the array keeps unique
+
+    def constant(self, array: Any) -> Symbol:
+        array = np.asarray(array)
+        return Symbol(self, array.shape, array.dtype, holdable(array))
+
+    def input(self, name: str, shape: Dims, dtype: DType, held: DataType_t, strides: Dims = ()) -> Symbol:
+        if 0 in shape:
+            return self.constant(np.empty(shape, dtype))
+        tensor = self.graph.tensor(Tensor(name=name, dim=shape or (1,), stride=strides or None, data_type=held))
+        return Symbol(self, shape, dtype, tensor, frozenset([name]))
+
+    def stored_as(self, dtype: DType) -> DataType_t:
+        return self.precision if dtype == FLOAT32 else held_as(dtype)
+
+    def tensor(self, symbol: Symbol) -> Tensor:
+        if isinstance(content := symbol.content, Tensor):
+            return content
+        if not content.size:
+            raise GraphNotSupportedError(f"an empty tensor, of shape {symbol.shape}, is not supported here")
+        if id(content) not in self._constants:
+            self._constants[id(content)] = content, self.graph.constant(content)
+        return self._constants[id(content)][1]
+
+    def apply(
+        self,
+        declare: Callable[..., Tensor],
+        operands: Sequence[Symbol],
+        dtype: DType,
+        held: DataType_t,
+        shape: Dims | None,
+    ) -> Symbol:
+        """`declare` takes a graph and the operands' tensors. Without a shape, the result has its tensor's."""
+        if shape is not None and 0 in shape:
+            return self.constant(np.empty(shape, dtype))
+        inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
+        scope = self if inputs else Scope()
+        tensor = declare(scope.graph, *map(scope.tensor, operands)).set_data_type(held)
+        shape = tuple(tensor.get_dim()) if shape is None else shape
+        if inputs:
+            return Symbol(self, shape, dtype, tensor, inputs)
+        tensor.set_output(True)
+        return Symbol(self, shape, dtype, scope.graph.run({}, create_handle("cpu"))[tensor].reshape(shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """Arithmetic leaves its results unrounded, so a symbol may be held in a wider type than it has."""
+
+    scope: Scope
+    shape: Dims
+    dtype: DType
+    content: Tensor | Array
+    inputs: frozenset[str] = frozenset()  # on which it depends
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def held(self) -> DataType_t:
+        return self.content.data_type if isinstance(self.content, Tensor) else from_library(self.content.dtype)
+
+    @property
+    def is_floating(self) -> bool:
+        return held_as(self.dtype) in FLOATING
+
+    @property
+    def known(self) -> Array:
+        if isinstance(self.content, Tensor):
+            raise Unknown(self.inputs)
+        return self.content
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """A negative one counts from the end, once the rank has grown by `extra`."""
+        if not -self.rank - extra <= axis < self.rank + extra:
+            raise bad_shape(f"the shape {self.shape} has no axis {axis}")
+        return axis % (self.rank + extra)
+
+    def lift(self, other: Symbol | float) -> Symbol:
+        if isinstance(other, Symbol):
+            return other
+        wide = to_numpy(TYPES[self.held].arithmetic) if self.is_floating or isinstance(other, int) else FLOAT32
+        return self.scope.constant(np.array(other, wide))
+
+    # Types
+
+    def held_in(self, held: DataType_t) -> Symbol:
+        if held is self.held:
+            return self
+        if not isinstance(self.content, Tensor):
+            return replace(self, content=cast(self.content, held))
+        return self.scope.apply(lambda graph, x: graph.identity(x), [self], self.dtype, held, self.shape)
+
+    def stored(self) -> Symbol:
+        """Rounded to its type. Integers wrap around."""
+        x, held = self, self.scope.stored_as(self.dtype)
+        if self.dtype.kind in "iu" and self.dtype.itemsize < min(8, TYPES[self.held].size) and self.size:
+            least, span = int(np.iinfo(self.dtype).min), 256**self.dtype.itemsize
+            x = self.held_in(DataType_t.INT64)
+            x = (x.map("mod", span) + (span - least)).map("mod", span) + least
+        return x.held_in(held)
+
+    def cast(self, dtype: DType) -> Symbol:
+        """Floats become integers by rounding towards zero."""
+        x = self
+        if self.is_floating and dtype.kind in "iu":
+            x = (self < 0).select(self.map("ceil"), self.map("floor"))
+            x = x.held_in(DataType_t.INT64 if dtype.itemsize >= 4 else DataType_t.INT32)
+        elif dtype.kind in "iu" and dtype != self.dtype:
+            x = self.held_in(DataType_t.INT64 if 8 in (dtype.itemsize, TYPES[self.held].size) else DataType_t.INT32)
+        x = replace(x, dtype=dtype)
+        return x.held_in(DataType_t.FLOAT) if dtype == FLOAT32 and not x.inputs else x.stored()
+
+    # Arithmetic
+
+    def map(self, method: str, *others: Symbol | float, **settings: float) -> Symbol:
+        """Applies one of a graph's pointwise methods."""
+        operands = [self, *map(self.lift, others)]
+        is_test = method.startswith(("cmp_", "logical_"))
+        held = DataType_t.BOOLEAN if is_test else TYPES[promote(x.held for x in operands)].arithmetic
+        shape = broadcast(operand.shape for operand in operands)
+
+        def declare(graph: Graph, *tensors: Tensor) -> Any:
+            return getattr(graph, method)(*tensors, **settings)
+
+        return self.scope.apply(declare, operands, BOOL if is_test else self.dtype, held, shape)
+
+    def select(self, a: Symbol, b: Symbol | float) -> Symbol:
+        """Takes a where this is true."""
+        return a.map("binary_select", b, self)
+
+    def __add__(self, other: Symbol | float) -> Symbol:
+        return self.map("add", other)
+
+    def __sub__(self, other: Symbol | float) -> Symbol:
+        return self.map("sub", other)
+
+    def __mul__(self, other: Symbol | float) -> Symbol:
+        return self.map("mul", other)
+
+    def __truediv__(self, other: Symbol | float) -> Symbol:
+        return self.map("div", other)
+
+    def __lt__(self, other: Symbol | float) -> Symbol:
+        return self.map("cmp_lt", other)
+
+    def __gt__(self, other: Symbol | float) -> Symbol:
+        return self.map("cmp_gt", other)
+
+    def through(self, declare: Callable[..., Tensor], *others: Symbol, shape: Dims | None = None) -> Symbol:
+        """For an operation that computes, rather than only moves elements."""
+        held = TYPES[promote([self.held])].arithmetic
+        return self.scope.apply(declare, [self, *others], self.dtype, held, shape)
+
+    # Moving elements
+
+    def moved(self, declare: Callable[..., Tensor], *others: Symbol, shape: Dims | None = None) -> Symbol:
+        return self.scope.apply(declare, [self, *others], self.dtype, self.held, shape)
+
+    def reshaped(self, shape: Iterable[int]) -> Symbol:
+        if prod(shape := tuple(map(int, shape))) != self.size:
+            raise bad_shape(f"the shape {self.shape} cannot become {shape}")
+        if not isinstance(self.content, Tensor):
+            return replace(self, shape=shape, content=self.content.reshape(shape))
+        if (shape or (1,)) == (self.shape or (1,)):
+            return replace(self, shape=shape)
+        return self.moved(lambda graph, x: graph.reshape(x, Reshape_attributes().set_dim(shape or [1])), shape=shape)
+
+    def transposed(self, axes: Iterable[int]) -> Symbol:
+        if (axes := [self.axis(axis) for axis in axes]) == list(range(self.rank)):
+            return self
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self.moved(
+            lambda graph, x: graph.transpose(x, Transpose_attributes().set_permutation(axes)), shape=shape
+        )
+
+    def sliced(self, axis: int, kept: range) -> Symbol:
+        if kept == range(self.shape[axis]):
+            return self
+        if kept.step < 0:
+            return self.taken(self.scope.constant(np.array(kept, np.int64)), axis)
+        slices = [*[slice(None)] * axis, slice(kept.start, kept.stop, kept.step)]
+        shape = (*self.shape[:axis], len(kept), *self.shape[axis + 1 :])
+        return self.moved(lambda graph, x: graph.slice(x, Slice_attributes().set_slices(slices)), shape=shape)
+
+    def taken(self, indices: Symbol, axis: int) -> Symbol:
+        shape = (*self.shape[:axis], *indices.shape, *self.shape[axis + 1 :])
+        if not indices.inputs and indices.size == 1 and -self.shape[axis] <= indices.known.item() < self.shape[axis]:
+            start = indices.known.item() % self.shape[axis]
+            return self.sliced(axis, range(start, start + 1)).reshaped(shape)
+        if not indices.rank:
+            return self.taken(indices.reshaped([1]), axis).reshaped(shape)
+        data = self.stored() if indices.inputs else self
+        return data.moved(
+            lambda graph, *xs: graph.gather(*xs, Gather_attributes().set_axis(axis)), indices, shape=shape
+        )
+
+    def expanded(self, shape: Dims) -> Symbol:
+        shape = broadcast([self.shape, shape])
+        x = self.reshaped((1,) * (len(shape) - self.rank) + self.shape)
+        for axis, size in enumerate(shape):
+            if x.shape[axis] != size:
+                x = self.scope.constant(np.ones((size, *[1] * (len(shape) - axis - 1)), bool)).select(x, x)
+        return x.held_in(self.held)
+
+
+def concatenated(parts: Sequence[Symbol], axis: int) -> Symbol:
+    first, size = parts[0], sum(part.shape[axis] for part in parts)
+    head, *rest = [part.stored() if any(p.inputs for p in parts) else part for part in parts if part.size] or [first]
+    attributes, shape = Concatenate_attributes().set_axis(axis), (*first.shape[:axis], size, *first.shape[axis + 1 :])
+    return head.moved(lambda graph, *xs: graph.concatenate(xs, attributes), *rest, shape=shape)
+
+
+def broadcast(shapes: Iterable[Dims]) -> Dims:
+    try:
+        return np.broadcast_shapes(*(shapes := list(shapes)))
+    except ValueError:
+        raise bad_shape(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None

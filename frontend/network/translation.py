@@ -1,0 +1,94 @@
+"""Turns operations that name their tensors into a graph."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import numpy as np
+
+from ..errors import FrontendError, GraphNotSupportedError
+from . import elementwise, layers, resize, shapes, statistics  # noqa: F401  # which fill the table
+from .operators import OPERATORS
+from .symbols import FLOAT32, Scope, Symbol
+
+_signature = cache(inspect.signature)
+
+
+@dataclass
+class Op:
+    name: str
+    type: str
+    inputs: Sequence[str]  # an empty name is an input or an output that is left out
+    outputs: Sequence[str]
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+def check_types(ops: Iterable[Op]) -> None:
+    if unknown := sorted({op.type for op in ops} - OPERATORS.keys()):
+        raise GraphNotSupportedError(f"these operators are not supported: {', '.join(unknown)}")
+
+
+def in_order(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
+    """Those that the outputs need, each after its inputs' makers, and otherwise as they were added."""
+    makers: dict[str, int] = {}
+    for number, op in enumerate(ops):
+        for name in filter(None, op.outputs):
+            if makers.setdefault(name, number) != number:
+                raise FrontendError(f"operations {ops[makers[name]].name!r} and {op.name!r} both make {name!r}")
+    before, pending = dict[int, list[int]](), [makers[name] for name in outputs if name in makers]
+    while pending:
+        if (number := pending.pop()) not in before:
+            before[number] = [makers[name] for name in ops[number].inputs if name in makers]
+            pending += before[number]
+    if all(earlier < number for number, needed in before.items() for earlier in needed):
+        return [ops[number] for number in sorted(before)]
+    try:
+        return [ops[number] for number in TopologicalSorter(before).static_order()]
+    except CycleError as error:
+        raise FrontendError(
+            f"these operations form a cycle: {[ops[number].name for number in error.args[1]]}"
+        ) from None
+
+
+def translate(ops: Sequence[Op], scope: Scope, given: Mapping[str, Symbol], opset: int) -> dict[str, Symbol]:
+    symbols = dict(given)
+    for op in ops:
+        try:
+            results = _results(op, [symbols[name] if name else None for name in op.inputs], scope, opset)
+        except FrontendError as error:
+            error.args = (f"{op.type} {op.name!r}: {error}",)
+            raise
+        except (ValueError, IndexError) as error:
+            raise FrontendError(f"{op.type} {op.name!r}: its inputs and attributes do not fit: {error}") from error
+        symbols |= {name: result for name, result in zip(op.outputs, results, strict=False) if name}
+    return symbols
+
+
+def _results(op: Op, inputs: list[Symbol | None], scope: Scope, opset: int) -> list[Symbol]:
+    function, attributes = OPERATORS[op.type], dict(op.attributes)
+    weights = sorted((int(match[1]), key) for key in attributes if (match := re.fullmatch(r"weight_(\d+)", key)))
+    inputs += [_weight(attributes.pop(key), scope) for _, key in weights]
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    count = max((number + 1 for number, name in enumerate(op.outputs) if name), default=0)
+    context = {"scope": scope, "opset": opset, "outputs": count}
+    attributes |= {key: value for key, value in context.items() if key in _signature(function).parameters}
+    try:
+        _signature(function).bind(*inputs, **attributes)
+    except TypeError as error:
+        raise GraphNotSupportedError(f"it cannot take these inputs and attributes: {error}") from None
+    returned = function(*inputs, **attributes)
+    results = [returned] if isinstance(returned, Symbol) else list(returned)
+    if len(results) < count:
+        raise GraphNotSupportedError(f"it gives {len(results)} output(s), not {count}")
+    # Constants keep float32, in which even the lowest float times zero is zero.
+    return [result.stored() if result.inputs or result.dtype != FLOAT32 else result for result in results[:count]]
+
+
+def _weight(given: Any, scope: Scope) -> Symbol:
+    array = np.asarray(given)
+    return scope.constant(array.astype(FLOAT32) if array.dtype.kind not in "iub" else array)

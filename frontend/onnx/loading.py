@@ -1,0 +1,117 @@
+"""Reads a model into a Network."""
+
+import os
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, inliner, numpy_helper
+
+from ..enums import DataType_t
+from ..errors import FrontendError, GraphNotSupportedError
+from ..handle import Handle
+from ..network.network import Declared, Network
+from ..network.symbols import DType
+from ..network.translation import Op, check_types
+
+OLDEST_OPSET = 9
+_STANDARD = ("", "ai.onnx")
+
+
+def load(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    precision: DataType_t = DataType_t.FLOAT,
+    handle: Handle | None = None,
+) -> Network:
+    """Takes a model, or the path of one with any external weights beside it. The network comes frozen."""
+    proto = model if isinstance(model, onnx.ModelProto) else _read(model)
+    graph = (inliner.inline_local_functions(proto) if proto.functions else proto).graph
+    ops = [Op(node.name, _type(node), list(node.input), list(node.output)) for node in graph.node]
+    check_types(ops)
+    network, opset = Network(precision, handle), _opset(proto)
+    _check_unchanged({op.type for op in ops}, opset)
+
+    for op, node in zip(ops, graph.node, strict=True):
+        op.attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    ops[:0] = (
+        Op(tensor.name, "Constant", [], [tensor.name], {"value": _array(tensor)}) for tensor in graph.initializer
+    )
+    for op in ops:
+        op.name = next(name for name in _names(op) if name not in network._ops)
+        network._ops[op.name] = op
+    made = {name for op in ops for name in op.outputs}
+    network._inputs = {value.name: _declared(value) for value in graph.input if value.name not in made}
+    network._outputs, network._opset = [value.name for value in graph.output], opset
+    if missing := {*network._outputs, *(name for op in ops for name in op.inputs)} - {"", *made, *network._inputs}:
+        raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
+    return network.freeze()
+
+
+def _read(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    try:
+        return onnx.load(path)
+    except (OSError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
+        raise FrontendError(f"{os.fspath(path)} cannot be read as an ONNX model: {error}") from error
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
+    if not versions or not model.graph.output:
+        raise FrontendError("the model has no outputs, or states no ONNX opset; is the file whole?")
+    return int(versions[0])
+
+
+def _check_unchanged(types: set[str], opset: int) -> None:
+    """An older opset does, if its operators are still the same in the oldest that we follow."""
+    known = (name for name in types if opset < OLDEST_OPSET and onnx.defs.has(name, OLDEST_OPSET))
+    if changed := sorted(name for name in known if onnx.defs.get_schema(name, OLDEST_OPSET).since_version > opset):
+        advice = f"convert the model to opset {OLDEST_OPSET} or newer"
+        raise GraphNotSupportedError(f"{', '.join(changed)} of opset {opset} is not supported; {advice}")
+
+
+def _type(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
+def _names(op: Op) -> Iterator[str]:
+    yield (name := op.name or next(iter(op.outputs), op.type))
+    yield from (f"{name} ({number})" for number in count(2))
+
+
+def _dtype(number: int) -> DType:
+    if number == onnx.TensorProto.UNDEFINED or number not in helper.get_all_tensor_dtypes():
+        raise GraphNotSupportedError(f"the ONNX type {number} is not supported")
+    dtype: DType = helper.tensor_dtype_to_np_dtype(number)
+    return dtype
+
+
+def _array(tensor: onnx.TensorProto) -> Any:
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise FrontendError(f"the weights {tensor.name!r} are in another file; pass the model's path to load")
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise FrontendError(f"the model's tensor {tensor.name!r} is damaged: {error}") from error
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.name == "to":
+        return _dtype(value)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    if not value.type.HasField("tensor_type"):
+        raise GraphNotSupportedError(
+            f"input {value.name!r} is a {value.type.WhichOneof('value')}, which is not supported"
+        )
+    tensor = value.type.tensor_type
+    sizes = (
+        size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else None for size in tensor.shape.dim
+    )
+    return Declared(_dtype(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)

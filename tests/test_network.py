@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import frontend as fe
+from frontend.network import network as module
+
+RNG = np.random.default_rng(0)
+FILTERS, BIAS, WEIGHT = (RNG.normal(size=shape).astype(np.float32) for shape in [(8, 3, 3, 3), 8, (5, 8)])
+
+
+def classifier(**settings):
+    """Its operations are added out of order."""
+    network = fe.Network(**settings)
+    network.add_op("head", "Dense", ["pooled"], ["logits"], out_dim=5, weight_1=WEIGHT)
+    network.add_op("pool", "GlobalAveragePool", ["active"], ["pooled"])
+    network.add_op("conv", "Conv", ["image"], ["features"], pads=[1, 1, 1, 1], weight_1=FILTERS, weight_2=BIAS)
+    return network.add_op("relu", "Relu", ["features"], ["active"])
+
+
+def images(batch, size=6):
+    return RNG.normal(size=(batch, 3, size, size)).astype(np.float32)
+
+
+def logits_of(image):
+    features = functional.conv2d(*map(torch.from_numpy, (image, FILTERS, BIAS)), padding=1)
+    return features.relu().mean((2, 3)).numpy() @ WEIGHT.T
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("FLOAT", 1e-4), ("HALF", 2e-2), ("BFLOAT16", 2e-1)])
+def test_precisions(handle, precision, tolerance):
+    image = images(2)
+    logits = classifier(precision=fe.DataType_t[precision], handle=handle).execute({"image": image})["logits"]
+    assert logits.dtype.name == {"FLOAT": "float32", "HALF": "float16", "BFLOAT16": "bfloat16"}[precision]
+    np.testing.assert_allclose(logits.astype(np.float32), logits_of(image), atol=tolerance)
+
+
+def test_the_ends_are_found():
+    assert (classifier().get_input_names(), classifier().get_output_names()) == (["image"], ["logits"])
+
+
+def test_outputs_are_filled_and_stay_in_the_inputs_library(real_handle):
+    image, device = images(2), real_handle.device
+    network, given = classifier(handle=real_handle), torch.zeros(2, 5, device=device)
+    inputs = {"image": torch.from_numpy(image).to(device).contiguous(memory_format=torch.channels_last)}
+    assert network.execute(inputs, {"logits": given})["logits"] is given
+    np.testing.assert_allclose(given.cpu(), logits_of(image), atol=1e-4)
+    assert torch.equal(network.execute(inputs)["logits"], given)
+
+
+def test_plans_are_reused_and_bounded(monkeypatch):
+    network, built, build = classifier(handle=fe.create_handle("cpu")), [], fe.Graph.build
+    monkeypatch.setattr(fe.Graph, "build", lambda graph, *handle: built.append(graph) or build(graph, *handle))
+    network.set_input_shape("image", (1, 3, 6, 6)).optimize()
+    for batch in [1, 2, 1, 2, *range(3, 3 + module.MAX_PLANS), 1]:
+        image = images(batch)
+        np.testing.assert_allclose(network.execute({"image": image})["logits"], logits_of(image), atol=1e-4)
+    assert len({id(graph) for graph in built if "image" in graph.to_json()}) == 2 + module.MAX_PLANS + 1
+
+
+def test_a_small_input_may_decide_a_shape(real_handle):
+    network, x = fe.Network(handle=real_handle).add_op("op", "Reshape", ["x", "shape"], ["y"]), np.arange(6.0)
+    for shape in ([2, 3], [3, -1]):
+        np.testing.assert_array_equal(network.execute({"x": x, "shape": np.array(shape)})["y"], x.reshape(shape))
+
+
+def test_weights_are_copied():
+    weight = np.ones((1, 2), np.float32)
+    network = fe.Network().add_op("op", "Dense", ["x"], ["y"], out_dim=1, weight_1=weight)
+    weight[:] = 5
+    assert network.execute({"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[2]]
+
+
+MISTAKES = {
+    "operators are not supported: Dens": lambda network: network.add_op("a", "Dens", ["x"], ["y"]),
+    "already has an operation named 'relu'": lambda network: network.add_op("relu", "Relu", ["x"], ["y"]),
+    "lists of tensors' names": lambda network: network.add_op("a", "Relu", "x", "y"),
+    "no operation named 'a'": lambda network: network.add_op_attr("a", "axis", 1),
+    "frozen": lambda network: network.freeze().add_op_attr("head", "axis", 1),
+    "both make 'active'": lambda network: network.add_op("a", "Tanh", ["features"], ["active"]).freeze(),
+    "cycle": lambda network: network.add_op("a", "Tanh", ["logits"], ["image"]).freeze(),
+    "call set_input_shape": lambda network: network.optimize(),
+    "no input 'x'; it takes 'image'": lambda network: network.execute({"x": images(1)}),
+    "lack 'image'": lambda network: network.execute({}),
+    "no output 'y'": lambda network: network.execute({"image": images(1)}, {"y": np.zeros(5)}),
+    r"has shape \(1, 5\), but": lambda network: network.execute({"image": images(1)}, {"logits": np.zeros(5)}),
+    "Dense 'head': weight_1 is": lambda network: network.add_op_attr("head", "out_dim", 4).execute(
+        {"image": images(1)}
+    ),
+    "Conv 'conv'.*'stride'": lambda network: network.add_op_attr("conv", "stride", 2).execute({"image": images(1)}),
+    "precision": lambda network: fe.Network(fe.DataType_t.INT8),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named(message):
+    with pytest.raises(fe.FrontendError, match=message):
+        MISTAKES[message](classifier())
