@@ -83,13 +83,13 @@ def global_max_pool(x: Symbol) -> Symbol:
     return reduced(x, Mode.MAX, range(2, x.rank))
 
 
-def _softmax(x: Symbol, axis: int) -> Symbol:
-    return x.through(lambda graph, x: graph.softmax(x, Softmax_attributes().set_axis(axis)), shape=x.shape)
+def softmax(method: str, x: Symbol, axis: int) -> Symbol:
+    return x.through(lambda graph, x: getattr(graph, method)(x, Softmax_attributes().set_axis(axis)), shape=x.shape)
 
 
 def _log_softmax(x: Symbol, axis: int) -> Symbol:
     """ONNX wants a near-certain class's tiny result to have all its digits, so that is log1p of minus the others."""
-    y = x.through(lambda graph, x: graph.log_softmax(x, Softmax_attributes().set_axis(axis)), shape=x.shape)
+    y = softmax("log_softmax", x, axis)
     is_dominant = y > -0.1
     others = reduced(is_dominant.select(y.lift(0), y.map("exp")), Mode.ADD, [axis])
     rounded = others.lift(1) - others
@@ -103,7 +103,7 @@ def _along(function: Callable[[Symbol, int], Symbol], x: Symbol, *, axis: int | 
     return function(x, -1 if axis is None else axis)
 
 
-OPERATORS.update(Softmax=partial(_along, _softmax), LogSoftmax=partial(_along, _log_softmax))
+OPERATORS.update(Softmax=partial(_along, partial(softmax, "softmax")), LogSoftmax=partial(_along, _log_softmax))
 
 
 def per_channel(x: Symbol, parameter: Symbol) -> Symbol:

@@ -1,0 +1,169 @@
+"""PyTorch's operators as functions of symbols. One that has the keyword `shape` is told its result's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from ..enums import ReductionMode_t
+from ..errors import GraphNotSupportedError
+from ..layout import Dims
+from ..network import elementwise, layers, shapes, statistics
+from ..network.symbols import Symbol, concatenated
+from . import attention, windows
+
+_Operand = Symbol | float
+_Axes = Sequence[int] | None
+
+
+def _reshape(x: Symbol, *ignored: Any, shape: Dims) -> Symbol:
+    return x.reshaped(shape)
+
+
+def _transpose(x: Symbol, first: int = 0, second: int = -1) -> Symbol:
+    swaps = {x.axis(first): second, x.axis(second): first} if x.rank else {}
+    return x.transposed(swaps.get(axis, axis) for axis in range(x.rank))
+
+
+def _slice(x: Symbol, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Symbol:
+    return x.sliced(x.axis(axis), range(x.shape[axis])[start:end:step])
+
+
+def _split(x: Symbol, sizes: int | Sequence[int], axis: int = 0) -> list[Symbol]:
+    ends = range(sizes, x.shape[axis] + sizes, sizes) if isinstance(sizes, int) else list(accumulate(sizes))
+    return [_slice(x, axis, start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _select(x: Symbol, axis: int, index: int) -> Symbol:
+    return x.taken(x.scope.constant(index), x.axis(axis))
+
+
+def _copy(x: Symbol, **ignored: Any) -> Symbol:
+    return x
+
+
+def _convert(x: Symbol, *, dtype: torch.dtype | None = None, **ignored: Any) -> Symbol:
+    if dtype and not dtype.is_floating_point:
+        raise GraphNotSupportedError("the result is not floating-point")
+    return x
+
+
+def _pad(x: Symbol, widths: Sequence[int], value: float = 0) -> Symbol:
+    return shapes.pad(x, [*widths[::2], *widths[1::2]], None, range(-1, -1 - len(widths) // 2, -1), value=value)
+
+
+def _scaled(method: str, a: Symbol, b: _Operand, alpha: float = 1) -> Symbol:
+    return _pointwise(method, a, b if alpha == 1 else b * alpha)
+
+
+def _pointwise(method: str, *operands: _Operand) -> Symbol:
+    anchor = next(operand for operand in operands if isinstance(operand, Symbol))
+    first, *others = map(anchor.lift, operands)
+    return first.map(method, *others)
+
+
+def _gelu(suffix: str, *operands: Symbol, approximate: str = "none") -> Symbol:
+    return _pointwise(f"gelu{'_approx_tanh' if approximate == 'tanh' else ''}{suffix}", *operands)
+
+
+def _addmm(bias: Symbol, a: Symbol, b: Symbol, *, beta: float = 1, alpha: float = 1) -> Symbol:
+    return layers.gemm(a, b, bias, alpha=alpha, beta=beta)
+
+
+def _reduce(mode: ReductionMode_t, x: Symbol, axes: _Axes = None, keepdim: bool = False, *, shape: Dims) -> Symbol:
+    return statistics.reduced(x, mode, axes or range(x.rank)).reshaped(shape)
+
+
+def _var_mean(x: Symbol, axes: _Axes = None, *, correction: float = 1, keepdim: bool = False) -> list[Symbol]:
+    axes = [x.axis(axis) for axis in axes or range(x.rank)]
+    mean = statistics.reduced(x, ReductionMode_t.AVG, axes)
+    squares = statistics.reduced((x - mean) * (x - mean), ReductionMode_t.ADD, axes)
+    shape = [size for axis, size in enumerate(mean.shape) if keepdim or axis not in axes]
+    return [(squares / float(max(0, x.size // mean.size - correction))).reshaped(shape), mean.reshaped(shape)]
+
+
+def _softmax(method: str, x: Symbol, axis: int, half_to_float: bool) -> Symbol:
+    return statistics.softmax(method, x, axis)
+
+
+def _batch_norm(
+    x: Symbol, scale: Symbol | None, bias: Symbol | None, mean: Symbol, variance: Symbol, momentum: float, eps: float
+) -> list[Symbol]:
+    one, zero = (x.lift(number).expanded(mean.shape) for number in (1, 0))
+    (y,) = statistics.batch_norm(x, scale or one, bias or zero, mean, variance, epsilon=eps)
+    return [y, mean, (variance + eps).map("rsqrt")]
+
+
+def _layer_norm(x: Symbol, row: Sequence[int], scale: Symbol | None, bias: Symbol | None, eps: float) -> list[Symbol]:
+    return statistics.layer_norm(x, scale or x.lift(1), bias, axis=-len(row), epsilon=eps, outputs=3)
+
+
+def _group_norm(x: Symbol, scale: Symbol | None, bias: Symbol | None, *sizes_and_eps: Any) -> list[Symbol]:
+    batch, channels, _, groups, eps = sizes_and_eps
+    one, zero = (x.lift(number).expanded((channels,)) for number in (1, 0))
+    variance, mean = _var_mean(x.reshaped([batch, groups, x.size // batch // groups]), [2], correction=0)
+    y = statistics.group_norm(x, scale or one, bias or zero, num_groups=groups, epsilon=eps)
+    return [y, mean, (variance + eps).map("rsqrt")]
+
+
+VIEWS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach"], _reshape),
+    **dict.fromkeys(["t", "transpose"], _transpose),
+    **dict.fromkeys(["split", "split_with_sizes"], _split),
+    "permute": Symbol.transposed,
+    "expand": lambda x, *ignored, shape: x.expanded(shape),
+    "slice": _slice,
+    "select": _select,
+    "unbind": lambda x, axis=0: [_select(x, axis, index) for index in range(x.shape[axis])],
+}
+ANY_TYPE: dict[str, Callable[..., Any]] = {
+    "clone": _copy,
+    "embedding": lambda table, indices, *for_gradients: table.taken(indices, 0),
+    "max_pool2d_with_indices_backward": windows.max_pool_backward,
+}
+ATEN: dict[str, Callable[..., Any]] = {
+    **VIEWS,
+    **ANY_TYPE,
+    **windows.OPERATORS,
+    **attention.OPERATORS,
+    "_to_copy": _convert,
+    "cat": lambda parts, axis=0: concatenated(parts, parts[0].axis(axis)),
+    "constant_pad_nd": _pad,
+    **{name: partial(_scaled, name) for name in ("add", "sub")},
+    **{name: partial(_pointwise, name) for name in "mul div neg abs reciprocal sqrt rsqrt exp log sin cos".split()},
+    **{name: partial(_pointwise, name) for name in "erf relu tanh sigmoid".split()},
+    "rsub": lambda a, b: _pointwise("sub", b, a),
+    "pow": lambda x, exponent: x * x if exponent == 2 else _pointwise("pow", x, exponent),
+    "silu": partial(_pointwise, "swish"),
+    "silu_backward": partial(_pointwise, "swish_backward"),
+    "gelu": partial(_gelu, ""),
+    "gelu_backward": partial(_gelu, "_backward"),
+    "leaky_relu": lambda x, slope=0.01: elementwise.leaky_relu(x, alpha=slope),
+    "hardtanh": lambda x, low=-1, high=1: elementwise.clip(x, low, high),
+    "hardtanh_backward": lambda dy, x, low, high: (x > low).map("logical_and", x < high).select(dy, 0),
+    "hardswish": elementwise.hard_swish,
+    "hardsigmoid": partial(elementwise.hard_sigmoid, alpha=1 / 6),
+    "threshold_backward": lambda dy, x, threshold: x.map("cmp_le", threshold).select(dy.lift(0), dy),
+    **dict.fromkeys(["mm", "bmm"], layers.matmul),
+    "addmm": _addmm,
+    "sum": partial(_reduce, ReductionMode_t.ADD),
+    "mean": partial(_reduce, ReductionMode_t.AVG),
+    "amax": partial(_reduce, ReductionMode_t.MAX),
+    "var_mean": _var_mean,
+    "_softmax": partial(_softmax, "softmax"),
+    "_log_softmax": partial(_softmax, "log_softmax"),
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+}
+# PyTorch states these in terms of the above.
+DECOMPOSED = [
+    getattr(torch.ops.aten, name)
+    for name in """
+    _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm_backward native_layer_norm_backward
+    native_group_norm_backward _softmax_backward_data _log_softmax_backward_data tanh_backward
+    sigmoid_backward addcmul
+    """.split()
+]

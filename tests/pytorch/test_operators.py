@@ -1,0 +1,120 @@
+"""Single operators through torch.compile, and the seams between our work and PyTorch's."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from frontend import pytorch
+from tests.pytorch.conftest import close_to
+
+IMAGE = (2, 4, 9, 8)
+# Each is a function, and the shapes of its arguments.
+CASES = {
+    "conv": (lambda x, w, b: F.conv2d(x, w, b, (2, 1), 1, (1, 2), 2), IMAGE, (6, 2, 3, 2), (6,)),
+    "conv1d": (lambda x, w: F.conv1d(x, w, stride=3), (2, 4, 11), (5, 4, 3)),
+    "transposed": (lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2), IMAGE, (4, 3, 3, 3), (6,)),
+    "linear": (lambda x, w, b: F.linear(x, w, b) @ x.transpose(-1, -2), IMAGE, (8, 8), (8,)),
+    "max_pool": (lambda x: F.max_pool2d(x, (3, 2), 2, 1, (1, 2), True, return_indices=True), IMAGE),
+    "avg_pool": (lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2)), IMAGE),
+    "layer_norm": (lambda x, w, b: (F.layer_norm(x, (9, 8), w, b), F.layer_norm(x, [8])), IMAGE, (9, 8), (9, 8)),
+    "group_norm": (lambda x, w, b: F.group_norm(x, 2, w, b), IMAGE, (4,), (4,)),
+    "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), IMAGE, (4,), (4,)),
+    "frozen_batch_norm": (lambda x, m: F.batch_norm(x, m.detach(), m.detach().exp()), IMAGE, (4,)),
+    "softmax": (lambda x: (x.softmax(1), x.log_softmax(-1)), IMAGE),
+    "activations": (lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.relu6(4 * x), x.relu()), IMAGE),
+    "arithmetic": (lambda x, y: (torch.sub(x, y, alpha=3) / y.exp(), 1 - x.tanh() ** 2, x.sigmoid()), IMAGE, (9, 1)),
+    "reductions": (lambda x: (x.sum(), x.mean((0, 2)), x.sum(-1, True)), IMAGE),
+    "views": (lambda x: x.permute(0, 2, 3, 1).reshape(18, 32).t().unsqueeze(0).expand(3, -1, -1).sin(), IMAGE),
+    "split": (lambda x: torch.cat([part.cos() for part in x.split(4, 2)[::-1]], 2), IMAGE),
+    "pad": (lambda x: F.pad(x, (1, 2, -1, 0), value=3), IMAGE),
+}
+FORWARD_CASES = {
+    "slices": (lambda x: x[1, :, -7::3, 2:].exp() + x.unbind(0)[0][:, :3, :6], IMAGE),
+    "more_activations": (lambda x: (F.leaky_relu(x, 0.2), F.hardswish(x), F.hardsigmoid(x), x.abs() ** 1.5), IMAGE),
+    "statistics": (lambda x: (*torch.var_mean(x, 1), x.amax((1, 3)), F.adaptive_avg_pool2d(x, (3, 2))), IMAGE),
+    "causal": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), IMAGE, IMAGE, IMAGE),
+    "biased": (lambda q, b: F.scaled_dot_product_attention(q, q, q, b, scale=0.1), (2, 4, 16, 8), (16, 16)),
+}
+
+
+def compiled(function):
+    return torch.compile(function, backend="frontend", fullgraph=True)
+
+
+def listed(results):
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results_and_gradients(device, name):
+    function, *shapes = CASES[name]
+    inputs = [torch.randn(shape) for shape in shapes]
+
+    def everything(run, inputs):
+        results = listed(run(*(x.requires_grad_() for x in inputs)))
+        loss = sum((y * torch.arange(y.numel()).cos().reshape(y.shape).to(y.device)).sum() for y in results)
+        return results + [dx for dx in torch.autograd.grad(loss, inputs, allow_unused=True) if dx is not None]
+
+    actual = everything(compiled(function), [x.clone().to(device) for x in inputs])
+    for got, expected in zip(actual, everything(function, [x.double() for x in inputs]), strict=True):
+        close_to(got, expected, 1e-4)
+    assert pytorch.fallbacks() == {}
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
+@pytest.mark.parametrize("name", FORWARD_CASES)
+def test_results(device, name, dtype, share):
+    function, *shapes = FORWARD_CASES[name]
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    actual = listed(compiled(function)(*(x.to(device) for x in inputs)))
+    for got, expected in zip(actual, listed(function(*(x.double() for x in inputs))), strict=True):
+        assert got.dtype == dtype
+        close_to(got, expected, share)
+    assert pytorch.fallbacks() == {}
+
+
+def test_the_rest_stays_with_pytorch(device):
+    def function(x, n):
+        y = x.exp().t().cumsum(0)
+        return (y / n).sin(), torch.div(x, 0.3, rounding_mode="floor"), n / 2, x.view(torch.int32).float() * 0.5
+
+    x, n = torch.randn(3, 5, device=device), torch.tensor([1, 2, 3], device=device)
+    torch.testing.assert_close(compiled(function)(x, n), function(x, n), rtol=1e-4, atol=1e-4)
+    assert pytorch.fallbacks()["aten.cumsum.default"] == "it has no translation"
+    assert "rounding_mode" in pytorch.fallbacks()["aten.div.Tensor_mode"]
+    assert "aten.sin.default" not in pytorch.fallbacks()
+
+
+def test_as_strided_is_a_reshape_only_if_it_keeps_the_order(device):
+    def function(x):
+        return x.exp().as_strided((3, 2), (2, 1)).sin() + x.exp().as_strided((3, 2), (1, 3))
+
+    x = torch.randn(2, 3, device=device)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=1e-4, atol=1e-4)
+
+
+def test_aliasing_and_mutation_are_kept(device):
+    def function(x):
+        y = x.mul_(2).exp()
+        return x[1:], y, y.t()
+
+    x = torch.ones(3, 2, device=device)
+    rest, y, transposed = compiled(function)(x)
+    assert x.tolist() == [[2, 2]] * 3
+    assert (rest.data_ptr(), transposed.data_ptr()) == (x[1:].data_ptr(), y.data_ptr())
+
+
+def test_any_size_layout_or_alignment(device):
+    function, base = compiled(lambda x: x.flatten(1).softmax(1) * x.shape[0]), torch.randn(6, 3, 5, device=device)
+    for x in (base, base[:2], base[1:], base.transpose(1, 2), base[:, ::2], base[:1].expand(4, 3, 5), base[:0]):
+        torch.testing.assert_close(function(x), x.flatten(1).softmax(1) * len(x))
+
+
+def test_embedding_and_autocast(device):
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 16), torch.nn.Linear(16, 8), torch.nn.LayerNorm(8)).to(device)
+    ids = torch.randint(10, (3, 5), device=device)
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        actual, expected = compiled(model)(ids), model(ids)
+    assert actual.dtype == expected.dtype
+    close_to(actual, expected, 2e-2)
+    assert pytorch.fallbacks() == {}
