@@ -65,6 +65,16 @@ def test_a_small_input_may_decide_a_shape(real_handle):
         np.testing.assert_array_equal(network.execute({"x": x, "shape": np.array(shape)})["y"], x.reshape(shape))
 
 
+def test_arithmetic_after_a_reshape_joins_the_product(handle):
+    network, x = fe.Network(handle=handle), RNG.normal(size=(6, 8)).astype(np.float32)
+    network.add_op("product", "Gemm", ["x"], ["rows"], transB=1, weight_1=WEIGHT)
+    network.add_op("reshape", "Reshape", ["rows"], ["batches"], shape=[2, 3, 5])
+    network.add_op("bias", "Add", ["batches"], ["biased"], weight_1=BIAS[:5])
+    y = network.add_op("tanh", "Tanh", ["biased"], ["y"]).execute({"x": x})["y"]
+    np.testing.assert_allclose(y, np.tanh(x @ WEIGHT.T + BIAS[:5]).reshape(2, 3, 5), atol=1e-4)
+    assert handle.device == "cpu" or "matmul + add + tanh" in network.explain()
+
+
 def test_weights_are_copied():
     weight = np.ones((1, 2), np.float32)
     network = fe.Network().add_op("op", "Dense", ["x"], ["y"], out_dim=1, weight_1=weight)

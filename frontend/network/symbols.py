@@ -104,6 +104,7 @@ class Symbol:
     dtype: DType
     content: Tensor | Array
     inputs: frozenset[str] = frozenset()  # on which it depends
+    unreshaped: Symbol | None = None  # Arithmetic moves to before a reshape, where it can join its maker's kernel.
 
     @property
     def rank(self) -> int:
@@ -146,6 +147,8 @@ class Symbol:
             return self
         if not isinstance(self.content, Tensor):
             return replace(self, content=cast(self.content, held))
+        if self.unreshaped:
+            return self._before_reshape.held_in(held).reshaped(self.shape)
         return self.scope.apply(lambda graph, x: graph.identity(x), [self], self.dtype, held, self.shape)
 
     def stored(self) -> Symbol:
@@ -176,6 +179,10 @@ class Symbol:
         is_test = method.startswith(("cmp_", "logical_"))
         held = DataType_t.BOOLEAN if is_test else TYPES[promote(x.held for x in operands)].arithmetic
         shape = broadcast(operand.shape for operand in operands)
+        if self.unreshaped and shape == self.shape:
+            row = shape[-1:] if shape[-1:] == self.unreshaped.shape[-1:] else ()
+            if all(operand.shape in ((), row) for operand in operands[1:]):
+                return self._before_reshape.map(method, *operands[1:], **settings).reshaped(shape)
 
         def declare(graph: Graph, *tensors: Tensor) -> Any:
             return getattr(graph, method)(*tensors, **settings)
@@ -221,7 +228,13 @@ class Symbol:
             return replace(self, shape=shape, content=self.content.reshape(shape))
         if (shape or (1,)) == (self.shape or (1,)):
             return replace(self, shape=shape)
-        return self.moved(lambda graph, x: graph.reshape(x, Reshape_attributes().set_dim(shape or [1])), shape=shape)
+        y = self.moved(lambda graph, x: graph.reshape(x, Reshape_attributes().set_dim(shape or [1])), shape=shape)
+        return replace(y, unreshaped=self.unreshaped or self) if self.content.is_virtual else y
+
+    @property
+    def _before_reshape(self) -> Symbol:
+        assert self.unreshaped
+        return replace(self.unreshaped, dtype=self.dtype)
 
     def transposed(self, axes: Iterable[int]) -> Symbol:
         if (axes := [self.axis(axis) for axis in axes]) == list(range(self.rank)):
