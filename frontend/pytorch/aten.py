@@ -50,6 +50,12 @@ def _convert(x: Symbol, *, dtype: torch.dtype | None = None, **ignored: Any) -> 
     return x
 
 
+def _cat(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
+    if len({part.dtype for part in parts}) > 1:
+        raise GraphNotSupportedError("its operands differ in type")
+    return concatenated(parts, parts[0].axis(axis))
+
+
 def _pad(x: Symbol, widths: Sequence[int], value: float = 0) -> Symbol:
     return shapes.pad(x, [*widths[::2], *widths[1::2]], None, range(-1, -1 - len(widths) // 2, -1), value=value)
 
@@ -129,7 +135,7 @@ ATEN: dict[str, Callable[..., Any]] = {
     **windows.OPERATORS,
     **attention.OPERATORS,
     "_to_copy": _convert,
-    "cat": lambda parts, axis=0: concatenated(parts, parts[0].axis(axis)),
+    "cat": _cat,
     "constant_pad_nd": _pad,
     **{name: partial(_scaled, name) for name in ("add", "sub")},
     **{name: partial(_pointwise, name) for name in "mul div neg abs reciprocal sqrt rsqrt exp log sin cos".split()},

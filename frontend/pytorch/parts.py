@@ -103,6 +103,8 @@ def refusal(node: fx.Node) -> str:
         return "its tensors are not all on one GPU, or all on the CPU"
     if not (all(x.numel() for x in given) and any(x.numel() for x in made)):
         return "a tensor is empty"
+    if any(x.is_complex() for x in made):
+        return "the result is complex"
     if name not in ANY_TYPE and not all(x.is_floating_point() for x in given):
         return "an operand is not floating-point"
     try:
@@ -150,6 +152,6 @@ def _dense_strides(node: fx.Node) -> tuple[int, ...]:
 
 
 def _conformed(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if x.stride() == strides and not x.data_ptr() % ALIGNMENT:
+    if x.stride() == strides and not x.data_ptr() % ALIGNMENT and not x.is_neg():
         return x.detach()
     return x.new_empty_strided(x.shape, strides).copy_(x.detach())

@@ -85,6 +85,14 @@ def test_the_rest_stays_with_pytorch(device):
     assert "aten.sin.default" not in pytorch.fallbacks()
 
 
+def test_mixed_and_complex_types():
+    def function(x, y, z):
+        return torch.cat([x, y]).exp(), x * y, y * 1j, z.conj().imag * 2
+
+    inputs = torch.randn(3).half(), torch.randn(3).double(), torch.randn(3, dtype=torch.cfloat)
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
+
+
 def test_as_strided_is_a_reshape_only_if_it_keeps_the_order(device):
     def function(x):
         return x.exp().as_strided((3, 2), (2, 1)).sin() + x.exp().as_strided((3, 2), (1, 3))
