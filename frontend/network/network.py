@@ -211,12 +211,8 @@ class Network:
 
 
 def _as_output(symbol: Symbol) -> Symbol:
-    """A copy, so that even an input, or a tensor that is given twice, is a row-major output. It joins its maker."""
     symbol = symbol.held_in(symbol.scope.stored_as(symbol.dtype))
-    if symbol.inputs:
-        symbol = symbol.moved(lambda graph, x: graph.identity(x), shape=symbol.shape)
-        symbol.scope.tensor(symbol).set_stride(packed(symbol.shape or (1,))).set_output(True)
-    return symbol
+    return symbol.as_output(packed(symbol.shape or (1,))) if symbol.inputs else symbol
 
 
 def _copied(value: Any) -> Any:

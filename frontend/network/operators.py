@@ -3,7 +3,9 @@
 Three further keywords tell it about its node, if it takes them: `scope`, `opset` and `outputs`, their number.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from ..errors import GraphNotSupportedError
@@ -11,6 +13,7 @@ from .symbols import Symbol
 
 F = TypeVar("F", bound=Callable[..., Symbol | Sequence[Symbol]])
 OPERATORS: dict[str, Callable[..., Symbol | Sequence[Symbol]]] = {}
+_signature = cache(inspect.signature)
 
 
 def operator(name: str) -> Callable[[F], F]:
@@ -19,6 +22,17 @@ def operator(name: str) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def call(function: Callable[..., Any], inputs: Sequence[Any], attributes: Mapping[str, Any], **context: Any) -> Any:
+    """It gets those of the context's keywords that it takes."""
+    signature = _signature(function)
+    keywords = {**attributes, **{key: value for key, value in context.items() if key in signature.parameters}}
+    try:
+        signature.bind(*inputs, **keywords)
+    except TypeError as error:
+        raise GraphNotSupportedError(f"it cannot take these inputs and attributes: {error}") from None
+    return function(*inputs, **keywords)
 
 
 def listed(given: Symbol | Sequence[Any] | None) -> list[Any] | None:

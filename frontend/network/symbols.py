@@ -221,6 +221,12 @@ class Symbol:
     def moved(self, declare: Callable[..., Tensor], *others: Symbol, shape: Dims | None = None) -> Symbol:
         return self.scope.apply(declare, [self, *others], self.dtype, self.held, shape)
 
+    def as_output(self, strides: Dims) -> Symbol:
+        """A copy, so that even an input, or a tensor that is given twice, can be one. It joins its maker's kernel."""
+        copy = self.moved(lambda graph, x: graph.identity(x), shape=self.shape)
+        self.scope.tensor(copy).set_stride(strides or (1,)).set_output(True)
+        return copy
+
     def reshaped(self, shape: Iterable[int]) -> Symbol:
         if prod(shape := tuple(map(int, shape))) != self.size:
             raise bad_shape(f"the shape {self.shape} cannot become {shape}")

@@ -1,10 +1,8 @@
 """Turns operations that name their tensors into a graph."""
 
-import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -12,10 +10,8 @@ import numpy as np
 
 from ..errors import FrontendError, GraphNotSupportedError
 from . import elementwise, layers, resize, shapes, statistics  # noqa: F401  # which fill the table
-from .operators import OPERATORS
+from .operators import OPERATORS, call
 from .symbols import FLOAT32, Scope, Symbol
-
-_signature = cache(inspect.signature)
 
 
 @dataclass
@@ -75,13 +71,7 @@ def _results(op: Op, inputs: list[Symbol | None], scope: Scope, opset: int) -> l
     while inputs and inputs[-1] is None:
         inputs.pop()
     count = max((number + 1 for number, name in enumerate(op.outputs) if name), default=0)
-    context = {"scope": scope, "opset": opset, "outputs": count}
-    attributes |= {key: value for key, value in context.items() if key in _signature(function).parameters}
-    try:
-        _signature(function).bind(*inputs, **attributes)
-    except TypeError as error:
-        raise GraphNotSupportedError(f"it cannot take these inputs and attributes: {error}") from None
-    returned = function(*inputs, **attributes)
+    returned = call(function, inputs, attributes, scope=scope, opset=opset, outputs=count)
     results = [returned] if isinstance(returned, Symbol) else list(returned)
     if len(results) < count:
         raise GraphNotSupportedError(f"it gives {len(results)} output(s), not {count}")

@@ -1,6 +1,5 @@
 """A run of PyTorch's operators as one graph of ours."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,16 +10,16 @@ import numpy as np
 import torch
 from torch import fx
 
-from ..dtypes import TYPES, from_library, to_numpy
+from ..dtypes import from_library, to_numpy
 from ..errors import FrontendError, GraphNotSupportedError
 from ..handle import create_handle
+from ..network.operators import call
 from ..network.symbols import DType, Scope, Symbol
 from ..tensor import Tensor_attributes
 from .aten import ANY_TYPE, ATEN, VIEWS
 
 ALIGNMENT = 16
 _handle = cache(create_handle)
-_parameters = cache(lambda function: inspect.signature(function).parameters)
 
 
 class Part:
@@ -66,14 +65,8 @@ class Part:
         if node.target is getitem:
             results, number = arguments
             return self._fitted(results[number] if number < len(results) else None, expected)
-        function = ATEN[_name(node)]
-        if "shape" in _parameters(function):
-            keywords = {**keywords, "shape": tuple(expected.shape)}
-        try:
-            inspect.signature(function).bind(*arguments, **keywords)
-        except TypeError as error:
-            raise GraphNotSupportedError(f"it cannot take these arguments: {error}") from None
-        result = function(*arguments, **keywords)
+        shape = tuple(expected.shape) if _is_tensor(node) else None
+        result = call(ATEN[_name(node)], arguments, keywords, shape=shape)
         return self._fitted(result, expected) if _is_tensor(node) else result
 
     def _fitted(self, result: Symbol | None, expected: torch.Tensor | None) -> Symbol:
@@ -85,10 +78,7 @@ class Part:
         return replace(result, dtype=_dtype(expected)).stored()
 
     def _output(self, symbol: Symbol, expected: torch.Tensor) -> Tensor_attributes | None:
-        if not symbol.size:
-            return None
-        copy = symbol.moved(lambda graph, x: graph.identity(x), shape=symbol.shape)
-        return self._scope.tensor(copy).set_stride(expected.stride() or (1,)).set_output(True)
+        return self._scope.tensor(symbol.as_output(expected.stride())) if symbol.size else None
 
 
 def refusal(node: fx.Node) -> str:
@@ -140,10 +130,10 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _dtype(tensor: torch.Tensor) -> DType:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in {info.name for info in TYPES.values()} or name.startswith("float8"):  # PyTorch does not saturate
-        raise GraphNotSupportedError(f"the type {name} is not supported")
-    return to_numpy(from_library(name))
+    dtype = to_numpy(from_library(tensor.dtype))
+    if dtype.name.startswith("float8"):  # PyTorch does not saturate
+        raise GraphNotSupportedError(f"the type {dtype.name} is not supported")
+    return dtype
 
 
 def _dense_strides(node: fx.Node) -> tuple[int, ...]:
