@@ -61,9 +61,11 @@ class Attributes(BaseModel):
         return self
 
     def set_name(self, name: str) -> Self:
+        """Sets the name by which errors, tables and variant packs know it."""
         return self._set(name=name)
 
     def get_name(self) -> str:
+        """The name that was set, or else the one that the graph gave a tensor."""
         return self.name
 
 
@@ -78,6 +80,7 @@ class NodeAttributes(Attributes):
     compute_data_type: DataType_t = DataType_t.NOT_SET
 
     def set_compute_data_type(self, data_type: DataType_t) -> Self:
+        """Sets the type of this node's arithmetic, in place of the graph's."""
         return self._set(compute_data_type=data_type)
 
 

@@ -63,6 +63,7 @@ class Graph(Stages):
     def execute_plan_at_index(
         self, variant_pack: Pack, workspace: Any, index: int, handle: Handle | None = None
     ) -> Self:
+        """As `execute`, but runs another of the plans that are built."""
         self._runner(index).execute(variant_pack, workspace, self._stream(handle))
         return self
 

@@ -37,6 +37,7 @@ class Handle:
         return self
 
     def get_stream(self) -> int | None:
+        """The address that `set_stream` was given, or None."""
         return self._stream
 
 

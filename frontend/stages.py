@@ -115,15 +115,19 @@ class Stages(Builder):
     # Plans by index
 
     def get_execution_plan_count(self) -> int:
+        """The number of candidate plans. They are numbered from 0, the best first."""
         return len(self._plans())
 
     def get_plan_name_at_index(self, index: int) -> str:
+        """A plan's engine and tile; or, where it has several products, their engines."""
         return self._plan_at(index).name
 
     def get_workspace_size_plan_at_index(self, index: int) -> int:
+        """The bytes of scratch memory that a plan needs."""
         return self._plan_at(index).workspace_size
 
     def get_numeric_notes_for_plan_at_index(self, index: int) -> list[NumericalNote_t]:
+        """The ways in which a plan's arithmetic differs from a plain sum of products."""
         return self._plan_at(index).notes
 
     def build_plan_at_index(self, index: int) -> Self:
@@ -140,21 +144,26 @@ class Stages(Builder):
         return self._choices().engines()
 
     def select_engines(self, names: Sequence[str]) -> Self:
+        """Keeps only these engines. "implicit_gemm" names all three that begin so."""
         return self._select(engines=engines_named(_listed(names, str, "select_engines")))
 
     def deselect_engines(self, names: Sequence[str]) -> Self:
+        """Drops these engines."""
         more = engines_named(_listed(names, str, "deselect_engines"))
         return self._select(without_engines=self._selection.without_engines | more)
 
     def select_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+        """Keeps only the candidates that have all of these notes."""
         more = _listed(notes, NumericalNote_t, "select_numeric_notes")
         return self._select(notes=self._selection.notes.union(more))
 
     def deselect_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+        """Drops the candidates that have any of these notes."""
         more = _listed(notes, NumericalNote_t, "deselect_numeric_notes")
         return self._select(without_notes=self._selection.without_notes.union(more))
 
     def deselect_workspace_greater_than(self, size: int) -> Self:
+        """Drops the plans that need more than so many bytes of workspace."""
         if not isinstance(size, Integral) or size < 0:
             raise FrontendError(f"a workspace limit is a number of bytes, not {size!r}")
         return self._select(workspace_limit=int(size))

@@ -49,6 +49,7 @@ class Tensor_attributes(Attributes, Operators):
         return alignment
 
     def set_dim(self, dim: Sequence[int]) -> Self:
+        """Sets the size of each axis: batch, channels, then space, however they lie in memory."""
         return self._set(dim=dim)
 
     def set_stride(self, stride: Sequence[int]) -> Self:
@@ -56,9 +57,11 @@ class Tensor_attributes(Attributes, Operators):
         return self._set(stride=stride)
 
     def set_data_type(self, data_type: DataType_t) -> Self:
+        """Sets the type of the elements, in place of the graph's io or intermediate type."""
         return self._set(data_type=data_type)
 
     def set_is_virtual(self, is_virtual: bool) -> Self:
+        """The opposite of `set_output`."""
         return self._set(is_virtual=is_virtual)
 
     def set_output(self, is_output: bool) -> Self:
@@ -66,6 +69,7 @@ class Tensor_attributes(Attributes, Operators):
         return self._set(is_virtual=not is_output)
 
     def set_uid(self, uid: int) -> Self:
+        """Sets a number that can key the tensor in a variant pack. By default the graph assigns one."""
         return self._set(uid=uid)
 
     def set_alignment(self, alignment: int) -> Self:
@@ -89,30 +93,39 @@ class Tensor_attributes(Attributes, Operators):
         return self
 
     def get_is_pass_by_value(self) -> bool:
+        """Whether it is one number that `execute` takes from the host."""
         return self.is_pass_by_value
 
     def get_dim(self) -> list[int]:
+        """The size of each axis; empty while something that it depends on is not set."""
         return list(self.dim or (self._owner and self._owner.dims_of(self)) or ())
 
     def get_stride(self) -> list[int]:
+        """In elements. The planner may still lay out a virtual tensor otherwise, unless they were set."""
         value = None if self.stride or not self._owner else self._owner.value_of(self)
         return list(value.strides if value else self.stride or ())
 
     def get_data_type(self) -> DataType_t:
+        """NOT_SET while something that it depends on is not set."""
         value = self._owner.value_of(self) if self._owner and self.data_type is DataType_t.NOT_SET else None
         return value.dtype if value else self.data_type
 
     def get_volume(self) -> int:
+        """The number of elements."""
         return prod(self.get_dim())
 
     def get_is_virtual(self) -> bool:
+        """Whether it is a result that is no output."""
         return self.is_virtual
 
     def get_uid(self) -> int | None:
+        """None until it is set, or `build_operation_graph` assigns one."""
         return self.uid
 
     def has_uid(self) -> bool:
+        """Whether a uid has been set or assigned."""
         return self.uid is not None
 
     def get_alignment(self) -> int:
+        """In bytes."""
         return self.alignment

@@ -27,15 +27,19 @@ class Core:
     # Settings
 
     def set_name(self, name: str) -> Self:
+        """Sets the name that heads the graph's table and its drawing."""
         return self._set(name=name)
 
     def set_io_data_type(self, data_type: DataType_t) -> Self:
+        """Sets the type of the inputs and outputs that have none of their own."""
         return self._set(io_data_type=data_type)
 
     def set_intermediate_data_type(self, data_type: DataType_t) -> Self:
+        """Sets the type of the virtual tensors that have none of their own, and feed no product."""
         return self._set(intermediate_data_type=data_type)
 
     def set_compute_data_type(self, data_type: DataType_t) -> Self:
+        """Sets the type of the arithmetic. The default is the inputs' promoted type, at least FLOAT for floats."""
         return self._set(compute_data_type=data_type)
 
     def set_allow_tf32(self, allow: bool) -> Self:
@@ -84,6 +88,7 @@ class Core:
         return self._node("conv_wgrad", attributes, [dy, x], "DW")
 
     def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes) -> Tensor:
+        """Multiplies the matrices in the last two axes; the other axes broadcast. `a @ b` is the short way."""
         return self._node("matmul", attributes, [a, b], "C")
 
     def rng(self, *arguments: Tensor | int | Rng_attributes) -> Tensor:

@@ -13,21 +13,26 @@ from .core import Core
 
 class Indexing(Core):
     def reshape(self, x: Tensor, attributes: Reshape_attributes) -> Tensor:
+        """The same elements in the same row-major order, with other dimensions."""
         y = self._node("reshape", attributes, [x])
         return y.set_stride(attributes.stride) if attributes.stride else y
 
     def slice(self, x: Tensor, attributes: Slice_attributes) -> Tensor:
+        """A part of x. `x[..., 1:9:2]` is the short way."""
         return self._node("slice", attributes, [x])
 
     def transpose(self, x: Tensor, attributes: Transpose_attributes) -> Tensor:
+        """x with its axes in another order."""
         return self._node("transpose", attributes, [x])
 
     def concatenate(self, inputs: Sequence[Tensor], attributes: Concatenate_attributes) -> Tensor:
+        """Joins tensors along one axis. Their producers write straight into the result."""
         if not isinstance(inputs, Sequence) or not inputs:
             raise FrontendError("concatenate takes a list of one or more tensors")
         return self._node("concatenate", attributes, inputs)
 
     def pad(self, x: Tensor, attributes: Pad_attributes) -> Tensor:
+        """x with more elements around its last axes."""
         return self._node("pad", attributes, [x])
 
     def gather(self, data: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:

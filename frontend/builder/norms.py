@@ -18,6 +18,7 @@ _STATISTICS, _RUNNING = ("MEAN", "INV_VARIANCE"), ("NEXT_RUNNING_MEAN", "NEXT_RU
 
 class Norms(Core):
     def reduction(self, x: Tensor, attributes: Reduction_attributes) -> Tensor:
+        """x with some axes reduced to size 1."""
         return self._node("reduction", attributes, [x])
 
     def genstats(self, x: Tensor, attributes: Genstats_attributes) -> tuple[Tensor, Tensor]:
@@ -26,9 +27,11 @@ class Norms(Core):
         return total, squares
 
     def softmax(self, x: Tensor, attributes: Softmax_attributes) -> Tensor:
+        """exp(x) over its sum along one axis, computed so that it cannot overflow."""
         return self._node("softmax", attributes, [x])
 
     def log_softmax(self, x: Tensor, attributes: Softmax_attributes) -> Tensor:
+        """The logarithm of softmax, which stays accurate where that is tiny."""
         return self._node("log_softmax", attributes, [x])
 
     def layernorm(
@@ -46,6 +49,7 @@ class Norms(Core):
     def instancenorm(
         self, x: Tensor, scale: Tensor | None, bias: Tensor | None, attributes: norms.Instancenorm_attributes
     ) -> Normalized:
+        """Returns the result, and the mean and inv_variance of each sample's channels."""
         return self._forward(attributes, norms.Instancenorm_attributes, x, scale, bias)
 
     def groupnorm(
@@ -81,6 +85,7 @@ class Norms(Core):
         bias: Tensor,
         attributes: norms.Batchnorm_inference_attributes,
     ) -> Tensor:
+        """(x - mean) * inv_variance * scale + bias, with one of each for a channel."""
         operands = dict(x=x, mean=mean, inv_variance=inv_variance, scale=scale, bias=bias)
         return self._norm(attributes, norms.Batchnorm_inference_attributes, ["Y"], optional=(), **operands)[0]
 
@@ -112,21 +117,25 @@ class Norms(Core):
     def adalayernorm_backward(
         self, dy: Tensor, x: Tensor, scale: Tensor, attributes: norms.AdaLayernorm_backward_attributes
     ) -> Gradients:
+        """Returns the gradients of x, of the scale and of the bias."""
         return self._backward(attributes, norms.AdaLayernorm_backward_attributes, dy, x, scale)
 
     def instancenorm_backward(
         self, dy: Tensor, x: Tensor, scale: Tensor, attributes: norms.Instancenorm_backward_attributes
     ) -> Gradients:
+        """Returns the gradients of x, of the scale and of the bias."""
         return self._backward(attributes, norms.Instancenorm_backward_attributes, dy, x, scale)
 
     def groupnorm_backward(
         self, dy: Tensor, x: Tensor, scale: Tensor, attributes: norms.Groupnorm_backward_attributes
     ) -> Gradients:
+        """Returns the gradients of x, of the scale and of the bias."""
         return self._backward(attributes, norms.Groupnorm_backward_attributes, dy, x, scale)
 
     def batchnorm_backward(
         self, dy: Tensor, x: Tensor, scale: Tensor, attributes: norms.Batchnorm_backward_attributes
     ) -> Gradients:
+        """Returns the gradients of x, of the scale and of the bias."""
         return self._backward(attributes, norms.Batchnorm_backward_attributes, dy, x, scale)
 
     def rmsnorm_backward(

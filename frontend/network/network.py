@@ -98,9 +98,11 @@ class Network:
         return self
 
     def get_input_names(self) -> list[str]:
+        """Freezes the network, and lists the tensors that `execute` takes."""
         return list(self.freeze()._inputs)
 
     def get_output_names(self) -> list[str]:
+        """Freezes the network, and lists the tensors that `execute` returns."""
         return list(self.freeze()._outputs)
 
     def set_input_shape(self, name: str, shape: Sequence[int], data_type: DataType_t | None = None) -> Self:

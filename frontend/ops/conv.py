@@ -21,9 +21,11 @@ class Conv_attributes(WindowAttributes):
     group_count: Positive | None = None
 
     def set_padding(self, padding: Sequence[int]) -> Self:
+        """Sets the zeros on both sides of each spatial axis."""
         return self._set(pre_padding=padding, post_padding=padding)
 
     def set_convolution_mode(self, mode: ConvolutionMode_t) -> Self:
+        """CONVOLUTION flips the filter. The default, CROSS_CORRELATION, does not."""
         return self._set(convolution_mode=mode)
 
     def set_output_padding(self, padding: Sequence[int]) -> Self:
@@ -31,6 +33,7 @@ class Conv_attributes(WindowAttributes):
         return self._set(output_padding=padding)
 
     def set_group_count(self, count: int) -> Self:
+        """Sets the number of groups, where a gradient's shape must be inferred from it."""
         return self._set(group_count=count)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

@@ -35,6 +35,7 @@ class Custom_kernel_attributes(NodeAttributes):
         return self._set(source=source, entry=entry)
 
     def add_output(self, dim: Sequence[int], data_type: DataType_t) -> Self:
+        """Declares the kernel's next output."""
         return self._set(outputs=(*self.outputs, (dim, data_type)))
 
     def set_launch(self, grid: Sequence[int], block: Sequence[int], shared_memory: int = 0) -> Self:

@@ -27,6 +27,7 @@ class Gather_attributes(NodeAttributes):
     axis: Integer = 0
 
     def set_axis(self, axis: int) -> Self:
+        """Sets the axis of the data that the indices select along."""
         return self._set(axis=axis)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

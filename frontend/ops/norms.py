@@ -98,6 +98,7 @@ class _Group(_Instance):
     groups: Positive | None = None
 
     def set_groups(self, groups: int) -> Self:
+        """Sets the number of equal groups that the channels form."""
         return self._set(groups=groups)
 
     def _norm(self, x: Term, scale: Term | None) -> Norm:
@@ -125,6 +126,7 @@ class Forward(_WithEpsilon):
     forward_phase: NormFwdPhase_t = NormFwdPhase_t.NOT_SET
 
     def set_forward_phase(self, phase: NormFwdPhase_t) -> Self:
+        """With INFERENCE, the norm returns None for its statistics."""
         return self._set(forward_phase=phase)
 
     def _formula(self, x: Term, epsilon: Term, scale: Term | None = None, bias: Term | None = None) -> list[Term]:
@@ -186,42 +188,61 @@ def _number(term: Term, name: str) -> Term:
 
 
 class Layernorm_attributes(_Layer, Forward):
+    """Normalizes over some axes, by default those along which the scale varies."""
+
     _label = "layernorm"
 
 
 class Layernorm_backward_attributes(_Layer, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "layernorm_backward"
 
 
 class AdaLayernorm_attributes(_AdaLayer, Forward):
+    """As a layer norm's, but by default the batch is never normalized over."""
+
     _label = "adalayernorm"
 
 
 class AdaLayernorm_backward_attributes(_AdaLayer, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "adalayernorm_backward"
 
 
 class Instancenorm_attributes(_Instance, Forward):
+    """Normalizes each channel of each sample over its spatial axes."""
+
     _label = "instancenorm"
 
 
 class Instancenorm_backward_attributes(_Instance, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "instancenorm_backward"
 
 
 class Groupnorm_attributes(_Group, Forward):
+    """Normalizes each group of channels of each sample. It needs `set_groups`."""
+
     _label = "groupnorm"
 
 
 class Groupnorm_backward_attributes(_Group, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "groupnorm_backward"
 
 
 class Rmsnorm_attributes(_Rms, Forward):
+    """As a layer norm's, but no mean is subtracted."""
+
     _label = "rmsnorm"
     bias: _Tensor | None = None
 
     def set_bias(self, bias: Tensor) -> Self:
+        """Takes a tensor that is added after the scale."""
         return self._set(bias=bias)
 
     def _operands(self) -> dict[str, Tensor | float | None]:
@@ -229,14 +250,19 @@ class Rmsnorm_attributes(_Rms, Forward):
 
 
 class Rmsnorm_backward_attributes(_Rms, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "rmsnorm_backward"
     wants_dbias: Flag = False
 
     def has_dbias(self, has_dbias: bool) -> Self:
+        """Asks for the gradient of the bias too."""
         return self._set(wants_dbias=has_dbias)
 
 
 class Batchnorm_attributes(_Batch, Running):
+    """Normalizes each channel over the batch and the spatial axes, with the batch's own statistics."""
+
     _label = "batchnorm"
 
     def _operands(self) -> dict[str, Tensor | float | None]:
@@ -254,10 +280,14 @@ class Batchnorm_attributes(_Batch, Running):
 
 
 class Batchnorm_backward_attributes(_Batch, Backward):
+    """Give it the settings of the forward pass."""
+
     _label = "batchnorm_backward"
 
 
 class Batchnorm_inference_attributes(NormAttributes):
+    """Normalizes each channel with statistics that are given."""
+
     _label = "batchnorm_inference"
 
     def _formula(self, x: Term, mean: Term, inv_variance: Term, scale: Term, bias: Term) -> list[Term]:
@@ -272,6 +302,8 @@ class Batchnorm_inference_attributes(NormAttributes):
 
 
 class BN_finalize_attributes(Running):
+    """Turns each channel's sum and sum of squares into a batch norm's scale and bias."""
+
     _label = "bn_finalize"
 
     def _formula(

@@ -27,15 +27,19 @@ class Pad_attributes(NodeAttributes):
     value: Real | None = None
 
     def set_pre_padding(self, padding: Sequence[int]) -> Self:
+        """Sets the elements added before each of the last axes."""
         return self._set(pre_padding=padding)
 
     def set_post_padding(self, padding: Sequence[int]) -> Self:
+        """Sets the elements added after each of the last axes."""
         return self._set(post_padding=padding)
 
     def set_padding_mode(self, mode: PaddingMode_t) -> Self:
+        """Pads with zeros, with -inf, or with the nearest element."""
         return self._set(padding_mode=mode)
 
     def set_value(self, value: float) -> Self:
+        """Pads with this number, in place of a mode."""
         return self._set(value=value)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

@@ -31,6 +31,7 @@ class Pointwise_attributes(NodeAttributes):
     softplus_beta: Finite = 1.0
 
     def set_mode(self, mode: PointwiseMode_t) -> Self:
+        """Sets the function, which also decides how many operands there are."""
         return self._set(mode=mode)
 
     def set_axis(self, axis: int) -> Self:
@@ -38,21 +39,27 @@ class Pointwise_attributes(NodeAttributes):
         return self._set(axis=axis)
 
     def set_relu_lower_clip(self, clip: float) -> Self:
+        """Sets ReLU's lower bound. The default is 0."""
         return self._set(relu_lower_clip=clip)
 
     def set_relu_upper_clip(self, clip: float) -> Self:
+        """Sets ReLU's upper bound. By default there is none."""
         return self._set(relu_upper_clip=clip)
 
     def set_relu_lower_clip_slope(self, slope: float) -> Self:
+        """Sets ReLU's slope below its lower bound. The default is 0."""
         return self._set(relu_lower_clip_slope=slope)
 
     def set_swish_beta(self, beta: float) -> Self:
+        """Sets beta in x * sigmoid(beta * x). The default is 1."""
         return self._set(swish_beta=beta)
 
     def set_elu_alpha(self, alpha: float) -> Self:
+        """Sets alpha in alpha * (exp(x) - 1), which ELU is below 0. The default is 1."""
         return self._set(elu_alpha=alpha)
 
     def set_softplus_beta(self, beta: float) -> Self:
+        """Sets beta in log(1 + exp(beta * x)) / beta. The default is 1."""
         return self._set(softplus_beta=beta)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

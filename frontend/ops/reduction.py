@@ -36,9 +36,11 @@ class Reduction_attributes(NodeAttributes):
     is_deterministic: Flag = True
 
     def set_mode(self, mode: ReductionMode_t) -> Self:
+        """Sets how the elements are combined."""
         return self._set(mode=mode)
 
     def set_axes(self, axes: Sequence[int]) -> Self:
+        """Sets the axes to reduce. A negative one counts from the last."""
         return self._set(axes=axes)
 
     def set_is_deterministic(self, is_deterministic: bool) -> Self:
@@ -63,6 +65,8 @@ class Reduction_attributes(NodeAttributes):
 
 
 class Genstats_attributes(NodeAttributes):
+    """Sums each channel, and its squares, over all other axes."""
+
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
         axes = all_but_channels(inputs[0])
         return Composite.of("genstats", lambda x: [x.sum(axes), (x * x).sum(axes)], inputs)
@@ -74,6 +78,7 @@ class Softmax_attributes(NodeAttributes):
     axis: Integer = -1
 
     def set_axis(self, axis: int) -> Self:
+        """Sets the axis along which the probabilities sum to 1."""
         return self._set(axis=axis)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

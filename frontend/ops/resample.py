@@ -32,15 +32,19 @@ class Resample_attributes(WindowAttributes):
     align_corners: Flag = False
 
     def set_resampling_mode(self, mode: ResampleMode_t) -> Self:
+        """Chooses a kind of pooling or of resizing."""
         return self._set(resampling_mode=mode)
 
     def set_padding_mode(self, mode: PaddingMode_t) -> Self:
+        """Sets what the padding holds. The default is -inf for max pooling, and 0 for the averages."""
         return self._set(padding_mode=mode)
 
     def set_window(self, window: Sequence[int]) -> Self:
+        """Sets the size of the pooling window along each spatial axis."""
         return self._set(window=window)
 
     def set_ceil_mode(self, ceil_mode: bool) -> Self:
+        """Keeps a last window that reaches past the padding, unless it starts after the input's end."""
         return self._set(ceil_mode=ceil_mode)
 
     def set_generate_index(self, generate_index: bool) -> Self:
@@ -48,6 +52,7 @@ class Resample_attributes(WindowAttributes):
         return self._set(generate_index=generate_index)
 
     def set_is_inference(self, is_inference: bool) -> Self:
+        """The opposite of `set_generate_index`."""
         return self._set(generate_index=not is_inference)
 
     def set_size(self, size: Sequence[int]) -> Self:

@@ -23,6 +23,8 @@ _LOW = 0xFFFFFFFF
 
 
 class Rng_attributes(NodeAttributes):
+    """Random numbers from Philox4x32-10, the same on every back end."""
+
     distribution: RngDistribution_t = RngDistribution_t.NOT_SET
     dim: Sizes | None = None
     stride: Offsets | None = None
@@ -30,12 +32,15 @@ class Rng_attributes(NodeAttributes):
     bernoulli_probability: Annotated[Real, Field(ge=0, le=1)] | None = None
 
     def set_distribution(self, distribution: RngDistribution_t) -> Self:
+        """Chooses uniform, normal or Bernoulli numbers."""
         return self._set(distribution=distribution)
 
     def set_dim(self, dim: Sequence[int]) -> Self:
+        """Sets the result's dimensions."""
         return self._set(dim=dim)
 
     def set_stride(self, stride: Sequence[int]) -> Self:
+        """Sets the result's strides, in elements. They do not change its numbers."""
         return self._set(stride=stride)
 
     def set_seed(self, seed: int) -> Self:

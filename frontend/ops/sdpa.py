@@ -63,6 +63,7 @@ class AttentionAttributes(NodeAttributes):
         return self._set(seq_len_kv=lengths)
 
     def set_diagonal_alignment(self, alignment: DiagonalAlignment_t) -> Self:
+        """Sets the diagonal from which the bounds count. The default is TOP_LEFT."""
         return self._set(diagonal_alignment=alignment)
 
     def set_diagonal_band_left_bound(self, keys: int) -> Self:
@@ -125,6 +126,8 @@ class AttentionAttributes(NodeAttributes):
 
 
 class SDPA_attributes(AttentionAttributes):
+    """A score is scaled, modified, biased and masked, in that order, before the softmax and dropout."""
+
     generate_stats: Flag = False
     logit_max: _Tensor | None = None
     score_sum_exp: _Tensor | None = None
@@ -137,6 +140,7 @@ class SDPA_attributes(AttentionAttributes):
         return self._set(generate_stats=generate)
 
     def set_is_inference(self, is_inference: bool) -> Self:
+        """The opposite of `set_generate_stats`."""
         return self.set_generate_stats(is_inference).set_generate_stats(not is_inference)  # the first checks it
 
     def set_logit_max(self, output: Tensor) -> Self:
@@ -152,6 +156,7 @@ class SDPA_attributes(AttentionAttributes):
         return self._set(k_table=table)
 
     def set_paged_attention_v_table(self, table: Tensor) -> Self:
+        """V is then (pages, heads, page size, head size), and the table (batch, 1, pages in a sequence, 1)."""
         return self._set(v_table=table)
 
     def set_paged_attention_max_seq_len_kv(self, length: int) -> Self:

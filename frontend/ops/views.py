@@ -29,9 +29,11 @@ class Reshape_attributes(NodeAttributes):
     stride: Offsets | None = None
 
     def set_dim(self, dim: Sequence[int]) -> Self:
+        """Sets the result's dimensions, which must hold as many elements as the input's."""
         return self._set(dim=dim)
 
     def set_stride(self, stride: Sequence[int]) -> Self:
+        """Sets the result's strides, in elements."""
         return self._set(stride=stride)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
@@ -82,6 +84,8 @@ class Slice_attributes(NodeAttributes):
 
 
 class Transpose_attributes(NodeAttributes):
+    """Reorders the axes."""
+
     permutation: Axes | None = None
 
     def set_permutation(self, permutation: Sequence[int]) -> Self:
@@ -98,9 +102,12 @@ class Transpose_attributes(NodeAttributes):
 
 
 class Concatenate_attributes(NodeAttributes):
+    """The inputs may differ in size only along the axis."""
+
     axis: Integer | None = None
 
     def set_axis(self, axis: int) -> Self:
+        """Sets the axis along which the inputs are joined. A negative one counts from the last."""
         return self._set(axis=axis)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:

@@ -54,15 +54,19 @@ class WindowAttributes(NodeAttributes):
     post_padding: Offsets | None = None
 
     def set_stride(self, stride: Sequence[int]) -> Self:
+        """Sets the step between windows, along each spatial axis."""
         return self._set(stride=stride)
 
     def set_dilation(self, dilation: Sequence[int]) -> Self:
+        """Sets the step between the cells of a window, along each spatial axis."""
         return self._set(dilation=dilation)
 
     def set_pre_padding(self, padding: Sequence[int]) -> Self:
+        """Sets the padding before each spatial axis."""
         return self._set(pre_padding=padding)
 
     def set_post_padding(self, padding: Sequence[int]) -> Self:
+        """Sets the padding after each spatial axis."""
         return self._set(post_padding=padding)
 
     def _axes(self, x: Dims, window: Dims, default_stride: Dims, ceil_mode: bool = False) -> tuple[Axis, ...]:
