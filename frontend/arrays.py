@@ -139,8 +139,8 @@ class PyTorch(Library):
     def to_host(self, array: Any) -> Array:
         import torch
 
-        raw = array.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return np.asarray(raw).view(to_numpy(from_library(array.dtype))).reshape(array.shape)
+        bits = array.detach().cpu().view(getattr(torch, f"int{8 * array.itemsize}"))  # NumPy lacks some of the types
+        return np.asarray(bits.contiguous().numpy()).view(to_numpy(from_library(array.dtype)))
 
     def current_stream(self, gpu: int) -> int:
         # What PyTorch's own compiled code calls; torch.cuda.current_stream takes longer than a launch.
