@@ -1,0 +1,45 @@
+"""Draws a case from a seed."""
+
+from tests.fuzz import elementwise, moving, norms, products
+from tests.fuzz.case import Case
+
+ELEMENTS = 8192  # in a typical tensor
+# Each adds a node. These need a kernel of their own, or begin one:
+HEAVY = {
+    products.matmul: 9,
+    products.convolution: 14,
+    products.attention: 3,
+    moving.pool: 5,
+    moving.resize: 2,
+    moving.gather: 3,
+    moving.padded: 2,
+    norms.reduction: 8,
+    norms.softmax: 3,
+    norms.norm: 7,
+    norms.genstats: 1,
+    norms.bn_finalize: 0.5,
+    elementwise.rng: 1,
+    elementwise.custom_kernel: 1,
+}
+# And these can join one:
+LIGHT = {
+    elementwise.pointwise: 24,
+    elementwise.gen_index: 1,
+    norms.batchnorm_inference: 1,
+    norms.reduction: 2,
+    moving.reshape: 2,
+    moving.transpose: 2,
+    moving.sliced: 2,
+    moving.concatenate: 2,
+}
+
+
+def generate(seed, elements=ELEMENTS, length=1, runs_cuda=True):
+    """`length` multiplies the number of nodes. Without `runs_cuda`, a plain node stands in for a custom kernel."""
+    case = Case(seed, elements, runs_cuda)
+    tables = [HEAVY] * case.pick(1, 1, 1, 1, 2) * length + [LIGHT] * case.pick(1, 2, 2, 3, 4) * length
+    tables.sort(key=lambda table: case.rng.random() - 0.4 * (table is HEAVY))  # epilogues are commoner than prologues
+    for table in tables:
+        case.rng.choices(list(table), list(table.values()))[0](case)
+    case.finish()
+    return case

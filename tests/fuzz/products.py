@@ -1,0 +1,147 @@
+"""Adds matmuls, convolutions and attention to a case."""
+
+import math
+
+import torch
+
+import frontend as fe
+from frontend import DataType_t as Type
+from tests.fuzz.bounds import FLOATS, FP8, TORCH_TYPES, Bound, summed
+from tests.fuzz.moving import transposed, windows
+from tests.helpers import channels_last, column_major, configure, conv_reference, row_major
+
+FP8_EPSILON, TF32_EPSILON = 2.0**-12, 2.0**-10  # of the tensor cores' sums, and of their operands
+WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify rounding errors
+IMAGES, MATRICES = [channels_last] * 3 + [row_major], [row_major, row_major, column_major]
+
+
+def multiplied(case, tensor, function, *operands, may_be_winograd=False):
+    arithmetic, epsilon, *bounds = case.computing(*operands)
+    is_fp8 = arithmetic is Type.FLOAT and all(operand.dtype in FP8 for operand in operands)
+    if case.allows_tf32 and arithmetic is Type.FLOAT:
+        bounds = [bound if bound.is_whole else bound.widened(TF32_EPSILON * bound.size) for bound in bounds]
+    bound = summed(function, *bounds, epsilon=FP8_EPSILON if is_fp8 else epsilon)
+    if may_be_winograd:
+        largest = function(*(operand.size + operand.error for operand in bounds)).max()
+        largest = max(largest, math.prod((operand.size + operand.error).max() for operand in bounds))
+        bound = bound.widened(WINOGRAD_EPSILONS * epsilon * largest)
+    dtype = Type.FLOAT if TORCH_TYPES[case.dtype].itemsize == 1 and case.chance(0.6) else None
+    case.result(tensor, bound, arithmetic, dtype)
+
+
+def matmul(case):
+    side = 2 * math.sqrt(case.elements)
+    batch, (m, k) = case.pick((), (1,), (1,), (3,), (2, 2)), (case.size(side), case.size(side))
+    a = case.operand((*batch, m, k), lambda known: len(known.shape) > 1, layout=MATRICES)
+    *batch, m, k = a.shape
+    batch = case.broadcastable(batch) if batch else case.pick((), (2,))
+    n = case.size(max(1, min(4 * case.elements / (math.prod(batch) * k), 4 * case.elements * k / math.prod(a.shape))))
+    b = case.shaped((*batch, k, n), layout=MATRICES)
+    multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
+
+
+def convolution(case):
+    kind, rank = case.pick("fprop", "fprop", "dgrad", "wgrad"), case.pick(1, 2, 2, 2, 2, 3)
+    groups = case.pick(1, 1, 1, 1, 2, 3, 8, 16, 17)
+    channels = case.pick(1, 1, 2, 4, 8) if groups >= 8 else case.size(math.sqrt(case.elements) / groups)
+    batch = case.pick(1, 2, 3)
+    side = (2 * case.elements / (batch * groups * channels)) ** (1 / rank)
+    shape = (batch, groups * channels, *(case.size(max(1, min(side, 130))) for _ in range(rank)))
+    # Winograd spreads a NaN over its tile.
+    needs = {"finite": case.allows_winograd, "layout": IMAGES}
+    x = None if kind == "dgrad" else case.operand(shape, lambda known: 3 <= len(known.shape) <= 5, **needs)
+    shape = x.shape if x else shape
+    groups = math.gcd(groups, shape[1])
+    channels, settings = shape[1] // groups, windows(case, shape[2:])
+    if len(shape) == 4 and case.chance(0.8 if case.allows_winograd else 0.2):
+        settings = dict(window=[3, 3], stride=[1, 1], dilation=[1, 1], pre_padding=[1, 1], post_padding=[1, 1])
+    window, is_flipped = settings.pop("window"), case.chance(0.2)
+    most = min(2 * case.elements * channels / math.prod(shape), 8 * case.elements / (shape[1] * math.prod(window)))
+    w_shape = (groups * (channels if groups >= 8 and channels <= 8 else case.size(max(1, most))), channels, *window)
+    mode = fe.ConvolutionMode_t.CONVOLUTION if is_flipped else fe.ConvolutionMode_t.CROSS_CORRELATION
+    attributes = configure(fe.Conv_attributes(), convolution_mode=mode, **settings)
+
+    def forward(x, w):
+        return conv_reference(x, w.flip(*range(2, w.ndim)) if is_flipped else w, **settings)
+
+    # Whether padding is multiplied is open, so only an operand that never meets any may hold infinities.
+    no_x, no_w = (torch.zeros(dims, dtype=torch.float64) for dims in (shape, w_shape))
+    w = None if kind == "wgrad" else case.shaped(w_shape, finite=True, layout=IMAGES)
+    if kind == "fprop":
+        y, function, operands = case.graph.conv_fprop(x.tensor, w.tensor, attributes), forward, (x, w)
+    elif kind == "dgrad":
+        operands = dy, _ = case.shaped(forward(no_x, no_w).shape, **needs), w
+        y = case.graph.conv_dgrad(dy.tensor, w.tensor, attributes).set_dim(shape)
+        function = lambda dy, w: transposed(lambda x: forward(x, w), no_x)(dy)  # noqa: E731
+    else:
+        operands = dy, _ = case.shaped(forward(no_x, no_w).shape, finite=True, layout=IMAGES), x
+        y = case.graph.conv_wgrad(dy.tensor, x.tensor, attributes).set_dim(w_shape)
+        function = lambda dy, x: transposed(lambda w: forward(x, w), no_w)(dy)  # noqa: E731
+    multiplied(case, y, function, *operands, may_be_winograd=case.allows_winograd and window == [3, 3])
+
+
+def attention(case):
+    """tests/attention_cases.py draws from all of the options. Here it meets other nodes, types and layouts."""
+    dtype = case.dtype if case.dtype in FLOATS else Type.HALF
+    needs = {"exact": True, "finite": True, "dtype": dtype, "layout": [row_major]}
+    side = math.sqrt(case.elements)
+    shape = (case.pick(1, 2), case.pick(1, 2, 4), case.size(side), case.pick(8, 16, 32, 64, 128, case.size(72)))
+
+    def operand(shape, fits=None):
+        def suits(known):
+            return known.dtype in FLOATS and known.bound.size.max() <= 8 and (fits or shape.__eq__)(known.shape)
+
+        return case.operand(shape, suits, **needs)
+
+    q = operand(shape, lambda dims: len(dims) == 4 and math.prod(dims[:3]) <= 8 * side and dims[3] <= 257)
+    batch, heads, queries, size = q.shape
+    keys, shared = case.size(2 * side), math.gcd(heads, case.pick(1, 2, heads))
+    k, v = (operand((batch, shared, keys, n)) for n in (size, case.pick(size, size, case.size(72))))
+    scale, settings = 2.0 ** -size.bit_length(), {}
+    row, column = torch.arange(queries)[:, None], torch.arange(keys)
+    visible = torch.ones(batch, 1, queries, keys, dtype=torch.bool)
+    if case.chance(0.4):
+        settings["causal_mask"], visible = True, visible & (column <= row)
+    if case.chance(0.2):
+        settings["sliding_window_length"] = reach = case.size(keys)
+        visible = visible & (column > row - reach)
+    for name, places, most in (("q", row, queries), ("kv", column, keys)) if case.chance(0.3) else ():
+        lengths = case.input(case.numbers.integers(0, most + 1, (batch, 1, 1, 1)), Type.INT32)
+        settings[f"seq_len_{name}"], visible = lengths.tensor, visible & (places < lengths.bound.value)
+    bias = case.integers(case.broadcastable((batch, heads, queries, keys)), dtype) if case.chance(0.2) else None
+    settings |= {"attn_scale": scale} | ({"bias": bias.tensor} if bias else {})
+
+    arithmetic, epsilon, *bounds = case.computing(q, k, v)
+    queried, keyed, valued = (x.value.repeat_interleave(heads // x.value.shape[1], 1) for x in bounds)
+    scores = (queried @ keyed.mT * scale + (bias.bound.value if bias else 0)).where(visible, -math.inf)
+    noise = epsilon * (keys + 8 + (size + 8) * scale * (queried.abs() @ keyed.abs().mT).max())
+    stats = scores.logsumexp(3, keepdim=True)
+    weights = (scores - stats).exp().where(visible, 0)
+    # Tensor cores round the weights and their gradients to 16 bits, and the least of those to nothing.
+    is_narrow = arithmetic is Type.FLOAT and TORCH_TYPES[q.dtype].itemsize == 2
+    relative = 4 * noise + is_narrow * torch.finfo(TORCH_TYPES[q.dtype]).eps + 2**-9 * case.allows_tf32
+    least = 2.0**-24 if is_narrow else 2.0**-120
+
+    def product(left, right, left_size=None):
+        reach = relative * (left.abs() if left_size is None else left_size) + least
+        return left @ right, reach @ right.abs()
+
+    if case.chance(0.65):
+        attributes = configure(fe.SDPA_attributes(), generate_stats=case.chance(0.5), **settings)
+        o, statistics = case.graph.sdpa(q.tensor, k.tensor, v.tensor, attributes)
+        if statistics:
+            case.result(statistics, Bound.around(stats, relative * (1 + stats.abs())), arithmetic, arithmetic)
+        return case.result(o, Bound.around(*product(weights, valued)), arithmetic, case.pick(dtype, dtype, None))
+
+    o, statistics = case.input(weights @ valued, dtype), case.input(stats, arithmetic)
+    do = case.integers(o.shape, dtype, layout=[row_major])
+    outer, terms = do.bound.value, o.bound.value * do.bound.value
+    change = weights * (outer @ valued.mT - terms.sum(3, keepdim=True)) * scale
+    reach = weights * (outer.abs() @ valued.abs().mT + terms.abs().sum(3, keepdim=True)) * scale
+    relative += epsilon * queries * heads
+    expected = [product(change, keyed, reach), product(change.mT, queried, reach.mT), product(weights.mT, outer)]
+    tensors = (x.tensor for x in (q, k, v, o, do, statistics))
+    gradients = case.graph.sdpa_backward(*tensors, configure(fe.SDPA_backward_attributes(), **settings))
+    for tensor, x, parts in zip(gradients, (q, k, v), expected, strict=True):
+        merged = (part.unflatten(1, (x.shape[1], -1)).sum(2) for part in parts)
+        case.result(tensor, Bound.around(*merged), arithmetic, case.pick(dtype, dtype, None))

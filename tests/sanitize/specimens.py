@@ -1,0 +1,142 @@
+"""Small graphs that between them use every engine and every kernel header. Their sizes overhang their tiles."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import frontend as fe
+from tests.helpers import AVG_INCLUDE, Net, channels_last, column_major, favour_teams, packed, row_major
+
+
+class Specimen(NamedTuple):
+    outputs: Callable  # adds nodes to a net
+    candidate: str = ""  # a pattern for the name of the one to run
+    dtype: type = np.float16
+    team: Callable | None = None  # a kind that the cost model takes only for larger tensors
+
+    def planned(self, handle):
+        """A net whose first plan is the one wanted."""
+        net = Net(self.dtype)
+        for tensor in self.outputs(net):
+            tensor.set_output(True)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            if self.team:
+                favour_teams(monkeypatch, self.team)
+            choices = net.graph.build_operation_graph(handle)._choices().choices
+        for choice in choices:
+            choice.candidates.sort(key=lambda candidate: not re.search(self.candidate, candidate.name))
+        assert any(re.search(self.candidate, choice.candidates[0].name) for choice in choices), self.candidate
+        return net
+
+
+def conv(channels=64, filters=72, groups=1, has_statistics=False):
+    def outputs(net):
+        x = net.integers((2, groups * channels, 9, 11), channels_last)
+        y = net.conv(x, net.integers((groups * filters, channels, 3, 3), channels_last), padding=[1, 1])
+        y = net.graph.relu(y + net.integers(y.get_dim(), channels_last))
+        return [y, *(net.graph.genstats(y, fe.Genstats_attributes()) if has_statistics else ())]
+
+    return outputs
+
+
+def gradients(net):
+    dy, w, x = (net.integers(shape, channels_last) for shape in [(2, 72, 5, 6), (72, 64, 3, 3), (2, 64, 9, 11)])
+    settings = {"stride": [2, 2], "padding": [1, 1]}
+    return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
+
+
+def matmul(m=130, n=72, k=208, layout=column_major):
+    return lambda net: [net.graph.relu(net.integers((1, m, k))) @ net.integers((1, k, n), layout)]
+
+
+def attention(queries=130, keys=200, is_backward=False):
+    def outputs(net):
+        q, do, k, v = (net.integers((1, *shape, 64)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
+        settings = {"attn_scale": 0.125, "right_bound": keys - queries}
+        o, stats = net.graph.sdpa(q, k, v, fe.SDPA_attributes(generate_stats=True, **settings))
+        backward = fe.SDPA_backward_attributes(**settings)
+        return net.graph.sdpa_backward(q, k, v, o, do, stats, backward) if is_backward else [o]
+
+    return outputs
+
+
+def layernorm(rows, length):
+    def outputs(net):
+        return net.graph.layernorm(*map(net.integers, [(rows, length), (1, length)]), None, fe.Layernorm_attributes())
+
+    return outputs
+
+
+def layernorm_backward(net):
+    dy, x, scale = (net.integers((rows, 264)) for rows in (37, 37, 1))
+    return net.graph.layernorm_backward(dy, x, scale, fe.Layernorm_backward_attributes())
+
+
+def batchnorm(net):
+    return net.graph.batchnorm(net.integers((3, 16, 9, 11), channels_last), None, None, fe.Batchnorm_attributes())[:3]
+
+
+def pooling(net):
+    x, settings = net.integers((2, 24, 9, 11), channels_last), {"window": [3, 3], "pre_padding": [1, 1]}
+    y, _ = net.pool(x, **settings)
+    attributes = fe.Resample_attributes(resampling_mode=fe.ResampleMode_t.MAXPOOL, **settings)
+    return [net.graph.resample_backward(y, x, attributes), net.pool(x, AVG_INCLUDE, **settings)[0]]
+
+
+def gather(net):
+    indices = net.input(net.rng.integers(-12, 12, 21), dtype=np.int32)
+    y = net.graph.gather(net.integers((10, 24)), indices, fe.Gather_attributes())
+    return [net.graph.gather_backward(y, indices, fe.Gather_attributes()).set_dim((10, 24))]
+
+
+def random(net):
+    attributes = fe.Rng_attributes(distribution=fe.RngDistribution_t.NORMAL, dim=(7, 33))
+    return [net.graph.rng(net.input([5], dtype=np.int64), 0, attributes)]
+
+
+def ragged(net):
+    x = net.integers(shape := (3, 2, 4, 8), packed(shape, [0, 2, 1, 3]))
+    net.feeds[x] = np.ones((6, 2, 8), net.dtype)
+    return [x.set_ragged_offset(net.input([0, 64, 64, 96], dtype=np.int32)) + 1]
+
+
+def custom(net):
+    source = "__global__ void negated(const half* x, half* y) { y[threadIdx.x] = -x[threadIdx.x]; }"
+    attributes = fe.Custom_kernel_attributes().set_source(source, "negated").set_launch([1], [33])
+    return net.graph.custom_kernel([net.integers((33,))], attributes.add_output([33], fe.DataType_t.HALF))
+
+
+SPECIMENS = {
+    "wgmma convolution": Specimen(conv(), "^implicit_gemm_wgmma"),
+    "wgmma statistics": Specimen(conv(has_statistics=True), "^implicit_gemm_wgmma(?!.*apart)"),
+    "wgmma gradients": Specimen(gradients, "^implicit_gemm_wgmma"),
+    "wgmma matmul": Specimen(matmul(layout=row_major), "^implicit_gemm_wgmma"),
+    "wgmma fp8": Specimen(matmul(), "^implicit_gemm_wgmma", ml_dtypes.float8_e4m3fn),
+    "mma convolution": Specimen(conv(has_statistics=True), "^implicit_gemm_mma(?!.*apart)"),
+    "mma matmul": Specimen(matmul(33, 35, 37), "^implicit_gemm_mma(?!.*apart)"),
+    "fma": Specimen(conv(5, 33), "^implicit_gemm_fma", np.float32),
+    "patches": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
+    "strips": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
+    "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
+    "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
+    "direct": Specimen(conv(3, 5), "^direct"),
+    "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
+    "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
+    "decoding": Specimen(attention(1, 1000), "^attention_mma"),
+    "rows": Specimen(layernorm(9, 1000)),
+    "shifted rows": Specimen(layernorm(9, 333), team=lambda team, load: team.is_shifted(load)),
+    "staged rows": Specimen(layernorm(3, 5000), "staged", team=lambda team, load: team.is_staged),
+    "clusters": Specimen(layernorm(2, 5000), r"x\d of", team=lambda team, load: team.cluster > 1),
+    "spread rows": Specimen(layernorm(1, 40000), "spread", team=lambda team, load: team.is_spread),
+    "sums across rows": Specimen(layernorm_backward),
+    "columns": Specimen(batchnorm),
+    "pooling": Specimen(pooling),
+    "gather": Specimen(gather),
+    "random": Specimen(random),
+    "ragged": Specimen(ragged),
+    "custom": Specimen(custom),
+}

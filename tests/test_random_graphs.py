@@ -1,0 +1,49 @@
+"""A quick run of the graph fuzzer, and checks that it and the sanitizer's specimens leave nothing out."""
+
+import re
+
+import pytest
+
+import frontend as fe
+from frontend.cuda.compiler import _headers
+from frontend.ops.kinds import KINDS
+from frontend.planning.choices import ENGINES
+from tests.fuzz.check import check
+from tests.fuzz.elementwise import EXACT, INEXACT
+from tests.sanitize.specimens import SPECIMENS
+
+
+def check_seed(seed, handle, plans=None):
+    try:
+        return check(seed, handle, plans)
+    except Exception as error:
+        error.add_note(f"To repeat it: python -m tests.fuzz {handle.device} --count 1 --first {seed}")
+        raise
+
+
+def test_every_kind_of_node_on_the_cpu():
+    handle = fe.create_handle("cpu")
+    seen = {name for seed in range(400, 700) for name in check_seed(seed, handle)}
+    assert {f"node {kind}" for kind in KINDS} <= seen
+
+
+def test_the_fuzzer_knows_every_pointwise_mode():
+    assert {*EXACT, *INEXACT, "GEN_INDEX", "NOT_SET"} == set(fe.PointwiseMode_t.__members__)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_kernels(device_handle, seed):
+    assert check_seed(seed, device_handle, plans=1)["plans"] == 1
+
+
+def test_the_specimens_cover_every_engine_and_header():
+    handle, engines, sources = fe.create_handle("sm_90"), set(), []
+    for specimen in SPECIMENS.values():
+        plan = specimen.planned(handle).graph._chosen_plan()
+        engines |= {pick.candidate.engines[0] for pick in plan.picks}
+        sources += [kernel.source for kernel in plan.all_kernels]
+    unused = dict(_headers())
+    for source in sources:  # which grows
+        sources += [unused.pop(name) for name in re.findall(r'"(\w+\.cuh)"', source) if name in unused]
+    assert set(ENGINES) <= engines
+    assert not list(unused), "add a specimen to tests/sanitize/specimens.py"
