@@ -19,9 +19,9 @@ from samples.resnet import ResNet
 
 
 def build_resnet50(device: str) -> float:
-    import torchvision
+    from benchmarks.architectures import resnet50
 
-    weights = {name: value.numpy() for name, value in torchvision.models.resnet50().state_dict().items()}
+    weights = {name: value.numpy() for name, value in resnet50().state_dict().items()}
     graph, handle = ResNet(weights, batch=64).graph, fe.create_handle(device)
     gc.collect()  # Or the pass over all that importing PyTorch made could fall in the build.
     start = time.perf_counter()
