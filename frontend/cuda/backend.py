@@ -15,6 +15,7 @@ from ..planning.group import Group
 from ..planning.in_place import order_writes
 from ..planning.layouts import choose_layouts
 from ..planning.pieces import split_at_concatenations
+from ..planning.widening import skip_widening
 from .engines import engines_for
 from .plan import CudaPlan, SavedPlan, binaries
 from .program import Device, Program
@@ -56,7 +57,7 @@ class CudaBackend(Backend[CudaPlan]):
         _ = self._device
 
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
-        return order_writes(fuse(choose_layouts(split_at_concatenations(nodes))))
+        return order_writes(fuse(choose_layouts(split_at_concatenations(skip_widening(nodes)))))
 
     def engines(self, group: Group, lists_all: bool = False) -> Mapping[str, Engine]:
         target = replace(self.target, lists_all=lists_all)

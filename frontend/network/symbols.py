@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -105,6 +107,7 @@ class Symbol:
     content: Tensor | Array
     inputs: frozenset[str] = frozenset()  # on which it depends
     unreshaped: Symbol | None = None  # Arithmetic moves to before a reshape, where it can join its maker's kernel.
+    untransposed: tuple[Symbol, list[int]] | None = None  # Axes are split before it, which may undo a merging copy.
 
     @property
     def rank(self) -> int:
@@ -216,16 +219,24 @@ class Symbol:
         held = TYPES[promote([self.held])].arithmetic
         return self.scope.apply(declare, [self, *others], self.dtype, held, shape)
 
+    def through_several(self, declare: Callable[..., Sequence[Tensor]], *others: Symbol) -> list[Symbol]:
+        """Likewise, for an operation with several results. It is not computed at once."""
+        scope, operands, held = self.scope, [self, *others], TYPES[promote([self.held])].arithmetic
+        inputs = frozenset[str]().union(*(operand.inputs for operand in operands))
+        results = (tensor.set_data_type(held) for tensor in declare(scope.graph, *map(scope.tensor, operands)))
+        return [Symbol(scope, tuple(tensor.get_dim()), self.dtype, tensor, inputs) for tensor in results]
+
     # Moving elements
 
     def moved(self, declare: Callable[..., Tensor], *others: Symbol, shape: Dims | None = None) -> Symbol:
         return self.scope.apply(declare, [self, *others], self.dtype, self.held, shape)
 
     def as_output(self, strides: Dims) -> Symbol:
-        """A copy, so that even an input, or a tensor that is given twice, can be one. It joins its maker's kernel."""
-        copy = self.moved(lambda graph, x: graph.identity(x), shape=self.shape)
-        self.scope.tensor(copy).set_stride(strides or (1,)).set_output(True)
-        return copy
+        """An input, or a tensor that is given twice, is copied."""
+        is_free = isinstance(self.content, Tensor) and self.content.is_virtual
+        y = self if is_free else self.moved(lambda graph, x: graph.identity(x), shape=self.shape)
+        self.scope.tensor(y).set_stride(strides or (1,)).set_output(True)
+        return y
 
     def reshaped(self, shape: Iterable[int]) -> Symbol:
         if prod(shape := tuple(map(int, shape))) != self.size:
@@ -234,8 +245,15 @@ class Symbol:
             return replace(self, shape=shape, content=self.content.reshape(shape))
         if (shape or (1,)) == (self.shape or (1,)):
             return replace(self, shape=shape)
+        if self.unreshaped:
+            return self._before_reshape.reshaped(shape)
+        if self.untransposed and (parts := _split_axes(self.shape, shape)):
+            x, axes = self.untransposed
+            order = [part for axis in range(self.rank) for part in parts[axes.index(axis)]]
+            split = replace(x, dtype=self.dtype).reshaped(shape[part] for part in order)
+            return split.transposed(map(order.index, range(len(shape))))
         y = self.moved(lambda graph, x: graph.reshape(x, Reshape_attributes().set_dim(shape or [1])), shape=shape)
-        return replace(y, unreshaped=self.unreshaped or self) if self.content.is_virtual else y
+        return replace(y, unreshaped=self) if self.content.is_virtual else y
 
     @property
     def _before_reshape(self) -> Symbol:
@@ -246,9 +264,8 @@ class Symbol:
         if (axes := [self.axis(axis) for axis in axes]) == list(range(self.rank)):
             return self
         shape = tuple(self.shape[axis] for axis in axes)
-        return self.moved(
-            lambda graph, x: graph.transpose(x, Transpose_attributes().set_permutation(axes)), shape=shape
-        )
+        y = self.moved(lambda graph, x: graph.transpose(x, Transpose_attributes().set_permutation(axes)), shape=shape)
+        return replace(y, untransposed=(self, axes))
 
     def sliced(self, axis: int, kept: range) -> Symbol:
         if kept == range(self.shape[axis]):
@@ -285,6 +302,14 @@ def concatenated(parts: Sequence[Symbol], axis: int) -> Symbol:
     head, *rest = [part.stored() if any(p.inputs for p in parts) else part for part in parts if part.size] or [first]
     attributes, shape = Concatenate_attributes().set_axis(axis), (*first.shape[:axis], size, *first.shape[axis + 1 :])
     return head.moved(lambda graph, *xs: graph.concatenate(xs, attributes), *rest, shape=shape)
+
+
+def _split_axes(old: Dims, new: Dims) -> list[range] | None:
+    """The new axes that make up each old one, if a reshape only splits."""
+    sizes, before = list(accumulate(new, mul, initial=1)), list(accumulate(old[:-1], mul, initial=1))
+    if not set(before) <= set(sizes):
+        return None
+    return [range(*ends) for ends in pairwise([*map(sizes.index, before), len(new)])]
 
 
 def broadcast(shapes: Iterable[Dims]) -> Dims:

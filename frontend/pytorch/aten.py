@@ -12,7 +12,7 @@ from ..errors import GraphNotSupportedError
 from ..layout import Dims
 from ..network import elementwise, layers, shapes, statistics
 from ..network.symbols import Symbol, concatenated
-from . import attention, windows
+from . import attention, norms, windows
 
 _Operand = Symbol | float
 _Axes = Sequence[int] | None
@@ -82,36 +82,8 @@ def _reduce(mode: ReductionMode_t, x: Symbol, axes: _Axes = None, keepdim: bool 
     return statistics.reduced(x, mode, axes or range(x.rank)).reshaped(shape)
 
 
-def _var_mean(x: Symbol, axes: _Axes = None, *, correction: float = 1, keepdim: bool = False) -> list[Symbol]:
-    axes = [x.axis(axis) for axis in axes or range(x.rank)]
-    mean = statistics.reduced(x, ReductionMode_t.AVG, axes)
-    squares = statistics.reduced((x - mean) * (x - mean), ReductionMode_t.ADD, axes)
-    shape = [size for axis, size in enumerate(mean.shape) if keepdim or axis not in axes]
-    return [(squares / float(max(0, x.size // mean.size - correction))).reshaped(shape), mean.reshaped(shape)]
-
-
 def _softmax(method: str, x: Symbol, axis: int, half_to_float: bool) -> Symbol:
     return statistics.softmax(method, x, axis)
-
-
-def _batch_norm(
-    x: Symbol, scale: Symbol | None, bias: Symbol | None, mean: Symbol, variance: Symbol, momentum: float, eps: float
-) -> list[Symbol]:
-    one, zero = (x.lift(number).expanded(mean.shape) for number in (1, 0))
-    (y,) = statistics.batch_norm(x, scale or one, bias or zero, mean, variance, epsilon=eps)
-    return [y, mean, (variance + eps).map("rsqrt")]
-
-
-def _layer_norm(x: Symbol, row: Sequence[int], scale: Symbol | None, bias: Symbol | None, eps: float) -> list[Symbol]:
-    return statistics.layer_norm(x, scale or x.lift(1), bias, axis=-len(row), epsilon=eps, outputs=3)
-
-
-def _group_norm(x: Symbol, scale: Symbol | None, bias: Symbol | None, *sizes_and_eps: Any) -> list[Symbol]:
-    batch, channels, _, groups, eps = sizes_and_eps
-    one, zero = (x.lift(number).expanded((channels,)) for number in (1, 0))
-    variance, mean = _var_mean(x.reshaped([batch, groups, x.size // batch // groups]), [2], correction=0)
-    y = statistics.group_norm(x, scale or one, bias or zero, num_groups=groups, epsilon=eps)
-    return [y, mean, (variance + eps).map("rsqrt")]
 
 
 VIEWS: dict[str, Callable[..., Any]] = {
@@ -133,6 +105,7 @@ ATEN: dict[str, Callable[..., Any]] = {
     **VIEWS,
     **ANY_TYPE,
     **windows.OPERATORS,
+    **norms.OPERATORS,
     **attention.OPERATORS,
     "_to_copy": _convert,
     "cat": _cat,
@@ -157,19 +130,14 @@ ATEN: dict[str, Callable[..., Any]] = {
     "sum": partial(_reduce, ReductionMode_t.ADD),
     "mean": partial(_reduce, ReductionMode_t.AVG),
     "amax": partial(_reduce, ReductionMode_t.MAX),
-    "var_mean": _var_mean,
     "_softmax": partial(_softmax, "softmax"),
     "_log_softmax": partial(_softmax, "log_softmax"),
-    "_native_batch_norm_legit_no_training": _batch_norm,
-    "native_layer_norm": _layer_norm,
-    "native_group_norm": _group_norm,
 }
 # PyTorch states these in terms of the above.
 DECOMPOSED = [
     getattr(torch.ops.aten, name)
     for name in """
-    _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm_backward native_layer_norm_backward
-    native_group_norm_backward _softmax_backward_data _log_softmax_backward_data tanh_backward
-    sigmoid_backward addcmul
+    _native_batch_norm_legit native_layer_norm_backward native_group_norm_backward _softmax_backward_data
+    _log_softmax_backward_data tanh_backward sigmoid_backward addcmul
     """.split()
 ]

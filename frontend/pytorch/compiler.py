@@ -1,8 +1,8 @@
 """Cuts the graphs that AOTAutograd traces into runs of operators that are ours, and the rest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from itertools import groupby
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..network.network import MAX_PLANS
 from .aten import DECOMPOSED
-from .parts import Part, is_view, refusal
+from .parts import Part, device_of, is_view, refusal
 
 _fallbacks: dict[str, str] = {}
 
@@ -73,12 +73,24 @@ def _with_parts(module: fx.GraphModule) -> fx.GraphModule:
             _fallbacks[str(node.target)] = reason
         return not reason
 
-    for ours, run in groupby((node for node in module.graph.nodes if not is_view(node)), is_ours):
-        if ours:
-            part = Part(list(run))
+    for run in _runs(module.graph, is_ours):
+        if is_ours(run[0]):
+            part = Part(run)
             call = graph.call_function(part.function(), tuple(map(copy_of, part.inputs)))
             copies |= {node: graph.call_function(getitem, (call, n)) for n, node in enumerate(part.outputs)}
         else:
             for node in run:
                 copy_of(node)
     return fx.GraphModule(module, graph)
+
+
+def _runs(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> list[list[fx.Node]]:
+    """PyTorch and we take turns. Each keeps the order of its operators, and goes on until it needs the other's."""
+    turns, latest, runs = dict[fx.Node, int](), [0, 1], defaultdict[tuple[int, str], list[fx.Node]](list)
+    for node in graph.nodes:
+        turns[node] = max(map(turns.__getitem__, node.all_input_nodes), default=0)
+        if not is_view(node):
+            side = is_ours(node)
+            turns[node] = latest[side] = max(latest[side], turns[node] + (turns[node] - side) % 2)
+            runs[turns[node], device_of(node) if side else ""].append(node)
+    return [runs[key] for key in sorted(runs)]

@@ -91,7 +91,8 @@ def refusal(node: fx.Node) -> str:
         return "a size or a number depends on data"
     if len({x.device for x in given + made}) > 1 or given[0].device.type not in ("cpu", "cuda"):
         return "its tensors are not all on one GPU, or all on the CPU"
-    if not (all(x.numel() for x in given) and any(x.numel() for x in made)):
+    needed = given[:1] if name == "native_batch_norm_backward" else given  # a frozen one saves empty statistics
+    if not (all(x.numel() for x in needed) and any(x.numel() for x in made)):
         return "a tensor is empty"
     if any(x.is_complex() for x in made):
         return "the result is complex"
@@ -102,6 +103,11 @@ def refusal(node: fx.Node) -> str:
     except FrontendError as error:
         return str(error)
     return ""
+
+
+def device_of(node: fx.Node) -> str:
+    """Of an operator that we can run."""
+    return str(node.meta["val"].device) if _is_tensor(node) else device_of(node.all_input_nodes[0])
 
 
 def is_view(node: fx.Node) -> bool:

@@ -7,6 +7,12 @@ from torch.nn import functional as F
 from frontend import pytorch
 from tests.pytorch.conftest import close_to
 
+
+def running_batch_norm(x, w, b):
+    mean, variance = b.detach().clone(), w.detach().exp()
+    return F.batch_norm(x, mean, variance, w, b, True, 0.3), mean, variance
+
+
 IMAGE = (2, 4, 9, 8)
 # Each is a function, and the shapes of its arguments.
 CASES = {
@@ -19,12 +25,14 @@ CASES = {
     "layer_norm": (lambda x, w, b: (F.layer_norm(x, (9, 8), w, b), F.layer_norm(x, [8])), IMAGE, (9, 8), (9, 8)),
     "group_norm": (lambda x, w, b: F.group_norm(x, 2, w, b), IMAGE, (4,), (4,)),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), IMAGE, (4,), (4,)),
-    "frozen_batch_norm": (lambda x, m: F.batch_norm(x, m.detach(), m.detach().exp()), IMAGE, (4,)),
+    "running_batch_norm": (running_batch_norm, IMAGE, (4,), (4,)),
+    "frozen_batch_norm": (lambda x, w: F.batch_norm(x, w.detach(), w.detach().exp(), w, w.cos()), IMAGE, (4,)),
     "softmax": (lambda x: (x.softmax(1), x.log_softmax(-1)), IMAGE),
     "activations": (lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.relu6(4 * x), x.relu()), IMAGE),
     "arithmetic": (lambda x, y: (torch.sub(x, y, alpha=3) / y.exp(), 1 - x.tanh() ** 2, x.sigmoid()), IMAGE, (9, 1)),
     "reductions": (lambda x: (x.sum(), x.mean((0, 2)), x.sum(-1, True)), IMAGE),
     "views": (lambda x: x.permute(0, 2, 3, 1).reshape(18, 32).t().unsqueeze(0).expand(3, -1, -1).sin(), IMAGE),
+    "split_axes": (lambda x: x.reshape(8, 72).t().reshape(3, 1, 24, 2, 4).sin(), IMAGE),
     "split": (lambda x: torch.cat([part.cos() for part in x.split(4, 2)[::-1]], 2), IMAGE),
     "pad": (lambda x: F.pad(x, (1, 2, -1, 0), value=3), IMAGE),
 }

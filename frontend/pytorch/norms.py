@@ -1,0 +1,99 @@
+"""PyTorch's normalizations. They return their statistics too, which the gradients take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..enums import ReductionMode_t
+from ..network import statistics
+from ..network.symbols import Symbol
+from ..ops.norms import Batchnorm_attributes, Batchnorm_backward_attributes
+
+
+def _var_mean(
+    x: Symbol, axes: Sequence[int] | None = None, *, correction: float = 1, keepdim: bool = False
+) -> list[Symbol]:
+    axes = [x.axis(axis) for axis in axes or range(x.rank)]
+    mean = statistics.reduced(x, ReductionMode_t.AVG, axes)
+    squares = statistics.reduced((x - mean) * (x - mean), ReductionMode_t.ADD, axes)
+    shape = [size for axis, size in enumerate(mean.shape) if keepdim or axis not in axes]
+    return [(squares / float(max(0, x.size // mean.size - correction))).reshaped(shape), mean.reshaped(shape)]
+
+
+def _per_channel(x: Symbol, parameter: Symbol | None, default: float = 1) -> Symbol:
+    return statistics.per_channel(x, parameter or x.lift(default).expanded(x.shape[1:2]))
+
+
+def _frozen_batch_norm(
+    x: Symbol, scale: Symbol | None, bias: Symbol | None, mean: Symbol, variance: Symbol, momentum: float, eps: float
+) -> list[Symbol]:
+    (y,) = statistics.batch_norm(x, _per_channel(x, scale), _per_channel(x, bias, 0), mean, variance, epsilon=eps)
+    return [y, mean, (variance + eps).map("rsqrt")]
+
+
+def _batch_norm(
+    x: Symbol,
+    scale: Symbol | None,
+    bias: Symbol | None,
+    mean: Symbol,
+    variance: Symbol,
+    is_training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Symbol]:
+    if not is_training:
+        return [*_frozen_batch_norm(x, scale, bias, mean, variance, momentum, eps), mean, variance]
+
+    def declare(graph: Any, x: Any, scale: Any, bias: Any, mean: Any, variance: Any) -> Any:
+        attributes = Batchnorm_attributes().set_epsilon(eps).set_previous_running_stats(mean, variance, momentum)
+        return graph.batchnorm(x, scale, bias, attributes)
+
+    parameters = _per_channel(x, scale), _per_channel(x, bias, 0), _per_channel(x, mean), _per_channel(x, variance)
+    y, *vectors = x.through_several(declare, *parameters)
+    return [y, *(vector.reshaped(mean.shape) for vector in vectors)]
+
+
+def _batch_norm_backward(
+    dy: Symbol,
+    x: Symbol,
+    scale: Symbol | None,
+    running_mean: Symbol | None,
+    running_variance: Symbol | None,
+    mean: Symbol | None,
+    inv_deviation: Symbol | None,
+    is_training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> list[Symbol]:
+    def declare(graph: Any, dy: Any, x: Any, scale: Any, *saved: Any) -> Any:
+        attributes = Batchnorm_backward_attributes().set_saved_mean_and_inv_variance(*saved)
+        return graph.batchnorm_backward(dy, x, scale, attributes)
+
+    if is_training:
+        dx, *vectors = dy.through_several(declare, x, *(_per_channel(x, each) for each in (scale, mean, inv_deviation)))
+    else:
+        factor = (_per_channel(x, running_variance) + eps).map("rsqrt")
+        terms, axes = [dy * (x - _per_channel(x, running_mean)) * factor, dy], [0, *range(2, x.rank)]
+        dx = dy * factor * _per_channel(x, scale)
+        vectors = [statistics.reduced(term, ReductionMode_t.ADD, axes) for term in terms]
+    return [dx, *(vector.reshaped(x.shape[1:2]) for vector in vectors)]
+
+
+def _layer_norm(x: Symbol, row: Sequence[int], scale: Symbol | None, bias: Symbol | None, eps: float) -> list[Symbol]:
+    return statistics.layer_norm(x, scale or x.lift(1), bias, axis=-len(row), epsilon=eps, outputs=3)
+
+
+def _group_norm(x: Symbol, scale: Symbol | None, bias: Symbol | None, *sizes_and_eps: Any) -> list[Symbol]:
+    batch, _, _, groups, eps = sizes_and_eps
+    variance, mean = _var_mean(x.reshaped([batch, groups, x.size // batch // groups]), [2], correction=0)
+    y = statistics.group_norm(x, _per_channel(x, scale), _per_channel(x, bias, 0), num_groups=groups, epsilon=eps)
+    return [y, mean, (variance + eps).map("rsqrt")]
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "var_mean": _var_mean,
+    "_native_batch_norm_legit_no_training": _frozen_batch_norm,
+    "_native_batch_norm_legit_functional": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+}
