@@ -22,9 +22,12 @@ def check_seed(seed, handle, plans=None):
 
 
 def test_every_kind_of_node_on_the_cpu():
-    handle = fe.create_handle("cpu")
-    seen = {name for seed in range(400, 700) for name in check_seed(seed, handle)}
-    assert {f"node {kind}" for kind in KINDS} <= seen
+    handle, unseen = fe.create_handle("cpu"), {f"node {kind}" for kind in KINDS}
+    for seed in range(1000):
+        unseen -= check_seed(seed, handle).keys()
+        if seed >= 200 and not unseen:
+            break
+    assert not unseen
 
 
 def test_the_fuzzer_knows_every_pointwise_mode():
