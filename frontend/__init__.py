@@ -20,6 +20,7 @@ from .enums import (
 from .errors import FrontendError, GraphNotSupportedError, error_code_t
 from .graph import Graph
 from .handle import Handle, create_handle
+from .inspection.profile import Profile, StepProfile
 from .network import Network
 from .ops.conv import Conv_attributes
 from .ops.custom import Custom_kernel_attributes
@@ -94,6 +95,7 @@ __all__ = [
     "PaddingMode_t",
     "PointwiseMode_t",
     "Pointwise_attributes",
+    "Profile",
     "ReductionMode_t",
     "Reduction_attributes",
     "ResampleMode_t",
@@ -107,6 +109,7 @@ __all__ = [
     "SDPA_backward_attributes",
     "Slice_attributes",
     "Softmax_attributes",
+    "StepProfile",
     "Tensor_attributes",
     "Transpose_attributes",
     "__version__",

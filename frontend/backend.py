@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -54,6 +54,12 @@ Engine = Callable[[Group], list[Candidate]]
 class Pick(NamedTuple):
     group: Group
     candidate: Candidate
+    declined: tuple[tuple[str, str], ...] = ()  # the engines that could not take the group, each with its reason
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the declared nodes that it does some of."""
+        return tuple(dict.fromkeys(node.name for node in self.group.nodes))
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,29 @@ class Plan(ABC):
     def length(self) -> str:
         return f"{len(self.picks)} step(s)"
 
+    @property
+    def sources(self) -> list[tuple[str, str]]:
+        """The name and the text of each kernel."""
+        return []
+
+    def explain(self, device: str) -> str:
+        heading = f"Plan on {device}: {self.length}, workspace of {self.workspace_size:,} bytes"
+        steps = (step.replace("\n", "\n        ") for step in self.describe())
+        return "\n".join([heading, *(f"{number:4}. {step}" for number, step in enumerate(steps, 1))])
+
     def describe(self) -> list[str]:
-        """One entry for each group."""
-        return [
-            f"{group.label} -> {', '.join(dict.fromkeys(repr(v.name) for v in group.stores))}  [{candidate.name}]"
-            for group, candidate in self.picks
-        ]
+        """One entry for each group, whose first line sums it up."""
+        return ["\n".join(self._lines(pick)) for pick in self.picks]
+
+    def _lines(self, pick: Pick) -> Iterator[str]:
+        results = ", ".join(dict.fromkeys(repr(value.name) for value in pick.group.stores))
+        yield f"{pick.group.label} -> {results}  [{pick.candidate.name}]"
+        yield from self._details(pick)
+        for reason in dict.fromkeys(reason for _, reason in pick.declined):
+            yield f"{', '.join(engine for engine, own in pick.declined if own == reason)} declined: {reason}"
+
+    def _details(self, pick: Pick) -> list[str]:
+        return []
 
     @property
     @abstractmethod
@@ -141,3 +164,11 @@ class Backend(ABC, Generic[P]):
     @abstractmethod
     def time(self, plans: Sequence[P]) -> list[float]:
         """The microseconds that each plan takes on scratch buffers; infinite if those do not fit."""
+
+    def kernel_times(self, pick: Pick, microseconds: float) -> list[tuple[str, float]]:
+        """How the time of a step divides among its kernels."""
+        return []
+
+    def floor(self, group: Group) -> float | None:
+        """The microseconds that a group would take at the hardware's rated speeds, if those are known."""
+        return None

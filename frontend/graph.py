@@ -11,9 +11,10 @@ from .declaration import Declaration, expect
 from .errors import FrontendError, error_code_t
 from .execution import Runner
 from .handle import Handle, create_handle
+from .inspection.methods import Inspection
 from .lowering import Lowered
 from .reshaping import Override, overrides_of, reshaped
-from .stages import OperationGraph, Progress, Stages
+from .stages import OperationGraph, Progress
 from .tensor import Tensor_attributes as Tensor
 
 MAX_SHAPES = 32  # whose plans a dynamic graph keeps
@@ -21,7 +22,7 @@ _Uids = Sequence[int | Tensor] | None
 _Shapes = Sequence[Sequence[int]] | None
 
 
-class Graph(Stages):
+class Graph(Inspection):
     """Declare tensors and operations, then `run`; or go through the stages, and `execute`.
 
     A stage first runs any earlier one that is missing. Once its plans are built, a graph cannot change.

@@ -9,6 +9,7 @@ from typing import Any, Self
 from .backend import Backend
 from .cpu.backend import CpuBackend
 from .errors import FrontendError, error_code_t
+from .log import logger
 
 
 class Handle:
@@ -78,5 +79,6 @@ def _default_handle() -> Handle:
 
 @cache
 def _warn_once(reason: str) -> None:
+    logger.info("the default device is the CPU: %s", reason)
     if any(Path(sign).exists() for sign in ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so")):
         warnings.warn(f"this machine has an NVIDIA GPU, but graphs run on the CPU: {reason}", stacklevel=4)

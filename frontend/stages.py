@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -17,13 +18,11 @@ from .errors import FrontendError, error_code_t
 from .execution import Runner
 from .handle import Handle, create_handle
 from .ir import Node
+from .log import logger
 from .lowering import Lowered, check_complete, lower
 from .planning.choices import Choices, EngineInfo, Selection, engines_named
-from .planning.decompose import decompose
-from .planning.fold import fold_constants
 from .planning.kernel_cache import KernelCache
-from .planning.prune import prune
-from .planning.scoring import absorb_scoring
+from .planning.passes import operation_nodes
 
 T = TypeVar("T")
 
@@ -104,13 +103,6 @@ class Stages(Builder):
             if fastest not in plans:
                 plans.append(fastest)
             return self.build_plan_at_index(plans.index(fastest))
-
-    def explain(self) -> str:
-        """Describes the plan: each step, what is fused into it, and the engine that runs it."""
-        plan = self._chosen_plan()
-        device = self._operation_graph().handle.device
-        heading = f"Plan on {device}: {plan.length}, workspace of {plan.workspace_size:,} bytes"
-        return "\n".join([heading, *(f"{number:4}. {step}" for number, step in enumerate(plan.describe(), 1))])
 
     # Plans by index
 
@@ -200,7 +192,7 @@ class Stages(Builder):
             raise FrontendError(message, error_code_t.HANDLE_ERROR)
         lowered = self._lowered()
         self._declared.assign_uids()
-        nodes = prune(fold_constants(absorb_scoring(decompose(lowered.nodes))))
+        nodes = operation_nodes(lowered.nodes)
         signature = Signature(lowered.values, (v for node in nodes for v in node.inputs), self._declared.is_copy)
         graph = OperationGraph(handle or create_handle(), nodes, signature)
         self._latest = Progress(self._declared.revision, lowered, graph)
@@ -241,6 +233,8 @@ class Stages(Builder):
     def _runners_for(self, graph: OperationGraph, plans: Sequence[Plan]) -> list[Runner]:
         backend, is_dynamic = graph.handle._backend, self._declared.attributes.is_dynamic_shape_enabled
         built = zip(plans, backend.build(plans), strict=True)
+        for plan in plans:
+            _log_built(plan, backend.name)
         if is_dynamic:
             self._kernel_cache.remember(backend, (pick for plan in plans for pick in plan.picks))
         return [Runner(backend, graph.signature, plan, executable, is_dynamic) for plan, executable in built]
@@ -254,10 +248,12 @@ class Stages(Builder):
         """The time of the plan that runs, on scratch buffers; infinite if those do not fit."""
         return self._operation_graph().handle._backend.time([self._chosen_plan()])[0]
 
-    def _step_microseconds(self) -> list[tuple[str, float]]:
-        """Each step of that plan, with its time when it runs alone."""
-        backend, plan = self._operation_graph().handle._backend, self._chosen_plan()
-        return list(zip(plan.describe(), backend.time([backend.plan([pick]) for pick in plan.picks]), strict=False))
+
+def _log_built(plan: Plan, device: str) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        heading, _, steps = plan.explain(device).partition("\n")
+        logger.info("%s", heading)
+        logger.debug("its steps:\n%s", steps)
 
 
 def _listed(items: Sequence[T], kind: type[T], method: str) -> Sequence[T]:

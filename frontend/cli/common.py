@@ -11,7 +11,3 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.", show_de
 
 def describe_device(handle: Handle) -> str:
     return handle.device if handle.device == "cpu" else f"{handle.device} ({handle._backend.model})"
-
-
-def describe_time(microseconds: float) -> str:
-    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:,.2f} ms"

@@ -5,8 +5,9 @@ import typer
 
 import frontend as fe
 
+from ..inspection.text import duration
 from ..layout import channels_last, packed
-from .common import Device, describe_device, describe_time
+from .common import Device, describe_device
 
 SHAPES = {"x": (8, 64, 56, 56), "w": (64, 64, 3, 3), "bias": (1, 64, 1, 1)}
 
@@ -25,7 +26,7 @@ def demo(device: Device = None) -> None:
     typer.echo(f"Graph:     conv, bias, ReLU, max pooling in HALF, channels last: {SHAPES['x']} -> {y.shape}")
     typer.echo(graph.explain())
     typer.echo(f"Workspace: {graph.get_workspace_size():,} bytes")
-    typer.echo(f"Time:      {describe_time(graph._microseconds())}")
+    typer.echo(f"Time:      {duration(graph._microseconds())}")
     typer.echo(f"Error:     {error:.1e} of the largest result, against the CPU back end")
 
 

@@ -11,7 +11,8 @@ from pydantic_core import to_json
 import frontend as fe
 
 from ..dtypes import Array
-from .common import Device, describe_device, describe_time
+from ..inspection.text import duration
+from .common import Device, describe_device
 from .conv_problem import ConvProblem, Layout, Pass, Type, digest
 
 SHOWN_RESULTS = 3  # from each end
@@ -115,7 +116,7 @@ def _describe(
     for rank, m in enumerate(measurements, 1):
         first, last = (" ".join(f"{number:.9g}" for number in numbers) for numbers in (m.first, m.last))
         yield f"\n{rank}. {m.plan}"
-        yield f"   {describe_time(m.microseconds)}, {m.gflops:,.1f} GFLOP/s, workspace of {m.workspace_bytes:,} bytes"
+        yield f"   {duration(m.microseconds)}, {m.gflops:,.1f} GFLOP/s, workspace of {m.workspace_bytes:,} bytes"
         yield f"   {problem.result} = {first} ... {last}"
         yield f"   digest {m.digest:.17g}{'' if isfinite(m.digest) else f' (results overflow {problem.type.name})'}"
     if declined:

@@ -13,7 +13,7 @@ from ..disk_cache import write_whole
 from ..enums import DataType_t
 from ..errors import FrontendError
 from ..handle import create_handle
-from .common import Device, describe_device, describe_time
+from .common import Device, describe_device
 
 
 class Precision(StrEnum):
@@ -42,11 +42,7 @@ def run(
     results = network.execute(dict(map(_named_array, inputs or ())))
 
     typer.echo(f"Device: {describe_device(handle)}")
-    graph = network._latest_graph()
-    steps = graph._step_microseconds()
-    for number, (step, microseconds) in enumerate(steps, 1):
-        typer.echo(f"{number:4}. {describe_time(microseconds):>11}  {step}")
-    typer.echo(f"In all: {describe_time(graph._microseconds())}")
+    typer.echo(network._latest_graph().profile())
     for name, array in results.items():
         typer.echo(f"Output {name!r}: {array.dtype} {array.shape}")
         if output:

@@ -117,7 +117,7 @@ def _group(nodes: list[Node]) -> Group:
 
 
 def _microseconds(plan: CpuPlan) -> float:
-    bound = {value for group, _ in plan.picks for node in group.nodes for value in (*node.inputs, *node.outputs)}
+    bound = {value for pick in plan.picks for node in pick.group.nodes for value in (*node.inputs, *node.outputs)}
     try:
         arrays = {value: memory.allocate(value) for value in bound}
         for array in arrays.values():

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import inf
 
 from ..backend import Backend, Candidate, Engine, Executable, Launch, Pick
+from ..dtypes import TYPES
+from ..enums import DataType_t
 from ..errors import FrontendError, GraphNotSupportedError, error_code_t
 from ..ir import ALIGNMENT, Node, Role
 from ..layout import ceil_div, round_up
-from ..planning.fuse import fuse
+from ..planning import demand
 from ..planning.group import Group
-from ..planning.in_place import order_writes
-from ..planning.layouts import choose_layouts
-from ..planning.pieces import split_at_concatenations
-from ..planning.widening import skip_widening
+from ..planning.passes import kernel_groups
+from . import nvtx
 from .engines import engines_for
 from .plan import CudaPlan, SavedPlan, binaries
 from .program import Device, Program
@@ -57,7 +57,7 @@ class CudaBackend(Backend[CudaPlan]):
         _ = self._device
 
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
-        return order_writes(fuse(choose_layouts(split_at_concatenations(skip_widening(nodes)))))
+        return kernel_groups(nodes)
 
     def engines(self, group: Group, lists_all: bool = False) -> Mapping[str, Engine]:
         target = replace(self.target, lists_all=lists_all)
@@ -67,7 +67,8 @@ class CudaBackend(Backend[CudaPlan]):
         return [kernel.source for kernel in candidate.steps]
 
     def recorded(self, plan: CudaPlan, prepare: Callable[[int], Launch], stream: int) -> Launch:
-        return self._device.record(prepare, stream) if len(plan.kernels) > 1 else prepare(stream)
+        is_worth_it = len(plan.kernels) > 1 and not nvtx.is_on()  # a CUDA graph would replay no ranges
+        return self._device.record(prepare, stream) if is_worth_it else prepare(stream)
 
     def plan(self, picks: Sequence[Pick]) -> CudaPlan:
         return CudaPlan(tuple(picks), self.target)
@@ -82,6 +83,19 @@ class CudaBackend(Backend[CudaPlan]):
     def time(self, plans: Sequence[CudaPlan]) -> list[float]:
         self._device.load([kernel for plan in plans for kernel in plan.all_kernels])
         return [self._microseconds(plan) for plan in plans]
+
+    def kernel_times(self, pick: Pick, microseconds: float) -> list[tuple[str, float]]:
+        """A kernel may need what those before it wrote, so it is timed behind them."""
+        steps, setup = pick.candidate.steps, self.plan([pick]).setup
+        ends = [end for end, kernel in enumerate(steps, 1) if kernel not in setup]
+        heads = [Pick(pick.group, replace(pick.candidate, make=partial(list, steps[:end]))) for end in ends[:-1]]
+        totals = accumulate([0, *self.time([self.plan([head]) for head in heads]), microseconds], max)
+        return [(steps[end - 1].name, b - a) for end, (a, b) in zip(ends, pairwise(totals), strict=False)]
+
+    def floor(self, group: Group) -> float:
+        rated = self._device.rated
+        cycles = sum(count / (2 * _multiply_adds(node, rated)) for node in group.nodes if (count := demand.flops(node)))
+        return max(cycles / rated.sms / rated.megahertz, demand.traffic(group) / rated.bytes_per_microsecond)
 
     def _microseconds(self, plan: CudaPlan) -> float:
         nodes = (node for pick in plan.picks for node in pick.group.nodes)
@@ -108,3 +122,10 @@ class CudaBackend(Backend[CudaPlan]):
             message = f"a handle for {self.name} only plans and compiles; build with create_handle('cuda') to run"
             raise FrontendError(message, error_code_t.HANDLE_ERROR)
         return self.device
+
+
+def _multiply_adds(node: Node, target: Target) -> int:
+    """The most that an SM does in a cycle on such operands: on tensor cores, or else in its 128 FLOAT lanes."""
+    dtype = node.inputs[0].dtype
+    size, is_tf32 = TYPES[dtype].size, dtype is DataType_t.FLOAT and node.allows_tf32
+    return (2 * target.tensor_rate if size <= 2 or is_tf32 else 4 * 128) // size

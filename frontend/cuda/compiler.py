@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -12,6 +13,7 @@ from cuda.bindings import nvrtc
 
 from .. import disk_cache
 from ..errors import FrontendError, GraphNotSupportedError, error_code_t
+from ..log import logger
 from .target import Target
 
 OPTIONS = ("-std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v", "--diag-suppress=177,550")
@@ -57,7 +59,10 @@ def _cached(source: str, target: Target) -> bytes:
 
 
 def _fresh(source: str, target: Target) -> bytes:
-    cubin, _ = compile_source(source, target)
+    start = time.perf_counter()
+    cubin, report = compile_source(source, target)
+    logger.info("compiled %s.cu in %.2f s", disk_cache.folder() / _entry(source, target), time.perf_counter() - start)
+    logger.debug("%s", report.strip())
     disk_cache.write(f"{_entry(source, target)}.cu", source.encode())
     disk_cache.write(f"{_entry(source, target)}.cubin", cubin + hashlib.sha256(cubin).digest())
     return cubin

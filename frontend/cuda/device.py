@@ -5,7 +5,7 @@ import statistics
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -20,7 +20,7 @@ from .backend import CudaBackend
 from .kernel import Kernel, TensorMap
 from .plan import binaries
 from .program import Allocation, Device
-from .target import typical_target
+from .target import Target, typical_target
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # the last rounds floats as it copies them
 _PARAMETER_ALIGNMENT = 64
@@ -86,11 +86,7 @@ class Gpu(Device):
         super().__init__()
         _checked(driver.cuInit(0))
         device = _checked(driver.cuDeviceGet(ordinal))
-
-        def attribute(name: str) -> int:
-            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_checked(driver.cuDeviceGetAttribute(key, device)))
-
+        self._attribute = attribute = partial(_attribute, device)
         typical = typical_target(10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"))
         shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.target = replace(typical, sms=attribute("MULTIPROCESSOR_COUNT"), shared_bytes=shared_bytes)
@@ -98,6 +94,13 @@ class Gpu(Device):
         self.ordinal, self._current = ordinal, _Context(device)
         # Never unloaded: a CUDA graph that captured a launch may outlive our plan.
         self._functions: dict[str, Any] = {}
+
+    @property
+    def rated(self) -> Target:
+        clock, memory_clock = (self._attribute(name) // 1000 for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE"))
+        bytes_per_cycle = 2 * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8  # on both edges of the clock
+        bandwidth = memory_clock * bytes_per_cycle or self.target.bytes_per_microsecond  # integrated GPUs may say 0
+        return replace(self.target, megahertz=clock, bytes_per_microsecond=bandwidth)
 
     def load(self, kernels: Sequence[Kernel]) -> None:
         missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._functions}
@@ -224,6 +227,11 @@ _gpu = cache(Gpu)
 def _noise() -> Array:
     """Random data draws the power that real data does, and so gives true times."""
     return np.asarray(np.random.default_rng(0).integers(0, 256, _NOISE_BYTES, np.uint8) & _NOISE_MASK)
+
+
+def _attribute(device: Any, name: str) -> int:
+    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_checked(driver.cuDeviceGetAttribute(key, device)))
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 
 from .. import memory
-from ..backend import Plan
+from ..backend import Pick, Plan
 from ..enums import NumericalNote_t, PointwiseMode_t
 from ..ir import Node, Role, Value
 from ..ops.pointwise import Pointwise
@@ -50,6 +51,17 @@ class CudaPlan(Plan):
     def length(self) -> str:
         return f"{len(self.kernels)} kernel(s) in {len(self.describe())} step(s)"
 
+    @property
+    def sources(self) -> list[tuple[str, str]]:
+        return [(kernel.name, kernel.source) for kernel in self.all_kernels]
+
+    @cached_property
+    def titles(self) -> list[str]:
+        """For each kernel: its nodes' names; or, where those are unknown, the names of what it writes."""
+        nodes = [pick.names for pick in self.picks for kernel in pick.candidate.steps if not _is_setup(kernel)]
+        nodes += (tuple(value.name for value in kernel.writes) for kernel in self.kernels[len(nodes) :])
+        return [f"{', '.join(map(repr, names))}: {k.name}" for names, k in zip(nodes, self.kernels, strict=True)]
+
     def describe(self) -> list[str]:
         copies = [f"copy -> {output.name!r}  [in place, once the old values are read]" for output in self._detours]
         return [*super().describe(), *copies]
@@ -59,6 +71,10 @@ class CudaPlan(Plan):
 
     def binaries(self) -> dict[str, bytes]:
         return binaries(self.all_kernels, self.target)
+
+    def _details(self, pick: Pick) -> list[str]:
+        size = CudaPlan((pick,), self.target).workspace_size
+        return [*map(_describe, pick.candidate.steps), *([f"uses {size:,} bytes of the workspace"] if size else [])]
 
     @property
     def _steps(self) -> Sequence[Kernel]:
@@ -136,6 +152,12 @@ class _Uses:
             for writing, written in self._writes.get(output, ())
             for reading, read, is_aligned in self._reads.get(source, ())
         )
+
+
+def _describe(kernel: Kernel) -> str:
+    shape = f"{prod(kernel.grid):,} block(s) of {prod(kernel.block)} threads"
+    shared = f", {kernel.shared_bytes:,} bytes of shared memory" if kernel.shared_bytes else ""
+    return f"kernel {kernel.name}: {shape}{shared}{', once at build' if _is_setup(kernel) else ''}"
 
 
 def _is_setup(kernel: Kernel) -> bool:

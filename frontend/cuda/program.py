@@ -11,6 +11,7 @@ from .. import memory
 from ..backend import Launch
 from ..dtypes import Array
 from ..ir import Role, Value
+from . import nvtx
 from .kernel import Argument, Kernel, TensorMap
 from .plan import CudaPlan
 from .target import Target
@@ -30,6 +31,11 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.constants: WeakKeyDictionary[Value, Allocation] = WeakKeyDictionary()  # which plans share
+
+    @property
+    def rated(self) -> Target:
+        """The target with this device's own highest clock and bandwidth, which no kernel can beat."""
+        return self.target
 
     @abstractmethod
     def load(self, kernels: Sequence[Kernel]) -> None: ...
@@ -70,17 +76,21 @@ class Program:
         }
         if self._constants:
             device.synchronize()
-            self._prepare(plan.setup, {}, 0, 0)()
+            device.prepare(self._calls(plan.setup, {}, 0), 0)()
             device.synchronize()
 
     def __call__(self, addresses: Mapping[Value, int], workspace: int, stream: int) -> Launch:
-        return self._prepare(self._plan.kernels, dict(addresses), workspace, stream)
+        calls = self._calls(self._plan.kernels, dict(addresses), workspace)
+        if not nvtx.is_on():
+            return self._device.prepare(calls, stream)
+        launches = (self._device.prepare([call], stream) for call in calls)
+        return nvtx.in_ranges(list(zip(self._plan.titles, launches, strict=True)))
 
     def _place(self, value: Value) -> Allocation:
         content = None if value.data is None else memory.to_bytes(value, value.data)
         return self._device.constants.setdefault(value, self._device.allocate(value.nbytes, content))
 
-    def _prepare(self, kernels: Sequence[Kernel], bound: dict[Value, int], workspace: int, stream: int) -> Launch:
+    def _calls(self, kernels: Sequence[Kernel], bound: dict[Value, int], workspace: int) -> list[tuple[Kernel, bytes]]:
         addresses = bound | {value: workspace + offset for value, offset in self._plan.workspace[0].items()}
         addresses |= {value: allocation.address for value, allocation in self._constants.items()}
 
@@ -91,4 +101,4 @@ class Program:
                 return self._device.encode(argument, addresses[argument.value.storage] + argument.value.offset)
             return argument
 
-        return self._device.prepare([(kernel, b"".join(map(packed, kernel.arguments))) for kernel in kernels], stream)
+        return [(kernel, b"".join(map(packed, kernel.arguments))) for kernel in kernels]

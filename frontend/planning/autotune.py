@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from .. import disk_cache
 from ..backend import Candidate, Pick, Plan
+from ..log import logger
 from .choices import Choice, Choices
 from .group import Group
 
@@ -46,7 +47,10 @@ def _fastest(choices: Choices, choice: Choice) -> Candidate:
         times = backend.time([backend.plan([Pick(choice.group, candidate)]) for candidate in untimed])
         record.microseconds |= {c.name: time for c, time in zip(untimed, times, strict=True) if isfinite(time)}
         disk_cache.write(name, record.model_dump_json(indent=1).encode())
-    return min(contenders, key=lambda candidate: record.microseconds.get(candidate.name, inf))
+    fastest = min(contenders, key=lambda candidate: record.microseconds.get(candidate.name, inf))
+    logger.info("tuned %s: %s, after timing %d of %d", choice.group.label, fastest.name, len(untimed), len(contenders))
+    logger.debug("microseconds: %s", record.microseconds)
+    return fastest
 
 
 def _describe(group: Group) -> str:

@@ -35,10 +35,14 @@ class Selection:
     without_notes: frozenset[NumericalNote_t] = frozenset()
     workspace_limit: int | None = None
 
-    def objection(self, group: Group, candidate: Candidate) -> str | None:
+    def selects(self, group: Group, engine: str) -> bool:
         """Selecting engines for attention leaves matmuls free, and the other way round."""
-        engine, is_free = candidate.engines[0], self.engines and self.engines.isdisjoint(group.selectable_engines)
-        if not (is_free or engine in self.engines) or self.without_engines.intersection(candidate.engines):
+        is_free = bool(self.engines) and self.engines.isdisjoint(group.selectable_engines)
+        return (is_free or engine in self.engines) and engine not in self.without_engines
+
+    def objection(self, group: Group, candidate: Candidate) -> str | None:
+        engine = candidate.engines[0]
+        if not self.selects(group, engine) or self.without_engines.intersection(candidate.engines):
             return "it is not selected"
         if set(self.modes) == {HeurMode_t.FALLBACK} and engine != "direct":
             return "it is not part of HeurMode_t.FALLBACK"
@@ -103,7 +107,8 @@ class Choices:
                 raise GraphNotSupportedError(f"no engine can run {node.op.label} {node.name!r} as asked:{reasons}")
 
     def plan(self, candidates: Iterable[Candidate]) -> Plan:
-        plan: Plan = self.backend.plan([Pick(c.group, pick) for c, pick in zip(self.choices, candidates, strict=True)])
+        pairs = zip(self.choices, candidates, strict=True)
+        plan: Plan = self.backend.plan([Pick(c.group, candidate, self._declined(c)) for c, candidate in pairs])
         return plan
 
     def fits(self, plan: Plan) -> bool:
@@ -120,6 +125,10 @@ class Choices:
     def engines(self) -> list[EngineInfo]:
         asked = {name: [c for c in self.choices if name in c.group.selectable_engines] for name in ENGINES}
         return [self._engine(name, choices) for name, choices in asked.items() if choices]
+
+    def _declined(self, choice: Choice) -> tuple[tuple[str, str], ...]:
+        """Those that the user left out need no explaining."""
+        return tuple(pair for pair in choice.declined.items() if self.selection.selects(choice.group, pair[0]))
 
     def _engine(self, name: str, choices: list[Choice]) -> EngineInfo:
         offers = [offer for choice in choices if (offer := choice.best_of(name))]

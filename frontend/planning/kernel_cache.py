@@ -16,9 +16,9 @@ class KernelCache:
     sources: set[str] = field(default_factory=set)  # their digests
 
     def remember(self, backend: Backend[Any], picks: Iterable[Pick]) -> None:
-        for _, candidate in picks:
-            self.families.add(_family(candidate))
-            self.sources |= _digests(backend, candidate)
+        for pick in picks:
+            self.families.add(_family(pick.candidate))
+            self.sources |= _digests(backend, pick.candidate)
 
     def ranked(self, backend: Backend[Any], candidates: list[Candidate]) -> list[Candidate]:
         # Generating a source takes milliseconds, so that is done only for candidates like those that were built.

@@ -1,0 +1,1 @@
+"""Ways to see inside a graph. Nothing here changes one."""

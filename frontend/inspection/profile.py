@@ -1,0 +1,75 @@
+"""`graph.profile()`: how long each step takes, beside how long it must take."""
+
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+from ..backend import Backend, Pick, Plan
+from ..planning import demand
+from .text import duration, table
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """One step of a plan, timed alone. Its time is infinite if it cannot run on scratch buffers."""
+
+    operations: str
+    nodes: tuple[str, ...]
+    engine: str
+    microseconds: float
+    flops: int  # of its products and attention
+    bytes: int  # if each tensor moves once
+    floor_microseconds: float | None  # for those at the GPU's rated speeds; None on the CPU
+    kernels: tuple[tuple[str, float], ...]  # each one's name, and the microseconds that it adds to those before it
+
+    @property
+    def tflops(self) -> float:
+        """In TFLOP/s."""
+        return self.flops / self.microseconds / 1e6
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        """Of the bytes that must move."""
+        return self.bytes / self.microseconds / 1e3
+
+    @property
+    def share_of_floor(self) -> float | None:
+        """The floor over the time: at 1, the GPU could do no better."""
+        return None if self.floor_microseconds is None else self.floor_microseconds / self.microseconds
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """The time of a whole plan, and of each step. It prints as a table."""
+
+    device: str
+    microseconds: float
+    steps: tuple[StepProfile, ...]
+
+    def __repr__(self) -> str:
+        rows = [["Step", "Time", "TFLOP/s", "GB/s", "Of floor", "Operations", "Engine"]]
+        for number, step in enumerate(self.steps, 1):
+            rows.append([str(number), duration(step.microseconds), *_rates(step), step.operations, step.engine])
+            if len(step.kernels) > 1:
+                rows += (["", duration(time), "", "", "", f"  kernel {name}", ""] for name, time in step.kernels)
+        return f"Profile on {self.device}: {duration(self.microseconds)} in all\n{table(rows, right_aligned=range(5))}"
+
+
+def profile(backend: Backend[Any], plan: Plan) -> Profile:
+    whole, *times = backend.time([plan, *(backend.plan([pick]) for pick in plan.picks)])
+    return Profile(backend.name, whole, tuple(map(_step, [backend] * len(times), plan.picks, times)))
+
+
+def _step(backend: Backend[Any], pick: Pick, microseconds: float) -> StepProfile:
+    group = pick.group
+    kernels = tuple(backend.kernel_times(pick, microseconds)) if isfinite(microseconds) else ()
+    work = sum(map(demand.flops, group.nodes)), demand.traffic(group)
+    return StepProfile(group.label, pick.names, pick.candidate.name, microseconds, *work, backend.floor(group), kernels)
+
+
+def _rates(step: StepProfile) -> list[str]:
+    if not isfinite(step.microseconds):
+        return ["", "", ""]
+    tflops = f"{step.tflops:.{1 if step.tflops >= 10 else 3}f}" if step.flops else ""
+    share = "" if step.share_of_floor is None else f"{step.share_of_floor:.0%}"
+    return [tflops, f"{step.gigabytes_per_second:,.1f}", share]
