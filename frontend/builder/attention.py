@@ -6,11 +6,11 @@ from ..attributes import Ports
 from ..declaration import expect
 from ..ops.sdpa import AttentionAttributes, ScoreMod, SDPA_attributes, SDPA_backward_attributes
 from ..tensor import Tensor_attributes as Tensor
-from .core import Core
+from .core import Core, MaybeTensor
 
 
 class AttentionMethods(Core):
-    def sdpa(self, q: Tensor, k: Tensor, v: Tensor, attributes: SDPA_attributes) -> tuple[Tensor, Tensor | None]:
+    def sdpa(self, q: Tensor, k: Tensor, v: Tensor, attributes: SDPA_attributes) -> tuple[Tensor, MaybeTensor]:
         """Returns the output and the statistics, which are None unless they were asked for."""
         expect(attributes, SDPA_attributes, "sdpa")
         nodes = _Nodes(self, "sdpa", attributes, {"q": q, "k": k, "v": v})

@@ -19,6 +19,9 @@ from ..ops.matmul import Matmul_attributes
 from ..ops.rng import Rng_attributes
 from ..tensor import Tensor_attributes as Tensor
 
+# An output that the attributes may turn into None. The user knows which, so a type checker should not insist on asking.
+MaybeTensor = Tensor | Any
+
 
 class Core:
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from ..ops.pad import Pad_attributes
 from ..ops.resample import Resample_attributes
 from ..ops.views import Concatenate_attributes, Reshape_attributes, Slice_attributes, Transpose_attributes
 from ..tensor import Tensor_attributes as Tensor
-from .core import Core
+from .core import Core, MaybeTensor
 
 
 class Indexing(Core):
@@ -43,7 +43,7 @@ class Indexing(Core):
         """The gradient of gather's data. Call `set_dim` on the result, with the data's dimensions."""
         return self._node("gather_backward", attributes, [dy, indices], "DX")
 
-    def resample(self, x: Tensor, attributes: Resample_attributes) -> tuple[Tensor, Tensor | None]:
+    def resample(self, x: Tensor, attributes: Resample_attributes) -> tuple[Tensor, MaybeTensor]:
         """Returns the result and the index, which is None unless max pooling was asked for one."""
         has_index = isinstance(attributes, Resample_attributes) and attributes._has_index()
         y, *index = self._nodes("resample", attributes, [x], ["Y", "Index"][: 1 + has_index])

@@ -9,9 +9,9 @@ from ..enums import NormFwdPhase_t
 from ..ops import norms
 from ..ops.reduction import Genstats_attributes, Reduction_attributes, Softmax_attributes
 from ..tensor import Tensor_attributes as Tensor
-from .core import Core
+from .core import Core, MaybeTensor
 
-Normalized = tuple[Tensor, Tensor | None, Tensor | None]  # the result, the mean and the inv_variance
+Normalized = tuple[Tensor, MaybeTensor, MaybeTensor]  # the result, the mean and the inv_variance
 Gradients = tuple[Tensor, Tensor, Tensor]  # of x, of the scale and of the bias
 _STATISTICS, _RUNNING = ("MEAN", "INV_VARIANCE"), ("NEXT_RUNNING_MEAN", "NEXT_RUNNING_VAR")
 
@@ -60,14 +60,14 @@ class Norms(Core):
 
     def rmsnorm(
         self, x: Tensor, scale: Tensor | None, attributes: norms.Rmsnorm_attributes
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, MaybeTensor]:
         """Returns the result, and 1 / sqrt(mean square + epsilon)."""
         y, inverse = self._norm(attributes, norms.Rmsnorm_attributes, ["Y", "INV_VARIANCE"], x=x, scale=scale)
         return y, None if attributes.forward_phase is NormFwdPhase_t.INFERENCE else inverse
 
     def batchnorm(
         self, x: Tensor, scale: Tensor | None, bias: Tensor | None, attributes: norms.Batchnorm_attributes
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor]:
         """Training. Returns the result, the mean, the inv_variance, and the next running mean and variance if any."""
         ports = ["Y", *_STATISTICS, *_running(attributes)]
         y, mean, inverse, *running = self._norm(
@@ -98,7 +98,7 @@ class Norms(Core):
         epsilon: Tensor | float,
         accum_count: Tensor | int,
         attributes: norms.BN_finalize_attributes,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor]:
         """From genstats: the scale and bias that normalize x, then the statistics as `batchnorm` returns them."""
         ports = ["EQ_SCALE", "EQ_BIAS", *_STATISTICS, *_running(attributes)]
         operands = dict(total=sum, squares=sq_sum, scale=scale, bias=bias, epsilon=epsilon, count=accum_count)
@@ -145,7 +145,7 @@ class Norms(Core):
         scale: Tensor,
         inv_variance: Tensor | None,
         attributes: norms.Rmsnorm_backward_attributes,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, MaybeTensor]:
         """The gradient of the bias is None unless `has_dbias(True)` asks for it."""
         kind = norms.Rmsnorm_backward_attributes
         dx, dscale, dbias = self._backward(attributes, kind, dy, x, scale, inv_variance=inv_variance)
