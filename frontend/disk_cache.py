@@ -2,9 +2,13 @@
 
 import hashlib
 import os
+import re
 import uuid
 from contextlib import suppress
 from pathlib import Path
+
+# The folder is the user's choice, and may hold files of theirs.
+_OWN_NAME = re.compile(r"kernels/[0-9a-f]{32}\.(cu|cubin)|tuning/[0-9a-f]{32}\.json")
 
 
 def folder() -> Path:
@@ -14,6 +18,16 @@ def folder() -> Path:
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def entries() -> dict[Path, os.stat_result]:
+    """The files that we wrote."""
+    found = {}
+    for path in (*folder().glob("kernels/*"), *folder().glob("tuning/*")):
+        with suppress(FileNotFoundError):  # another process may be clearing them
+            if _OWN_NAME.fullmatch(f"{path.parent.name}/{path.name}") and path.is_file():
+                found[path] = path.stat()
+    return found
 
 
 def read(name: str) -> bytes:

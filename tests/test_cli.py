@@ -137,3 +137,8 @@ def test_library_error_is_one_line(command, word):
     result = invoke(command)
     assert (result.exit_code, result.stdout) == (1, "")
     assert re.fullmatch(rf"error: .*{word}.*\n", result.stderr)
+
+
+@pytest.mark.parametrize("command", ["", "demo", "doctor", "compile", "run", "find conv", "cache", "cache clear"])
+def test_help_has_an_example(command):
+    assert f"Example: frontend {command}" in re.sub(r"\x1b\[[\d;]*m", "", output_of(f"{command} --help"))

@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from .. import FrontendError, __version__
+from . import cache
 from .compile import compile_graph
 from .demo import demo
+from .doctor import doctor
 from .find_conv import find_conv
 from .run import run
 
@@ -30,11 +32,16 @@ def _print_version(is_asked: bool) -> None:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _find = typer.Typer(no_args_is_help=True, help="Find the fastest algorithm for an operation.")
+_cache = typer.Typer()
 app.command("demo")(_without_traceback()(demo))
+app.command("doctor")(_without_traceback()(doctor))
 app.command("compile")(_without_traceback()(compile_graph))
 app.command("run")(_without_traceback()(run))
 _find.command("conv")(_without_traceback()(find_conv))
+_cache.callback(invoke_without_command=True)(_without_traceback()(cache.show))
+_cache.command("clear")(_without_traceback()(cache.clear))
 app.add_typer(_find, name="find")
+app.add_typer(_cache, name="cache")
 
 
 @app.callback()
@@ -43,4 +50,7 @@ def _main(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Run graphs of deep-learning operations on generated CUDA kernels, or on NumPy."""
+    """Run graphs of deep-learning operations on generated CUDA kernels, or on NumPy.
+
+    Example: frontend demo
+    """

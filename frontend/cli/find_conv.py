@@ -58,6 +58,8 @@ def find_conv(
     In NCHW order, element i of the two operands is (i + 1) % 71 and (i + 2) % 71.
 
     The digest is the sum of (i + 1) % 83 times element i of the result.
+
+    Example: frontend find conv --batch 8 --channels 64 --height 56 --width 56 --type half --layout nhwc
     """
     if channels % groups or filters % groups:
         message = f"{groups} must divide both --channels {channels} and --filters {filters}"

@@ -45,10 +45,8 @@ class CudaBackend(Backend[CudaPlan]):
         return self._device.model
 
     def check_support(self, plan: CudaPlan) -> None:
-        from .compiler import check_architecture
-
         if not isinstance(plan, SavedPlan):
-            check_architecture(self.target)
+            self._check_compiler()
         for kernel in plan.all_kernels:
             if kernel.grid[0] > MAX_BLOCKS:
                 raise GraphNotSupportedError(f"{kernel.name} needs {kernel.grid[0]:,} blocks, which CUDA cannot launch")
@@ -96,6 +94,15 @@ class CudaBackend(Backend[CudaPlan]):
         rated = self._device.rated
         cycles = sum(count / (2 * _multiply_adds(node, rated)) for node in group.nodes if (count := demand.flops(node)))
         return max(cycles / rated.sms / rated.megahertz, demand.traffic(group) / rated.bytes_per_microsecond)
+
+    def _check_compiler(self) -> None:
+        try:
+            from .compiler import check_architecture
+
+            check_architecture(self.target)
+        except (ImportError, RuntimeError) as error:  # the bindings are missing, or the library behind them
+            message = f"compiling for {self.name} needs NVRTC ({error}); `frontend doctor` says how to install it"
+            raise FrontendError(message, error_code_t.NVRTC_COMPILATION_FAILED) from error
 
     def _microseconds(self, plan: CudaPlan) -> float:
         nodes = (node for pick in plan.picks for node in pick.group.nodes)

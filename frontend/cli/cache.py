@@ -1,0 +1,35 @@
+"""`frontend cache`."""
+
+from collections import Counter
+
+import typer
+
+from .. import disk_cache
+from ..inspection.text import printable
+
+
+def show(context: typer.Context) -> None:
+    """Show the folder of compiled kernels and tuning records, or clear it. FRONTEND_CACHE_DIR moves it.
+
+    Example: frontend cache
+    """
+    if context.invoked_subcommand is None:
+        typer.echo(describe_cache())
+
+
+def clear() -> None:
+    """Delete the compiled kernels and the tuning records. Other files in the folder stay.
+
+    Example: frontend cache clear
+    """
+    before = describe_cache()
+    for path in disk_cache.entries():
+        path.unlink(missing_ok=True)
+    typer.echo(f"Cleared {before}")
+
+
+def describe_cache() -> str:
+    sizes = disk_cache.entries()
+    counts, megabytes = Counter(path.suffix for path in sizes), sum(stat.st_size for stat in sizes.values()) / 1e6
+    content = f"{counts['.cubin']:,} kernel(s) and {counts['.json']:,} tuning record(s), {megabytes:,.1f} MB"
+    return f"{printable(str(disk_cache.folder()))}: {content}"
