@@ -7,8 +7,10 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+MAX_BYTES = 2**30  # of each subfolder, so that kernels never crowd out tuning records
 # The folder is the user's choice, and may hold files of theirs.
 _OWN_NAME = re.compile(r"kernels/[0-9a-f]{32}\.(cu|cubin)|tuning/[0-9a-f]{32}\.json")
+_allowances: dict[Path, int] = {}  # the bytes that this process may add to a subfolder before it trims that again
 
 
 def folder() -> Path:
@@ -32,14 +34,20 @@ def entries() -> dict[Path, os.stat_result]:
 
 def read(name: str) -> bytes:
     """An entry's content; empty if there is none."""
+    path, content = folder() / name, b""
     with suppress(OSError):
-        return (folder() / name).read_bytes()
-    return b""
+        content = path.read_bytes()
+        os.utime(path)  # which tells `_trim` that it is in use
+    return content
 
 
 def write(name: str, content: bytes) -> None:
+    path = folder() / name
     with suppress(OSError):
-        write_whole(folder() / name, content)
+        if _allowances.get(path.parent, 0) <= len(content):
+            _allowances[path.parent] = _trim(path.parent)
+        _allowances[path.parent] -= len(content)
+        write_whole(path, content)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -51,3 +59,13 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _trim(subfolder: Path) -> int:
+    """Deletes the entries that have gone unused the longest, until some room is free. Returns that room."""
+    found = [(path, status) for path, status in entries().items() if path.parent == subfolder]
+    total = room = MAX_BYTES // 16
+    for path, status in sorted(found, key=lambda entry: -entry[1].st_mtime_ns):
+        if (total := total + status.st_size) > MAX_BYTES:
+            path.unlink(missing_ok=True)
+    return room

@@ -1,30 +1,39 @@
 """The disk cache of kernels. A handle for an architecture keeps none in memory, so every build goes to the disk."""
 
+import errno
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import frontend as fe
+from frontend import disk_cache
 from frontend.cuda import compiler
 from tests.helpers import Net
 
-# Says when it has compiled, and waits for a word before it writes the entry.
-RACER = """
+# All of them have compiled before any writes the entry.
+RACE = """
+import multiprocessing
 import frontend as fe
 from frontend.cuda import compiler
 
 def compile_then_wait(*arguments, compile_source=compiler.compile_source):
     result = compile_source(*arguments)
-    print("compiled", flush=True)
-    input()
+    barrier.wait()
     return result
 
-compiler.compile_source = compile_then_wait
+context = multiprocessing.get_context("fork")
+barrier, compiler.compile_source = context.Barrier(16), compile_then_wait
 graph = fe.Graph().set_io_data_type(fe.DataType_t.FLOAT)
-X = graph.tensor(fe.Tensor_attributes().set_name("input0").set_dim([8]))
-graph.pointwise(X, fe.Pointwise_attributes().set_mode(fe.PointwiseMode_t.NEG)).set_output(True)
-graph.build(fe.create_handle("sm_80"))
+graph.neg(graph.tensor(fe.Tensor_attributes().set_dim([8]))).set_output(True)
+racers = [context.Process(target=graph.build, args=[fe.create_handle("sm_80")]) for _ in range(16)]
+for racer in racers:
+    racer.start()
+for racer in racers:
+    racer.join()
+assert [racer.exitcode for racer in racers] == [0] * 16
 """
 
 
@@ -106,15 +115,43 @@ def test_failed_write_leaves_no_draft(cache, compiled):
     assert set(cubin.parent.iterdir()) == {cubin, cubin.with_suffix(".cu")}
 
 
-def test_two_processes_race_for_one_entry(cache, compiled):
-    def start():
-        return subprocess.Popen([sys.executable, "-c", RACER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+def test_a_full_disk_only_costs_compiling(cache, compiled, monkeypatch):
+    def write_a_part(path, content, write_bytes=Path.write_bytes):
+        write_bytes(path, content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    with start() as first, start() as second:
-        assert first.stdout.readline() == second.stdout.readline() == "compiled\n"
-        for racer in (first, second):
-            print("go", file=racer.stdin, flush=True)
-    assert first.returncode == second.returncode == 0
+    monkeypatch.setattr(Path, "write_bytes", write_a_part)
+    build()
+    assert len(compiled) == 1 and not list((cache / "kernels").iterdir())
+
+
+def test_a_read_only_folder_still_serves(compiled, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    build()
+    monkeypatch.setattr(os, "utime", refuse)
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    build()
+    build(mode="ABS")
+    assert len(compiled) == 2
+
+
+def test_the_longest_unused_entries_make_room(cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 32_000)
+    names = [f"kernels/{disk_cache.digest(str(number))}.cubin" for number in range(100)]
+    others = [f"tuning/{disk_cache.digest('')}.json", "kernels/notes.txt"]
+    for age, name in enumerate([*others, *names]):
+        disk_cache.write(name, bytes(1000))
+        os.utime(cache / name, (age, age))
+        disk_cache.read(names[0])
+        assert sum(path.stat().st_size for path in cache.glob("kernels/*.cubin")) <= 32_000
+    assert all(map(disk_cache.read, [*others, names[0], *names[-25:]])) and not disk_cache.read(names[1])
+    assert set(cache.glob("*/*")) - set(disk_cache.entries()) == {cache / "kernels/notes.txt"}
+
+
+def test_sixteen_cold_processes_race_for_one_entry(cache, compiled):
+    subprocess.run([sys.executable, "-c", RACE], check=True, timeout=300)
     assert sorted(path.suffix for path in (cache / "kernels").iterdir()) == [".cu", ".cubin"]
     build()
     assert compiled == []
