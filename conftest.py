@@ -39,8 +39,16 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def is_on_the_default_device(item):
+    """Examples take no fixture, so that they can be copied."""
+    is_example = item.path.parent.name == "samples" or item.path.stem in ("test_docs", "test_notebooks")
+    return is_example and not any(name.endswith("handle") for name in item.fixturenames)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        if is_on_the_default_device(item) and has_gpu():
+            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
 

@@ -34,7 +34,7 @@ def sum_patches(patches):
 
 
 @pytest.mark.parametrize("with_prelu", [False, True])
-def test_matmul_and_custom_kernel(real_handle, with_prelu):
+def test_matmul_and_custom_kernel(with_prelu):
     rng = np.random.default_rng(0)
     x = rng.integers(-8, 9, (BATCH, CHANNELS, 2, 2)).astype(np.float32)
     w = rng.integers(-8, 9, (CHANNELS, FILTERS, 4, 4)).astype(np.float32) / 8
@@ -56,7 +56,7 @@ def test_matmul_and_custom_kernel(real_handle, with_prelu):
         Y = graph.relu(Y, negative_slope=0.25)
     Y.set_output(True)
 
-    y = graph.run({X: x, W: w}, real_handle)[Y]
+    y = graph.run({X: x, W: w})[Y]
 
     expected = F.conv_transpose2d(torch.tensor(x).double(), torch.tensor(w).double(), stride=2, padding=1)
     np.testing.assert_array_equal(y, F.leaky_relu(expected, 0.25 if with_prelu else 1))

@@ -5,8 +5,8 @@ import numpy as np
 import frontend as fe
 
 
-def test_dense(real_handle):
-    network = fe.Network(handle=real_handle)
+def test_dense():
+    network = fe.Network()
     network.add_op("op1", "Dense", ["x"], ["y"], out_dim=2, bias_term=False, axis=1)
     network.add_op_attr("op1", "weight_1", np.array([2, 0], np.float32))
     network.freeze()

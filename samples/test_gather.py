@@ -6,25 +6,25 @@ import pytest
 import frontend as fe
 
 
-def gather(data, indices, axis, handle):
+def gather(data, indices, axis):
     graph = fe.Graph()
     Data, Indices = graph.tensor_like(data), graph.tensor_like(indices)
     Y = graph.gather(Data, Indices, fe.Gather_attributes().set_axis(axis)).set_output(True)
-    return graph.run({Data: data, Indices: indices}, handle)[Y]
+    return graph.run({Data: data, Indices: indices})[Y]
 
 
-def test_rows(real_handle):
-    y = gather(np.arange(1, 7, dtype=np.float32).reshape(3, 2), np.array([[0, 1], [1, 2]]), 0, real_handle)
+def test_rows():
+    y = gather(np.arange(1, 7, dtype=np.float32).reshape(3, 2), np.array([[0, 1], [1, 2]]), 0)
     assert y.tolist() == [[[1, 2], [3, 4]], [[3, 4], [5, 6]]]
 
 
-def test_columns(real_handle):
-    y = gather(np.arange(9, dtype=np.float32).reshape(3, 3), np.array([[0, 2]]), 1, real_handle)
+def test_columns():
+    y = gather(np.arange(9, dtype=np.float32).reshape(3, 3), np.array([[0, 2]]), 1)
     assert y.tolist() == [[[0, 2]], [[3, 5]], [[6, 8]]]
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.int64])
-def test_a_middle_axis(real_handle, index_type):
-    y = gather(np.arange(16, dtype=np.float32).reshape(2, 4, 2), np.array([[0], [3], [1]], index_type), 1, real_handle)
+def test_a_middle_axis(index_type):
+    y = gather(np.arange(16, dtype=np.float32).reshape(2, 4, 2), np.array([[0], [3], [1]], index_type), 1)
     assert y.shape == (2, 3, 1, 2)
     assert y.ravel().tolist() == [0, 1, 6, 7, 2, 3, 8, 9, 14, 15, 10, 11]

@@ -34,21 +34,21 @@ def padded(value: float) -> torch.Tensor:
     return F.pad(torch.from_numpy(IMAGE).float(), (PRE[1], POST[1], PRE[0], POST[0]), value=value)
 
 
-def test_max_pooling(handle):
+def test_max_pooling():
     graph, Y, Index = pooling_graph(fe.ResampleMode_t.MAXPOOL, fe.PaddingMode_t.NEG_INF_PAD, generate_index=False)
     assert Index is None
 
-    y = graph.run({"x": IMAGE}, handle)[Y]
+    y = graph.run({"x": IMAGE})[Y]
 
     assert y.shape == (8, 8, 16, 13)
     np.testing.assert_array_equal(y, F.max_pool2d(padded(-np.inf), WINDOW, STRIDE).numpy())
 
 
-def test_max_pooling_with_index(handle):
+def test_max_pooling_with_index():
     graph, Y, Index = pooling_graph(fe.ResampleMode_t.MAXPOOL, fe.PaddingMode_t.NEG_INF_PAD, generate_index=True)
     Index.set_output(True).set_data_type(fe.DataType_t.INT8)
 
-    outputs = graph.run({"x": IMAGE}, handle)
+    outputs = graph.run({"x": IMAGE})
 
     image = padded(-np.inf)
     y, position = F.max_pool2d(image, WINDOW, STRIDE, return_indices=True)
@@ -59,12 +59,12 @@ def test_max_pooling_with_index(handle):
     np.testing.assert_array_equal(outputs[Y], y.numpy())
 
 
-def test_average_pooling_has_no_index(handle):
+def test_average_pooling_has_no_index():
     mode = fe.ResampleMode_t.AVGPOOL_INCLUDE_PADDING
     graph, Y, Index = pooling_graph(mode, fe.PaddingMode_t.ZERO_PAD, generate_index=True)
     assert Index is None
 
-    y = graph.run({"x": IMAGE}, handle)[Y]
+    y = graph.run({"x": IMAGE})[Y]
 
     assert y.shape == (8, 8, 16, 13)
     np.testing.assert_allclose(y, F.avg_pool2d(padded(0), WINDOW, STRIDE).numpy(), rtol=1e-3, atol=1e-6)

@@ -27,7 +27,7 @@ def prelu(graph: fe.Graph, X: fe.Tensor_attributes, slopes: np.ndarray) -> fe.Te
 
 @pytest.mark.parametrize("with_prelu", [False, True])
 @pytest.mark.parametrize("route", ROUTES)
-def test_transposed_convolution(real_handle, route, with_prelu):
+def test_transposed_convolution(route, with_prelu):
     graph = fe.Graph().set_io_data_type(fe.DataType_t.FLOAT)
     X, W = graph.tensor_like(IMAGE), graph.tensor_like(FILTER)
     Y = graph.conv_dgrad(X, W, fe.Conv_attributes().set_stride([2, 2]).set_padding([1, 1]))
@@ -35,7 +35,7 @@ def test_transposed_convolution(real_handle, route, with_prelu):
         Y = prelu(graph, Y, SLOPES)
     Y.set_output(True)
 
-    y = graph.select_engines(ROUTES[route]).run({X: IMAGE, W: FILTER}, real_handle)[Y]
+    y = graph.select_engines(ROUTES[route]).run({X: IMAGE, W: FILTER})[Y]
 
     expected = F.conv_transpose2d(torch.tensor(IMAGE).double(), torch.tensor(FILTER).double(), stride=2, padding=1)
     if with_prelu:

@@ -24,31 +24,31 @@ def convolution(x_shape):
     return graph, inputs
 
 
-def run_each_engine(x_shape, handle):
+def run_each_engine(x_shape):
     graph, _ = convolution(x_shape)
-    names = [engine.name for engine in graph.build_operation_graph(handle).get_engines() if not engine.declined]
+    names = [engine.name for engine in graph.get_engines() if not engine.declined]
     assert {"direct", "explicit_gemm"} <= set(names)
     for name in names:
         graph, inputs = convolution(x_shape)
-        yield name, graph.select_engines([name]).run(inputs, handle)["y"]
+        yield name, graph.select_engines([name]).run(inputs)["y"]
 
 
-def test_each_engine_on_small_images(real_handle):
-    for name, y in run_each_engine((2, 3, 29, 29), real_handle):
+def test_each_engine_on_small_images():
+    for name, y in run_each_engine((2, 3, 29, 29)):
         assert digest(y) == 185650012523, name
 
 
-def test_each_engine_at_full_size(real_handle):
-    for name, y in run_each_engine((64, 3, 229, 229), real_handle):
+def test_each_engine_at_full_size():
+    for name, y in run_each_engine((64, 3, 229, 229)):
         assert y.flat[:3].tolist() == [26692, 36473, 46314], name
         assert y.flat[-3:].tolist() == [53855, 43222, 32511], name
         assert digest(y) == 398982267344241, name
 
 
-def test_the_fastest_engine(real_handle):
+def test_the_fastest_engine():
     graph, inputs = convolution((2, 3, 29, 29))
 
-    graph.autotune(real_handle)
+    graph.autotune()
 
     print(graph.explain())
-    assert digest(graph.run(inputs, real_handle)["y"]) == 185650012523
+    assert digest(graph.run(inputs)["y"]) == 185650012523

@@ -1,0 +1,32 @@
+"""The three convolutions of training: forward, the gradient of the input, and the gradient of the filter."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import frontend as fe
+
+# Small whole numbers, so that sums are exact in any order.
+rng = np.random.default_rng(0)
+SHAPES = {"x": (2, 8, 10, 10), "w": (16, 8, 3, 3), "dy": (2, 16, 10, 10)}
+ARRAYS = {name: rng.integers(-2, 3, shape).astype(np.float16) for name, shape in SHAPES.items()}
+
+
+def patches(images):
+    """The 3x3 neighbourhood of each pixel."""
+    return sliding_window_view(np.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+
+
+def test_forward_and_both_gradients():
+    graph = fe.Graph().set_io_data_type(fe.DataType_t.HALF)
+    X, W, DY = (graph.tensor_like(array, name) for name, array in ARRAYS.items())
+    same = fe.Conv_attributes().set_padding([1, 1])
+    Y = graph.conv_fprop(X, W, same).set_output(True)
+    DX = graph.conv_dgrad(DY, W, same).set_output(True)
+    DW = graph.conv_wgrad(DY, X, same).set_output(True)
+
+    results = graph.run(ARRAYS)
+
+    x, w, dy = ARRAYS.values()
+    np.testing.assert_array_equal(results[Y], np.einsum("nchwrs,kcrs->nkhw", patches(x), w))
+    np.testing.assert_array_equal(results[DX], np.einsum("nkhwrs,kcrs->nchw", patches(dy), w[..., ::-1, ::-1]))
+    np.testing.assert_array_equal(results[DW], np.einsum("nchwrs,nkhw->kcrs", patches(x), dy))
