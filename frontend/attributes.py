@@ -1,5 +1,6 @@
 """The base of the fluent builders."""
 
+import reprlib
 from numbers import Integral
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .enums import DataType_t
-from .errors import FrontendError, bad_shape
+from .errors import FrontendError, bad_shape, unknown
 from .layout import Dims
 
 MAX_RANK = 8
@@ -36,7 +37,7 @@ class Attributes(BaseModel):
 
     name: str = ""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -52,8 +53,10 @@ class Attributes(BaseModel):
         first = error.errors()[0]
         field, *position = first["loc"]
         owner = type(self).__name__ + (f" {self.name!r}" if getattr(self, "name", "") else "")
+        if first["type"] == "extra_forbidden":
+            return FrontendError(f"{owner}: {unknown('key', field, type(self).model_fields)}")
         where = f"{field}{position or ''}"
-        return FrontendError(f"{owner}: {where} cannot be {first['input']!r}. {first['msg']}")
+        return FrontendError(f"{owner}: {where} cannot be {reprlib.repr(first['input'])}. {first['msg']}")
 
     def _set(self, **fields: object) -> Self:
         for field, value in fields.items():

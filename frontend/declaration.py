@@ -19,6 +19,8 @@ from .layout import Dims
 from .ops.kinds import KINDS
 from .tensor import Tensor_attributes as Tensor
 
+MAX_NODES, MAX_TENSORS = 100_000, 1_000_000
+
 
 class Graph_attributes(Attributes):
     io_data_type: DataType_t = DataType_t.NOT_SET
@@ -78,6 +80,7 @@ class Declaration:
 
     def add_tensor(self, attributes: Tensor) -> Tensor:
         expect(attributes, Tensor, "tensor")
+        check_counts(len(self.tensors) + 1, len(self.nodes))
         self.will_change()
         tensor = attributes.model_copy()
         tensor._owner = None
@@ -129,6 +132,7 @@ class Declaration:
                 raise FrontendError(
                     f"{kind} {name!r} cannot write to {tensor.name!r}, which is in use; declare another"
                 )
+        check_counts(len(self.tensors) + len(ports.outputs) - len(given), len(self.nodes) + 1)
         self.will_change()
         outputs = tuple(
             given.get(port) or self.add_tensor(Tensor(name=f"{name}::{port}", is_virtual=True))
@@ -172,6 +176,8 @@ class Declaration:
             with node.blamed():
                 inputs = [self.known_dims(tensor) for tensor in node.inputs]
                 op = KINDS[node.kind].rule(node.attributes, inputs, node.outputs[0].dim, node.ports)
+                if len(node.outputs) != op.output_count:
+                    raise FrontendError(f"it gives {op.output_count} output(s), not {len(node.outputs)}")
                 for port, tensor in enumerate(node.outputs):
                     if tensor.dim not in (None, dims := op.output_dims(port)):
                         raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {dims}")
@@ -214,6 +220,12 @@ def _unless_incomplete() -> Iterator[None]:
     except FrontendError as error:
         if error.code is not error_code_t.ATTRIBUTE_NOT_SET:
             raise
+
+
+def check_counts(tensors: int, nodes: int) -> None:
+    for number, limit, what in ((tensors, MAX_TENSORS, "tensors"), (nodes, MAX_NODES, "nodes")):
+        if number > limit:
+            raise FrontendError(f"the graph would have {number:,} {what}, but the limit is {limit:,}; split it")
 
 
 def expect(given: object, kind: type, where: str) -> None:

@@ -9,6 +9,11 @@ class _Named(Enum):
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
         return name
 
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        """People type names in any case."""
+        return next((member for member in cls if member.name.lower() == str(value).lower()), None)
+
 
 class DataType_t(_Named):
     """The type of a tensor's elements, or of a node's arithmetic."""

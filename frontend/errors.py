@@ -1,5 +1,7 @@
 """The errors that the library raises."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import Enum, auto
 
 
@@ -32,6 +34,13 @@ class GraphNotSupportedError(FrontendError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, error_code_t.GRAPH_NOT_SUPPORTED)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """Words for a name that is none of the known ones."""
+    spellings = {each.lower(): each for each in known}
+    nearest = get_close_matches(str(name).lower()[:100], spellings, 1, cutoff=0)
+    return f"unknown {what} {name!r}" + (f"; the nearest is {spellings[nearest[0]]!r}" if nearest else "")
 
 
 def not_set(message: str) -> FrontendError:

@@ -104,6 +104,10 @@ class Operation(ABC):
     def typing(self) -> Typing:
         return Typing()
 
+    @property
+    def output_count(self) -> int:
+        return 1
+
     def output_dims(self, output: int) -> Dims:
         return self.dims
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING
@@ -72,8 +72,12 @@ def check_complete(lowered: Lowered) -> None:
     for home, count in Counter(value.in_place_of for value in lowered.values.values()).items():
         if home and count > 1:
             raise FrontendError(f"{count} outputs are in place of {home.name!r}, which has room for one")
+    check_uids(lowered.values)
+
+
+def check_uids(tensors: Iterable[Tensor]) -> None:
     by_uid: dict[int, Tensor] = {}
-    for tensor in lowered.values:
+    for tensor in tensors:
         if tensor.uid is not None and by_uid.setdefault(tensor.uid, tensor) is not tensor:
             raise FrontendError(f"tensors {by_uid[tensor.uid].name!r} and {tensor.name!r} both have uid {tensor.uid}")
 

@@ -1,6 +1,7 @@
 """Graphs and plans, saved and loaded."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -78,8 +79,15 @@ def test_attention_survives(handle, form):
     case = Case(layout="bshd", padded=True, ragged=True, score_mod="stripes", sink=True, dropout="random", seed=1)
     problem = Problem(case)
     problem.graph.build(handle)
-    problem.graph = fe.Graph().deserialize(getattr(problem.graph, form)(), handle)
+    saved = getattr(problem.graph, form)()
+    problem.graph = fe.Graph().deserialize(as_retyped(saved) if form == "to_json" else saved, handle)
     problem.check(handle)
+
+
+def as_retyped(text):
+    """With its keys in the opposite order, and the names of enumerations in lower case."""
+    text = json.dumps(json.loads(text, object_pairs_hook=lambda pairs: dict(pairs[::-1])))
+    return re.sub(r'(?<=: )"[A-Z][A-Z_\d]+"', lambda name: name[0].lower(), text)
 
 
 def test_every_kind_of_node_survives():
@@ -102,6 +110,7 @@ def test_every_kind_of_node_survives():
         graph.resample_backward(pooled, x, pool),
         graph.rng(normal),
         graph.sdpa_backward(x, x, x, o, x, stats, fe.SDPA_backward_attributes())[1],
+        *graph.resample(x, pool.model_copy().set_generate_index(True)),
         graph.batchnorm_inference(x, *[channel] * 4, fe.Batchnorm_inference_attributes()),
         graph.bn_finalize(*moments, channel, channel, 1e-3, 72, fe.BN_finalize_attributes())[0],
         graph.rmsnorm(x, channel, fe.Rmsnorm_attributes().set_bias(channel).set_epsilon(0.5))[0],
@@ -116,7 +125,7 @@ def test_every_kind_of_node_survives():
 
     text = graph.to_json()
     assert {node["kind"] for node in json.loads(text)["nodes"]} == KINDS.keys() - {"custom_kernel"}
-    copy = fe.Graph().deserialize(text)
+    copy = fe.Graph().deserialize(as_retyped(text))
     assert copy.to_json() == text
     results = copy.run(net.feeds, fe.create_handle("cpu"))
     for tensor, array in zip(outputs, expected, strict=True):
@@ -152,10 +161,14 @@ GRAPH_DAMAGE = {
     "damaged: Invalid JSON": lambda text: text[:-40],
     "damaged at format": lambda text: '{"version": 1}',
     "format version 2, but": lambda text: text.replace('"version": 1', '"version": 2, "new": 0'),
-    "unknown kind 'conv'": lambda text: text.replace('"conv_fprop"', '"conv"'),
+    "unknown kind 'conv_f'; the nearest is 'conv_fprop'": lambda text: text.replace('"conv_fprop"', '"conv_f"'),
     "no tensor has the uid": lambda text: text.replace('"uid": 1\n', '"uid": 99\n'),
-    "paddin cannot be": lambda text: text.replace('"pre_padding"', '"paddin"'),
-    "the graph file is damaged": lambda text: text.replace('"conv_fprop"', '"conv_fprop", "note": 1'),
+    "unknown key 'pre_paddin'; the nearest is 'pre_padding'": lambda text: text.replace("pre_padding", "pre_paddin"),
+    "at nodes.0: unknown key 'input'; the nearest is 'inputs'": lambda text: text.replace('"inputs"', '"input"'),
+    "unknown key 'Version'; the nearest is 'version'": lambda text: text.replace('"version"', '"Version"'),
+    "constant: unknown key 'date'; the nearest is 'data'": lambda text: text.replace('"data"', '"date"'),
+    "unknown output 'OUT'; the nearest is 'OUT_0'": lambda text: text.replace('"OUT_0"', '"OUT"'),
+    "both have uid 1": lambda text: text.replace('"uid": 2\n', '"uid": 1\n'),
 }
 
 

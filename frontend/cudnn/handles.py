@@ -65,7 +65,7 @@ class kernel_cache:
     def deserialize(self, text: str) -> None:
         if self._is_loaded or self._known.families:
             raise FrontendError("deserialize needs a new kernel cache")
-        with reading("kernel cache"):
+        with reading("kernel cache", _SavedCache):
             saved = _SavedCache.model_validate_json(text)
         self._known.families, self._known.sources, self._is_loaded = set(saved.families), set(saved.sources), True
 
@@ -97,7 +97,7 @@ class device_properties(Record):
 def create_device_properties(device_id: int | str) -> device_properties:
     """Takes a GPU's number, or what `serialize` gave."""
     if isinstance(device_id, str):
-        with reading("device properties"):
+        with reading("device properties", device_properties):
             return device_properties.model_validate_json(device_id)
     has_gpu = device_id or fluent.create_handle().device != "cpu"
     target = getattr(fluent.create_handle(f"cuda:{device_id}" if has_gpu else "cpu")._backend, "target", None)

@@ -6,15 +6,15 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from ..attributes import Attributes, Ports
-from ..declaration import Declaration, Graph_attributes
+from ..attributes import Attributes, Ports, Positive
+from ..declaration import Declaration, Graph_attributes, check_counts
 from ..dtypes import from_library, to_numpy
 from ..enums import DataType_t
-from ..errors import FrontendError
-from ..lowering import lower
+from ..errors import unknown
+from ..lowering import check_uids, lower
 from ..ops.kinds import KINDS
 from ..tensor import Tensor_attributes as Tensor
-from .records import Record, check_version, reading
+from .records import Record, check_size, check_version, reading
 
 VERSION = 1
 _WORDS, _NOT_FINITE = ("name", "source", "entry"), ("Infinity", "-Infinity", "NaN")
@@ -41,11 +41,14 @@ class _Node(Record):
 
 
 class _Heading(BaseModel):
+    """A later version may have any other keys."""
+
+    version: int = VERSION
+
+
+class _File(Record):
     format: Literal["opgraph-frontend graph"]
-    version: int
-
-
-class _File(_Heading, Record):
+    version: Positive
     attributes: dict[str, Any]
     tensors: list[_Tensor]
     nodes: list[_Node]
@@ -56,27 +59,32 @@ def dump(graph: Declaration) -> str:
     nodes = []
     for node in graph.nodes:
         inputs, outputs = ([_uid(tensor) for tensor in side] for side in (node.inputs, node.outputs))
+        named = dict(zip(node.ports.inputs, inputs, strict=False))
         nodes.append(
             _Node(
                 kind=node.kind,
                 attributes={"name": node.name} | _fields(node.attributes),
-                inputs=dict(zip(node.ports.inputs, inputs, strict=False)) or inputs,
+                inputs={name: named[name] for name in KINDS[node.kind].inputs if name in named} or inputs,
                 outputs=dict(zip(node.ports.outputs, outputs, strict=True)),
             )
         )
     tensors = [_tensor_record(graph, tensor) for tensor in graph.tensors]
     heading: dict[str, Any] = {"format": "opgraph-frontend graph", "version": VERSION}
     file = _File(**heading, attributes=_fields(graph.attributes), tensors=tensors, nodes=nodes)
-    return file.model_dump_json(indent=1, exclude_defaults=True)
+    check_size("graph file", len(text := file.model_dump_json(indent=1, exclude_defaults=True)))
+    return text
 
 
 def load(text: str | bytes) -> Declaration:
-    with reading("graph file"):
+    check_size("graph file", len(text))
+    with reading("graph file", _File):
         text = (text if isinstance(text, str) else text.decode(json.detect_encoding(text))).removeprefix("\ufeff")
         check_version("graph file", _Heading.model_validate_json(text).version, VERSION)
         file, graph = _File.model_validate_json(text), Declaration()
+        check_counts(len(file.tensors), len(file.nodes))
         graph.attributes = Graph_attributes(**file.attributes)
         tensors = [graph.add_tensor(Tensor(**record.attributes)) for record in file.tensors]
+        check_uids(tensors)
         by_uid = {tensor.uid: tensor for tensor in tensors}
 
         def find(uid: int) -> Tensor:
@@ -93,14 +101,33 @@ def load(text: str | bytes) -> Declaration:
                 graph.numbers.update([tensor] if constant.is_number else [])
         for node in file.nodes:
             if node.kind not in KINDS:
-                raise FrontendError(f"the graph file has a node of the unknown kind {node.kind!r}")
+                raise ValueError(unknown("kind", node.kind, KINDS))
             attributes = KINDS[node.kind].attributes(**{name: _number(name, x) for name, x in node.attributes.items()})
-            named = node.inputs if isinstance(node.inputs, dict) else {}
-            inputs = [find(uid) for uid in (named.values() or node.inputs) if isinstance(uid, int)]
-            outputs = {port: find(uid) for port, uid in node.outputs.items()}
-            graph.add_node(node.kind, attributes, inputs, Ports(tuple(named), tuple(outputs)), outputs)
+            ports = _ports(node)
+            uids = node.inputs if isinstance(node.inputs, list) else [node.inputs[name] for name in ports.inputs]
+            outputs = {port: find(node.outputs[port]) for port in ports.outputs}
+            graph.add_node(node.kind, attributes, list(map(find, uids)), ports, outputs)
         lower(graph)  # so that a node with the wrong tensors counts as damage
         return graph
+
+
+def _ports(node: _Node) -> Ports:
+    """In their proper order, whatever that of the keys."""
+    kind, named = KINDS[node.kind], node.inputs if isinstance(node.inputs, dict) else {}
+    label = f"{node.kind} {node.attributes.get('name', '')!r}"
+    if bool(named) != bool(kind.inputs):
+        raise ValueError(f"{label} takes its inputs {'by name' if kind.inputs else 'as a list'}")
+    if len(node.inputs) not in (kind.counts or [len(node.inputs)]):
+        raise ValueError(f"{label} cannot have {len(node.inputs)} input(s)")
+    outputs = kind.outputs or tuple(f"OUT_{number}" for number in range(len(node.outputs)))
+    for side, given, known in (("input", named, kind.inputs), ("output", node.outputs, outputs)):
+        if strange := given.keys() - set(known):
+            raise ValueError(f"{label} has the {unknown(side, min(strange), known)}")
+    # Only attention can leave out an output and still give a later one.
+    needed = outputs[: 0 if "scores" in outputs else len(node.outputs)]
+    if not node.outputs or not node.outputs.keys() >= set(needed):
+        raise ValueError(f"{label} lacks an output")
+    return Ports(tuple(filter(named.__contains__, kind.inputs)), tuple(filter(node.outputs.__contains__, outputs)))
 
 
 def _uid(tensor: Tensor) -> int:

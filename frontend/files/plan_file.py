@@ -4,11 +4,13 @@ import hashlib
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from .. import memory
+from ..attributes import Integer, NonNegative, Positive
 from ..binding import Signature
 from ..cuda.kernel import Argument, Kernel, TensorMap
 from ..cuda.plan import CudaPlan, SavedPlan
@@ -16,13 +18,15 @@ from ..cuda.target import Target
 from ..enums import DataType_t, NumericalNote_t
 from ..errors import FrontendError
 from ..ir import Role, Value
-from ..layout import Dims
-from .records import Record, check_version, reading
+from .plan_checks import check_plan, check_value
+from .records import Record, check_size, check_version, reading
 
 MAGIC, VERSION = b"opgraph-frontend plan\n", 1
 _HEADER = struct.Struct(f"<{len(MAGIC)}sI32s")  # then the version, and the SHA-256 of all that follows
 _LENGTH = struct.Struct("<Q")  # of the JSON, after which come the blobs
-_Blob = tuple[int, int]  # its start and end
+_Blob = tuple[NonNegative, NonNegative]  # its start and end
+_Position = NonNegative  # of a value
+_Launch = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=3)]
 _LINKS = ("base", "in_place_of", "ragged_offset")
 
 
@@ -30,52 +34,52 @@ class _Value(Record):
     """Values refer to earlier ones by their position."""
 
     name: str
-    dims: Dims
-    strides: Dims
+    dims: tuple[NonNegative, ...]
+    strides: tuple[Integer, ...]
     dtype: DataType_t
-    role: str
-    alignment: int
-    offset: int = 0
+    role: Literal["INPUT", "OUTPUT", "VIRTUAL", "CONSTANT"]
+    alignment: Positive
+    offset: NonNegative = 0
     is_by_value: bool = False
-    base: int | None = None
-    in_place_of: int | None = None
-    ragged_offset: int | None = None
+    base: _Position | None = None
+    in_place_of: _Position | None = None
+    ragged_offset: _Position | None = None
     data: _Blob | None = None
 
 
 class _TensorMap(Record):
-    value: int
-    dims: Dims
-    byte_strides: Dims
-    box: Dims
-    lower: Dims
-    upper: Dims
-    steps: Dims
+    value: _Position
+    dims: tuple[Positive, ...]
+    byte_strides: tuple[Positive, ...]
+    box: tuple[Positive, ...]
+    lower: tuple[Integer, ...]
+    upper: tuple[Integer, ...]
+    steps: tuple[Positive, ...]
 
 
 class _Kernel(Record):
     name: str
     source: _Blob
     binary: _Blob
-    grid: Dims
-    block: Dims
-    shared_bytes: int
+    grid: _Launch
+    block: _Launch
+    shared_bytes: NonNegative
     is_cooperative: bool
-    arguments: list[int | _TensorMap | _Blob]
-    writes: list[int]
-    reads: list[int]
-    aligned_reads: list[int]
+    arguments: list[_Position | _TensorMap | _Blob]
+    writes: list[_Position]
+    reads: list[_Position]
+    aligned_reads: list[_Position]
 
 
 class _Plan(Record):
     architecture: int
-    sms: int
+    sms: Positive
     name: str
     notes: list[NumericalNote_t]
     steps: list[str]
     values: list[_Value]
-    tensors: list[tuple[int, int]]  # the uid and the value of each input and output
-    required: list[int]
+    tensors: list[tuple[Integer, _Position]]  # the uid and the value of each input and output
+    required: list[_Position]
     kernels: list[_Kernel]
 
 
@@ -116,13 +120,14 @@ def dump(plan: CudaPlan, signature: Signature, binaries: Mapping[str, bytes]) ->
 
 def load(data: bytes, target: Target | None, device: str) -> Loaded | str:
     """A plan for this target, or a graph's JSON."""
+    check_size("plan file", len(data))
     if len(data) < _HEADER.size:
         raise FrontendError(f"the plan file is cut short: it has {len(data)} bytes")
     (_, version, checksum), body = _HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]
     check_version("plan file", version, VERSION)
     if hashlib.sha256(body).digest() != checksum or version < 1:
         raise FrontendError("the plan file is cut short or was changed: its checksum does not match; save it again")
-    with reading("plan file"):
+    with reading("plan file", _File):
         end = _LENGTH.size + int.from_bytes(body[: _LENGTH.size], "little")
         file = _File.model_validate_json(bytes(body[_LENGTH.size : end]))
         if not (plan := file.plan):
@@ -131,12 +136,15 @@ def load(data: bytes, target: Target | None, device: str) -> Loaded | str:
         values = _values(plan, body[end:])
         kernels = tuple(_kernel(record, values, body[end:]) for record in plan.kernels)
         saved = SavedPlan((), target, kernels, plan.name, tuple(plan.notes), tuple(plan.steps))
-        return Loaded(saved, {uid: values[at] for uid, at in plan.tensors}, [values[at] for at in plan.required])
+        tensors, required = {uid: values[at] for uid, at in plan.tensors}, [values[at] for at in plan.required]
+        check_plan(saved, list(tensors.values()), required)
+        return Loaded(saved, tensors, required)
 
 
 def _sealed(file: _File, blobs: bytes) -> bytes:
     text = file.model_dump_json(exclude_defaults=True).encode()
     body = _LENGTH.pack(len(text)) + text + blobs
+    check_size("plan file", _HEADER.size + len(body))
     return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
 
@@ -185,14 +193,20 @@ class _Writer:
         return self.value(argument) if isinstance(argument, Value) else self.blob(argument)
 
 
+def _part(blobs: memoryview, blob: _Blob) -> memoryview:
+    if not blob[0] <= blob[1] <= len(blobs):
+        raise ValueError(f"it has no bytes from {blob[0]} to {blob[1]}")
+    return blobs[slice(*blob)]
+
+
 def _values(plan: _Plan, blobs: memoryview) -> list[Value]:
     values: list[Value] = []
     for record in plan.values:
         plain: dict[str, Any] = dict(record) | {"role": Role[record.role], "data": None}
         plain |= {name: values[plain[name]] for name in _LINKS if plain[name] is not None}
-        value = Value(**plain)
+        check_value(value := Value(**plain))
         if record.data:
-            value = replace(value, data=memory.typed(value, np.frombuffer(blobs[slice(*record.data)], np.uint8)))
+            value = replace(value, data=memory.typed(value, np.frombuffer(_part(blobs, record.data), np.uint8)))
         values.append(value)
     return values
 
@@ -201,11 +215,11 @@ def _kernel(record: _Kernel, values: list[Value], blobs: memoryview) -> Kernel:
     def argument(saved: int | _TensorMap | _Blob) -> Argument:
         if isinstance(saved, _TensorMap):
             return TensorMap(values[saved.value], **saved.model_dump(exclude={"value"}))
-        return values[saved] if isinstance(saved, int) else bytes(blobs[slice(*saved)])
+        return values[saved] if isinstance(saved, int) else bytes(_part(blobs, saved))
 
     plain: dict[str, Any] = dict(record) | {"arguments": tuple(map(argument, record.arguments))}
     plain |= {name: tuple(values[at] for at in plain[name]) for name in ("writes", "reads", "aligned_reads")}
-    source, binary = (bytes(blobs[slice(*blob)]) for blob in (record.source, record.binary))
+    source, binary = (bytes(_part(blobs, blob)) for blob in (record.source, record.binary))
     # Loaded kernels go by their source, but the same text may have had other headers in another release.
     mark = f"// {hashlib.sha256(binary).hexdigest()}\n"
     plain |= {"source": source.decode().removesuffix(mark) + mark, "binary": binary}

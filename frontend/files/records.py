@@ -1,11 +1,14 @@
 """What the two formats share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..errors import FrontendError
+from ..errors import FrontendError, unknown
+
+MAX_FILE_BYTES = 2**38
 
 
 class Record(BaseModel):
@@ -19,14 +22,36 @@ def check_version(what: str, version: int, newest: int) -> None:
         )
 
 
+def check_size(what: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise FrontendError(f"the {what} has {size:,} bytes, but the limit is {MAX_FILE_BYTES:,}")
+
+
 @contextmanager
-def reading(what: str) -> Iterator[None]:
+def reading(what: str, root: type[Record]) -> Iterator[None]:
     """Whatever a file's content makes go wrong becomes our error."""
     try:
         yield
     except ValidationError as error:
-        first = error.errors()[0]
-        where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
-        raise FrontendError(f"the {what} is damaged{where}: {first['msg']}") from None
-    except (ValueError, TypeError, LookupError) as error:
+        # A mistyped key also leaves the right one missing.
+        first = min(error.errors(include_input=False), key=lambda found: found["type"] != "extra_forbidden")
+        path, message = first["loc"], first["msg"]
+        if first["type"] == "extra_forbidden":
+            path, message = path[:-1], unknown("key", path[-1], _record_at(root, path[:-1]).model_fields)
+        where = f" at {'.'.join(map(str, path))}" if path else ""
+        raise FrontendError(f"the {what} is damaged{where}: {message}") from None
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
         raise FrontendError(f"the {what} is damaged: {error}") from error
+
+
+def _record_at(record: type[BaseModel], path: Sequence[int | str]) -> type[BaseModel]:
+    for key in path:
+        if field := record.model_fields.get(str(key)):
+            (record,) = _records_in(field.annotation)
+    return record
+
+
+def _records_in(annotation: Any) -> list[type[BaseModel]]:
+    if hasattr(annotation, "model_fields"):
+        return [annotation]
+    return [record for part in get_args(annotation) for record in _records_in(part)]

@@ -29,6 +29,7 @@ class Term:
     compute: DataType_t
     nodes: list[Node]  # of the whole formula so far
     name: str = ""  # of the node whose formula it is
+    is_trial: bool = False  # only shapes and types are wanted, so nothing large is computed
 
     @property
     def dims(self) -> Dims:
@@ -49,6 +50,12 @@ class Term:
         dtype = dtype or self.compute
         value = Value("constant", array.shape, layout.packed(array.shape), dtype, Role.CONSTANT)
         return replace(self, value=replace(value, data=cast(array, dtype)))
+
+    def counting(self, dims: Dims) -> Term:
+        """A constant that holds each element's row-major position."""
+        if self.is_trial:
+            return replace(self, value=Value("constant", dims, layout.packed(dims), self.compute))
+        return self.constant(np.arange(prod(dims)).reshape(dims))
 
     def computed_in(self, compute: DataType_t) -> Term:
         return replace(self, compute=compute)
@@ -111,7 +118,7 @@ class Composite(Operation):
     def of(name: str, formula: Formula, inputs: Sequence[Dims]) -> Composite:
         """Finds the shapes by trying the formula on inputs of no known type."""
         values = [Value("", dims, layout.packed(dims), DataType_t.NOT_SET) for dims in inputs]
-        shapes = tuple(term.dims for term in formula(*(Term(value, DataType_t.FLOAT, []) for value in values)))
+        shapes = tuple(term.dims for term in formula(*(Term(v, DataType_t.FLOAT, [], is_trial=True) for v in values)))
         return Composite(shapes[0], name, formula, shapes)
 
     @property
@@ -121,6 +128,10 @@ class Composite(Operation):
     @property
     def typing(self) -> Typing:
         return self.rules
+
+    @property
+    def output_count(self) -> int:
+        return len(self.shapes)
 
     def output_dims(self, output: int) -> Dims:
         return self.shapes[output]
@@ -143,7 +154,7 @@ class Composite(Operation):
     def check(self, node: Node) -> None:
         if self.primitive:
             self.primitive.check(node)
-        self.expand(node)
+        self.formula(*(Term(value, node.arithmetic, [], is_trial=True) for value in node.inputs))
 
     def expand(self, node: Node) -> tuple[list[Node], list[Value]]:
         """The parts, and the value that stands for each output."""

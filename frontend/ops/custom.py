@@ -79,6 +79,10 @@ class Custom(Operation):
     def label(self) -> str:
         return self.entry
 
+    @property
+    def output_count(self) -> int:
+        return len(self.outputs)
+
     def output_dims(self, output: int) -> Dims:
         return self.outputs[output][0]
 

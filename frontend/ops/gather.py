@@ -57,7 +57,7 @@ class Gather_attributes(NodeAttributes):
             raise bad_shape(f"{count} indices times {size} rows is more than the limit of 2**63")
         row = indices.computed_in(DataType_t.INT64).map(Mode.MAX, -size - 1).map(Mode.MIN, size)
         row = (row + size).map(Mode.BINARY_SELECT, row, row.map(Mode.CMP_LT, 0))
-        keys, run = (row * count + row.constant(np.arange(count).reshape(indices.dims))).reshaped((count,)), 1
+        keys, run = (row * count + row.counting(indices.dims)).reshaped((count,)), 1
         while run < count:
             (keys,), run = keys.apply(MergeRuns((count,), run)), run * MERGED_RUNS
         return dy.apply(SumByRow(dims, axis), keys)

@@ -24,34 +24,54 @@ class Kind(NamedTuple):
     attributes: type[NodeAttributes]
     # Takes the attributes, the inputs' dimensions, what the user set on the first output, and the ports.
     rule: Callable[[Any, Sequence[Dims], Dims | None, Ports], Operation]
+    # All that a node can have, in order. Files give them by name, and so in any order.
+    outputs: tuple[str, ...]  # without names, they are numbered
+    inputs: tuple[str, ...] = ()  # without names, their order says what they are
+    counts: Sequence[int] | None = None  # of inputs without names, unless the rule takes any number
 
 
-def _by_position(attributes: Any, rule: Callable[..., Operation] | None = None) -> Kind:
-    return Kind(attributes, lambda given, inputs, output, _: (rule or attributes._operation)(given, inputs, output))
+def _by_position(attributes: Any, counts: Sequence[int] | None, outputs: str, method: str = "_operation") -> Kind:
+    rule = getattr(attributes, method)
+    return Kind(attributes, lambda given, inputs, output, _: rule(given, inputs, output), _words(outputs), (), counts)
+
+
+def _attention(attributes: type[NodeAttributes], matrices: str, others: str, outputs: str) -> Kind:
+    inputs = f"{matrices} scale bias seq_len_q seq_len_kv sink seed offset dropout_mask dropout_scale {others}"
+    return Kind(attributes, sdpa_formulas.operation, _words(f"{outputs} scores bprop"), _words(inputs))
+
+
+def _norm(attributes: type[norms.NormAttributes]) -> Kind:
+    return Kind(attributes, norms.operation, _words(attributes._outputs), _words(attributes._inputs))
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
 
 
 KINDS = {
-    "conv_fprop": _by_position(Conv_attributes),
-    "conv_dgrad": _by_position(Conv_attributes, Conv_attributes._dgrad),
-    "conv_wgrad": _by_position(Conv_attributes, Conv_attributes._wgrad),
-    "matmul": _by_position(Matmul_attributes),
-    "pointwise": _by_position(Pointwise_attributes),
-    "reduction": _by_position(Reduction_attributes),
-    "genstats": _by_position(Genstats_attributes),
-    "softmax": _by_position(Softmax_attributes),
-    "log_softmax": _by_position(Softmax_attributes, Softmax_attributes._logarithm),
-    "reshape": _by_position(Reshape_attributes),
-    "slice": _by_position(Slice_attributes),
-    "transpose": _by_position(Transpose_attributes),
-    "concatenate": _by_position(Concatenate_attributes),
-    "pad": _by_position(Pad_attributes),
-    "gather": _by_position(Gather_attributes),
-    "gather_backward": _by_position(Gather_attributes, Gather_attributes._backward),
-    "resample": _by_position(Resample_attributes),
-    "resample_backward": _by_position(Resample_attributes, Resample_attributes._backward),
-    "rng": _by_position(Rng_attributes),
-    "custom_kernel": _by_position(Custom_kernel_attributes),
-    "sdpa": Kind(SDPA_attributes, sdpa_formulas.operation),
-    "sdpa_backward": Kind(SDPA_backward_attributes, sdpa_formulas.operation),
-    **{norm._label: Kind(norm, norms.operation) for norm in norms.NORMS},
+    "conv_fprop": _by_position(Conv_attributes, [2], "Y"),
+    "conv_dgrad": _by_position(Conv_attributes, [2], "DX", "_dgrad"),
+    "conv_wgrad": _by_position(Conv_attributes, [2], "DW", "_wgrad"),
+    "matmul": _by_position(Matmul_attributes, [2], "C"),
+    "pointwise": _by_position(Pointwise_attributes, None, "OUT_0"),
+    "reduction": _by_position(Reduction_attributes, [1], "Y"),
+    "genstats": _by_position(Genstats_attributes, [1], "SUM SQ_SUM"),
+    "softmax": _by_position(Softmax_attributes, [1], "Y"),
+    "log_softmax": _by_position(Softmax_attributes, [1], "Y", "_logarithm"),
+    "reshape": _by_position(Reshape_attributes, [1], "Y"),
+    "slice": _by_position(Slice_attributes, [1], "Y"),
+    "transpose": _by_position(Transpose_attributes, [1], "Y"),
+    "concatenate": _by_position(Concatenate_attributes, None, "Y"),
+    "pad": _by_position(Pad_attributes, [1], "Y"),
+    "gather": _by_position(Gather_attributes, [2], "Y"),
+    "gather_backward": _by_position(Gather_attributes, [2], "DX", "_backward"),
+    "resample": _by_position(Resample_attributes, [1], "Y Index"),
+    "resample_backward": _by_position(Resample_attributes, [2, 3], "DX", "_backward"),
+    "rng": _by_position(Rng_attributes, [2], "Y"),
+    "custom_kernel": _by_position(Custom_kernel_attributes, None, ""),
+    "sdpa": _attention(SDPA_attributes, "q k v", "k_table v_table scores", "O Stats rng_dump logit_max score_sum_exp"),
+    "sdpa_backward": _attention(
+        SDPA_backward_attributes, "q k v o do stats", "scores bprop", "dQ dK dV rng_dump dbias dsink"
+    ),
+    **{norm._label: _norm(norm) for norm in norms.NORMS},
 }

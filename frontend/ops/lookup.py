@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,11 +80,25 @@ class Table(NamedTuple):
         return Table(size, positions, weights)
 
 
-def looked_up(x: Term, tables: Mapping[int, Table], fill: float = 0) -> Term:
+class Recipe(NamedTuple):
+    """For a table that is not made until it is needed, as it may be large."""
+
+    size: int
+    rows: int
+    make: Callable[[], Table]
+
+    def transposed(self) -> Recipe:
+        return Recipe(self.rows, self.size, lambda: self.make().transposed())
+
+
+def looked_up(x: Term, recipes: Mapping[int, Recipe], fill: float = 0) -> Term:
     """Applies a table along each of some axes."""
-    if not tables:
+    if not recipes:
         return x
-    dims = tuple(len(tables[axis].positions) if axis in tables else dim for axis, dim in enumerate(x.dims))
+    dims = tuple(recipes[axis].rows if axis in recipes else dim for axis, dim in enumerate(x.dims))
+    if x.is_trial:
+        return x.apply(Lookup(dims, tuple(recipes)))[0]
+    tables = {axis: recipe.make() for axis, recipe in recipes.items()}
     is_weighted = any(table.weights.shape[1] > 1 or (table.weights != 1).any() for table in tables.values())
     index_type = DataType_t.INT32 if max(x.dims) < 2**31 else DataType_t.INT64
     positions = [x.constant(t.positions if is_weighted else t.positions[:, 0], index_type) for t in tables.values()]
@@ -97,5 +111,5 @@ def check_table(*sizes: int) -> None:
         raise bad_shape(f"it needs a table of {max(sizes):,} positions along one axis, but the limit is {MAX_TABLE:,}")
 
 
-def transposed(tables: Mapping[int, Table]) -> dict[int, Table]:
-    return {axis: table.transposed() for axis, table in tables.items()}
+def transposed(recipes: Mapping[int, Recipe]) -> dict[int, Recipe]:
+    return {axis: recipe.transposed() for axis, recipe in recipes.items()}

@@ -26,6 +26,8 @@ _Tensor = InstanceOf[Tensor]
 
 class NormAttributes(NodeAttributes):
     _label: ClassVar[str]
+    _inputs: ClassVar[str]  # the names of all that it can take
+    _outputs: ClassVar[str]  # and of what its formula gives, in order
 
     def _operands(self) -> dict[str, Tensor | float | None]:
         """Those that are set on the attributes."""
@@ -123,6 +125,8 @@ def _batch_norm(x: Term) -> Norm:
 
 
 class Forward(_WithEpsilon):
+    _inputs = "x scale bias epsilon"
+    _outputs = "Y MEAN INV_VARIANCE"
     forward_phase: NormFwdPhase_t = NormFwdPhase_t.NOT_SET
 
     def set_forward_phase(self, phase: NormFwdPhase_t) -> Self:
@@ -136,6 +140,8 @@ class Forward(_WithEpsilon):
 
 
 class Backward(_WithEpsilon):
+    _inputs = "x dy scale epsilon mean inv_variance"
+    _outputs = "DX DSCALE DBIAS"
     mean: _Tensor | None = None
     inv_variance: _Tensor | None = None
 
@@ -239,6 +245,7 @@ class Rmsnorm_attributes(_Rms, Forward):
     """As a layer norm's, but no mean is subtracted."""
 
     _label = "rmsnorm"
+    _outputs = "Y INV_VARIANCE"
     bias: _Tensor | None = None
 
     def set_bias(self, bias: Tensor) -> Self:
@@ -264,6 +271,8 @@ class Batchnorm_attributes(_Batch, Running):
     """Normalizes each channel over the batch and the spatial axes, with the batch's own statistics."""
 
     _label = "batchnorm"
+    _inputs = "x scale bias epsilon running_mean running_variance momentum"
+    _outputs = "Y MEAN INV_VARIANCE NEXT_RUNNING_MEAN NEXT_RUNNING_VAR"
 
     def _operands(self) -> dict[str, Tensor | float | None]:
         return _Batch._operands(self) | Running._operands(self)
@@ -289,6 +298,8 @@ class Batchnorm_inference_attributes(NormAttributes):
     """Normalizes each channel with statistics that are given."""
 
     _label = "batchnorm_inference"
+    _inputs = "x mean inv_variance scale bias"
+    _outputs = "Y"
 
     def _formula(self, x: Term, mean: Term, inv_variance: Term, scale: Term, bias: Term) -> list[Term]:
         norm = _batch_norm(x)
@@ -305,6 +316,8 @@ class BN_finalize_attributes(Running):
     """Turns each channel's sum and sum of squares into a batch norm's scale and bias."""
 
     _label = "bn_finalize"
+    _inputs = "total squares scale bias epsilon count running_mean running_variance momentum"
+    _outputs = "EQ_SCALE EQ_BIAS MEAN INV_VARIANCE NEXT_RUNNING_MEAN NEXT_RUNNING_VAR"
 
     def _formula(
         self, total: Term, squares: Term, scale: Term, bias: Term, epsilon: Term, count: Term, **running: Term

@@ -13,7 +13,7 @@ from ..errors import FrontendError, bad_shape
 from ..ir import Operation, Typing
 from ..layout import Dims
 from .composite import Composite
-from .lookup import Table, check_table, looked_up
+from .lookup import Recipe, Table, check_table, looked_up
 
 FILLS = {PaddingMode_t.NEG_INF_PAD: -inf}
 
@@ -55,10 +55,13 @@ class Pad_attributes(NodeAttributes):
         return replace(op, rules=Typing(repeats=1, passes_io_type=True))
 
 
-def padding_tables(dims: Dims, widths: Mapping[int, tuple[int, int]], mode: PaddingMode_t) -> dict[int, Table]:
-    def table(size: int, pre: int, post: int) -> Table:
-        check_table(pre + size + post)
-        positions = np.arange(-pre, size + post)
-        return Table.of(size, positions.clip(0, size - 1) if mode is PaddingMode_t.EDGE_VAL_PAD else positions)
+def padding_tables(dims: Dims, widths: Mapping[int, tuple[int, int]], mode: PaddingMode_t) -> dict[int, Recipe]:
+    def recipe(size: int, pre: int, post: int) -> Recipe:
+        def table() -> Table:
+            positions = np.arange(-pre, size + post)
+            return Table.of(size, positions.clip(0, size - 1) if mode is PaddingMode_t.EDGE_VAL_PAD else positions)
 
-    return {axis: table(dims[axis], *width) for axis, width in widths.items() if any(width)}
+        check_table(pre + size + post)
+        return Recipe(size, pre + size + post, table)
+
+    return {axis: recipe(dims[axis], *width) for axis, width in widths.items() if any(width)}

@@ -49,6 +49,10 @@ class Pool(Operation):
             return promote(inputs)  # a maximum is exact in its input's own type
         return requested if requested in FLOATING else promote([*inputs, DataType_t.FLOAT])
 
+    @property
+    def output_count(self) -> int:
+        return 1 + self.has_index
+
     def fixed_type(self, output: int) -> DataType_t | None:
         return DataType_t.INT32 if output == 1 else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..errors import FrontendError, bad_shape, not_set
 from ..ir import Operation, Typing
 from ..layout import Dims
 from .composite import Composite, Term
-from .lookup import Table, check_table, looked_up, transposed
+from .lookup import Recipe, Table, check_table, looked_up, transposed
 from .pad import FILLS, padding_tables
 from .pool import Pool, Unpool, check_index
 from .window import Axis, WindowAttributes, spatial_rank
@@ -74,9 +75,7 @@ class Resample_attributes(WindowAttributes):
         padding, pool = self._pooling(inputs[0])
         if not padding:
             return pool
-        op = Composite.of(
-            pool.label, lambda x: self._padded(x, padding).apply(pool, outputs=1 + pool.has_index), inputs
-        )
+        op = Composite.of(pool.label, lambda x: self._padded(x, padding).apply(pool, outputs=pool.output_count), inputs)
         return replace(op, rules=pool.typing, primitive=pool)
 
     def _backward(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
@@ -99,14 +98,14 @@ class Resample_attributes(WindowAttributes):
             (dx,) = dy.apply(Unpool((*y[:2], *(axis.size for axis in pool.axes)), pool.axes), index)
         else:
             check_table(*(axis.positions * axis.window for axis in pool.axes))
-            shares = [Table.of(a.size, a.cells(), 1 / pool.counted_cells(a).clip(1)[:, None]) for a in pool.axes]
+            shares = [Recipe(axis.size, axis.positions, partial(_shares, pool, axis)) for axis in pool.axes]
             dx = looked_up(dy, transposed(dict(enumerate(shares, 2))))
         return [looked_up(dx, transposed(padding))]
 
-    def _padded(self, x: Term, padding: dict[int, Table]) -> Term:
+    def _padded(self, x: Term, padding: dict[int, Recipe]) -> Term:
         return looked_up(x, padding, FILLS.get(self.padding_mode, 0))
 
-    def _pooling(self, x: Dims) -> tuple[dict[int, Table], Pool]:
+    def _pooling(self, x: Dims) -> tuple[dict[int, Recipe], Pool]:
         """The padding that the pooling kernels cannot supply themselves, and the pooling after it."""
         mode = self.resampling_mode
         if mode is ResampleMode_t.NOT_SET:
@@ -124,7 +123,7 @@ class Resample_attributes(WindowAttributes):
         inner_mode = mode if pool.is_max else ResampleMode_t.AVGPOOL_EXCLUDE_PADDING
         return padding, replace(pool, axes=tuple(map(_with_padding_inside, axes)), mode=inner_mode)
 
-    def _resizing(self, x: Dims, output: Dims | None) -> dict[int, Table]:
+    def _resizing(self, x: Dims, output: Dims | None) -> dict[int, Recipe]:
         rank, size, mode = spatial_rank(x), self.size or (output and output[2:]), self.resampling_mode
         if any((self.window, self.stride, self.dilation, self.pre_padding, self.post_padding, self.ceil_mode)):
             raise FrontendError(f"{mode.name} takes a size, and no window, stride, dilation, padding or ceil mode")
@@ -136,13 +135,18 @@ class Resample_attributes(WindowAttributes):
             raise bad_shape(f"the size {size} does not fit the {rank} spatial axes of {x}")
         check_table(*size, *x[2:])
         make = _nearest if mode is ResampleMode_t.NEAREST else _linear
-        return {n: make(x[n], new, self.align_corners) for n, new in enumerate(size, 2) if new != x[n]}
+        changed = ((axis, x[axis], new) for axis, new in enumerate(size, 2) if new != x[axis])
+        return {axis: Recipe(old, new, partial(make, old, new, self.align_corners)) for axis, old, new in changed}
 
 
 def _with_padding_inside(axis: Axis) -> Axis:
     """What ceil mode's last window reaches beyond the padding stays outside."""
     overhang = (axis.positions - 1) * axis.stride + axis.reach - axis.padded
     return replace(axis, size=axis.padded, pre=0, post=max(0, overhang), ceil_mode=False)
+
+
+def _shares(pool: Pool, axis: Axis) -> Table:
+    return Table.of(axis.size, axis.cells(), 1 / pool.counted_cells(axis).clip(1)[:, None])
 
 
 def _nearest(old: int, new: int, align_corners: bool) -> Table:

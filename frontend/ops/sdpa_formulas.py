@@ -21,7 +21,7 @@ from .pointwise import Iota
 from .rng import random_numbers
 from .sdpa import AttentionAttributes
 
-MAX_LENGTH = 2**29
+MAX_LENGTH, MAX_HEADS = 2**29, 2**20
 _MATRICES = ("q", "k", "v", "o", "do")
 _UNROUNDED = ("scores", "bprop", "stats", "logit_max", "score_sum_exp")
 _PASSED_ON = ("q", "k", "v", "seq_len_q", "seq_len_kv", "k_table", "v_table")
@@ -157,6 +157,8 @@ class Call:
         q, k = self._q.dims, self._terms["k"].dims
         if q[3] != k[3]:
             raise bad_shape(f"q {q} and k {k} must have the same head size, along their last axis")
+        if q[1] > MAX_HEADS:
+            raise bad_shape(f"q {q} has {q[1]:,} heads, but the limit is {MAX_HEADS:,}")
         for name in "kv":
             dims = self._terms[name].dims
             if q[1] % dims[1]:
@@ -207,8 +209,8 @@ class Call:
 
 def positions(like: Term, axis: int) -> Term:
     """The indices along one of its four axes, as a tensor that broadcasts to it."""
-    indices = np.arange(like.dims[axis]).reshape(resized((1, 1, 1, 1), axis, -1))
-    return like.constant(indices, DataType_t.INT32).computed_in(DataType_t.INT64)
+    indices = like.computed_in(DataType_t.INT32).counting(resized((1, 1, 1, 1), axis, like.dims[axis]))
+    return indices.computed_in(DataType_t.INT64)
 
 
 def by_batch(lengths: Term) -> Term:
