@@ -31,9 +31,13 @@ class Library(ABC):
     @abstractmethod
     def describe(self, array: Any) -> Buffer: ...
 
-    @abstractmethod
     def empty(self, value: Value, gpu: int | None) -> Any:
         """An array with a tensor's strides."""
+        with memory.room_for(value, gpu):
+            return self._allocate(value, gpu)
+
+    @abstractmethod
+    def _allocate(self, value: Value, gpu: int | None) -> Any: ...
 
     @abstractmethod
     def to_host(self, array: Any) -> Array: ...
@@ -70,7 +74,7 @@ class NumPy(Library):
         dtype = from_library(array.dtype)
         return Buffer(array.ctypes.data, array.shape, _in_elements(array), dtype, None, array.flags.writeable)
 
-    def empty(self, value: Value, gpu: int | None) -> Any:
+    def _allocate(self, value: Value, gpu: int | None) -> Any:
         return memory.allocate(value)
 
     def to_host(self, array: Any) -> Array:
@@ -85,7 +89,7 @@ class CuPy(Library):
     def describe(self, array: Any) -> Buffer:
         return Buffer(array.data.ptr, array.shape, _in_elements(array), from_library(array.dtype), array.device.id)
 
-    def empty(self, value: Value, gpu: int | None) -> Any:
+    def _allocate(self, value: Value, gpu: int | None) -> Any:
         import cupy
 
         strides = [stride * TYPES[value.dtype].size for stride in value.strides]
@@ -125,11 +129,15 @@ class PyTorch(Library):
         gpu = array.get_device() if array.is_cuda else None
         return Buffer(array.data_ptr(), tuple(array.shape), array.stride(), from_library(array.dtype), gpu)
 
-    def empty(self, value: Value, gpu: int | None) -> Any:
+    def _allocate(self, value: Value, gpu: int | None) -> Any:
         import torch
 
         dtype = getattr(torch, TYPES[value.dtype].name)
-        return torch.empty_strided(value.dims, value.strides, dtype=dtype, device="cpu" if gpu is None else gpu)
+        no_room = RuntimeError if gpu is None else torch.cuda.OutOfMemoryError
+        try:
+            return torch.empty_strided(value.dims, value.strides, dtype=dtype, device="cpu" if gpu is None else gpu)
+        except no_room as error:
+            raise MemoryError(error) from error
 
     def assign(self, target: Any, source: Any) -> None:
         # PyTorch refuses to write through a stride of 0.
@@ -174,7 +182,3 @@ def adopt(array: Any) -> tuple[Library, Any]:
     import cupy
 
     return CUPY, cupy.from_dlpack(array)
-
-
-def place_name(gpu: int | None) -> str:
-    return "the CPU" if gpu is None else f"cuda:{gpu}"

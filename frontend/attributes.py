@@ -23,6 +23,7 @@ Integer = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_plain_in
 Positive = Annotated[Integer, Field(gt=0)]
 NonNegative = Annotated[Integer, Field(ge=0)]
 Sizes = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=MAX_RANK)]
+Shape = Annotated[tuple[NonNegative, ...], Field(min_length=1, max_length=MAX_RANK)]  # of a tensor, perhaps empty
 Offsets = Annotated[tuple[NonNegative, ...], Field(min_length=1, max_length=MAX_RANK)]
 Real = Annotated[float, Field(strict=True)]
 Finite = Annotated[Real, Field(allow_inf_nan=False)]

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from . import layout, memory
-from .arrays import Buffer, adopt, place_name
+from .arrays import Buffer, adopt
 from .backend import Plan
 from .dtypes import TYPES, cast
 from .enums import DataType_t
 from .errors import FrontendError, bad_buffer, error_code_t
 from .ir import Role, Value
+from .memory import place_name
 from .tensor import Tensor_attributes as Tensor
 
 Pack = Mapping[Any, Any]  # keyed by tensor, uid or name
@@ -27,7 +28,8 @@ class Signature:
         self.is_copy = is_copy
         self.tensors = {value: tensor for tensor, value in values.items()}
         self.outputs = [value for value in values.values() if value.role is Role.OUTPUT]
-        read = list(read)
+        # No kernel reads an empty input, but it tells `run` which library's arrays to return.
+        read = [*read, *(value for value in values.values() if value.is_empty)]
         read += [value.ragged_offset for value in (*read, *self.outputs) if value.ragged_offset]
         self.inputs = list(dict.fromkeys(value for value in read if value.role is Role.INPUT))
         self._by_key: dict[object, list[Value]] = {}
@@ -136,7 +138,7 @@ def check_buffer(value: Value, buffer: Buffer, gpu: int | None) -> None:
 
 
 def size_of(buffer: Buffer) -> int:
-    return 0 if 0 in buffer.dims else layout.span(buffer.dims, buffer.strides) * TYPES[buffer.dtype].size
+    return layout.span(buffer.dims, buffer.strides) * TYPES[buffer.dtype].size
 
 
 def check_workspace(buffer: Buffer, size: int, gpu: int | None) -> None:

@@ -19,6 +19,7 @@ class error_code_t(Enum):
     NVRTC_COMPILATION_FAILED = auto()
     CUDA_API_FAILED = auto()
     HANDLE_ERROR = auto()
+    OUT_OF_MEMORY = auto()
 
 
 class FrontendError(Exception):
@@ -34,6 +35,13 @@ class GraphNotSupportedError(FrontendError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, error_code_t.GRAPH_NOT_SUPPORTED)
+
+
+class NoRoomError(FrontendError, MemoryError):
+    """The host or a GPU is out of memory."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, error_code_t.OUT_OF_MEMORY)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

@@ -79,7 +79,7 @@ class Runner:
             if hasattr(array, "__dlpack__") and not (value.is_by_value or value.ragged_offset):
                 *_, buffer = _examined(value.name, array)
                 if len(buffer.dims) == len(value.dims) and buffer.dims != value.dims:
-                    strides = buffer.strides if min(buffer.strides) >= 0 else None
+                    strides = buffer.strides if min(buffer.strides) >= 0 and 0 not in buffer.dims else None
                     found.append(Override(self._signature.tensors[value].uid or 0, buffer.dims, strides))
         return tuple(found)
 
@@ -155,7 +155,7 @@ class Runner:
         return _Call(tuple(addresses), scratch, int if gpu is None else partial(home.current_stream, gpu)), workspace
 
     def _prepare(self, addresses: tuple[int, ...], workspace: int, stream: int) -> Launch:
-        by_value = dict(zip(self.bound, addresses, strict=True))
+        by_value = {value: address for value, address in zip(self.bound, addresses, strict=True) if not value.is_empty}
         binding.check_addresses(self._plan, by_value, workspace)
         return self._executable(by_value, workspace, stream)
 
@@ -200,7 +200,8 @@ class _DeviceBytes:
     def __init__(self, value: Value) -> None:
         import cupy
 
-        self._value, self._bytes = value, cupy.empty(value.nbytes, np.uint8)
+        with memory.room_for(value, cupy.cuda.Device().id):
+            self._value, self._bytes = value, cupy.empty(value.nbytes, np.uint8)
         self.address = int(self._bytes.data.ptr)
 
     def upload(self, array: Array) -> Self:

@@ -55,6 +55,10 @@ class Value:
         return layout.axis_order(self.dims, self.strides)
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in self.dims
+
+    @property
     def is_scalar(self) -> bool:
         """Whether it is one number that a kernel gets without reading memory."""
         return self.is_by_value or (self.data is not None and layout.span(self.dims, self.strides) == 1)
@@ -110,6 +114,10 @@ class Operation(ABC):
 
     def output_dims(self, output: int) -> Dims:
         return self.dims
+
+    def of_nothing(self, output: int) -> float:
+        """What an output holds if an input is empty."""
+        return 0
 
     def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
         """The inputs as `evaluate` takes them."""

@@ -18,7 +18,7 @@ def packed(dims: Dims, order: Sequence[int] | None = None) -> Dims:
     """Strides without gaps. `order` lists the axes from outermost to innermost, and is row-major by default."""
     strides, step = [0] * len(dims), 1
     for axis in reversed(order or range(len(dims))):
-        strides[axis], step = step, step * dims[axis]
+        strides[axis], step = step, step * max(1, dims[axis])
     return tuple(strides)
 
 
@@ -39,11 +39,11 @@ def axis_order(dims: Dims, strides: Dims) -> Dims:
 
 def span(dims: Dims, strides: Dims) -> int:
     """The number of elements from the first to the last, gaps included."""
-    return 1 + sum((dim - 1) * stride for dim, stride in zip(dims, strides, strict=True))
+    return 0 if 0 in dims else 1 + sum((dim - 1) * stride for dim, stride in zip(dims, strides, strict=True))
 
 
 def same_strides(dims: Dims, a: Dims, b: Dims) -> bool:
-    return a == b or all(dim == 1 or x == y for dim, x, y in zip(dims, a, b, strict=True))
+    return a == b or 0 in dims or all(dim == 1 or x == y for dim, x, y in zip(dims, a, b, strict=True))
 
 
 def broadcast_strides(dims: Dims, strides: Dims, rank: int) -> Dims:

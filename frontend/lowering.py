@@ -161,12 +161,13 @@ def _value(
     tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, role: Role, is_stored: bool = True
 ) -> Value:
     name, size = tensor.name, TYPES[dtype].size
-    if tensor.is_pass_by_value and (prod(dims) > 1 or role not in (Role.INPUT, Role.CONSTANT)):
+    if tensor.is_pass_by_value and (prod(dims) != 1 or role not in (Role.INPUT, Role.CONSTANT)):
         raise FrontendError(f"tensor {name!r} is passed by value, so it must be an input with one element")
     strides = tensor.stride or layout.packed(dims, order if len(order or ()) == len(dims) else None)
     if len(strides) != len(dims):
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
-    if is_stored and max(prod(dims), layout.span(dims, strides)) * size > MAX_BYTES:
+    full = tuple(max(1, dim) for dim in dims)
+    if is_stored and max(prod(full), layout.span(full, strides)) * size > MAX_BYTES:
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")
     is_written, first = role in (Role.OUTPUT, Role.VIRTUAL), int(tensor._ragged_offset is not None)
     if tensor.stride and is_written and memory.overlaps_itself(dims[first:], strides[first:]):

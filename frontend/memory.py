@@ -1,11 +1,14 @@
 """NumPy views of raw memory, and questions about overlap."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 
 from . import layout
 from .dtypes import TYPES, Array, to_numpy
+from .errors import NoRoomError
 from .ir import Value
 from .layout import Dims
 
@@ -32,6 +35,20 @@ def allocate(value: Value) -> Array:
     return typed(value, storage[-storage.ctypes.data % value.alignment :])
 
 
+@contextmanager
+def room_for(value: Value, gpu: int | None) -> Iterator[None]:
+    """Says which tensor it was if an allocation fails."""
+    try:
+        yield
+    except MemoryError as error:
+        tensor = f"{value.name!r}, {value.dtype.name} {value.dims}, which takes {value.nbytes:,} bytes"
+        raise NoRoomError(f"{place_name(gpu)} has no room for {tensor}: {error}") from error
+
+
+def place_name(gpu: int | None) -> str:
+    return "the CPU" if gpu is None else f"cuda:{gpu}"
+
+
 def typed(value: Value, storage: Array) -> Array:
     """The tensor that starts at the first of these bytes."""
     size = TYPES[value.dtype].size
@@ -55,6 +72,8 @@ def overlap(a: Array, b: Array) -> bool:
 
 
 def overlaps_itself(dims: Dims, strides: Dims) -> bool:
+    if 0 in dims:
+        return False
     # Two elements that coincide differ first along some axis, and can be shifted so that one has index 0 there.
     whole = _raw_view(1, dims, strides, 1)
     parts = (whole[(0,) * axis] for axis in range(len(dims)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import PrivateAttr, field_validator
 
-from .attributes import Attributes, Flag, Integer, Offsets, Positive, Sizes
+from .attributes import Attributes, Flag, Integer, Offsets, Positive, Shape
 from .enums import DataType_t
 from .operators import Operators
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Tensor_attributes(Attributes, Operators):
     """A tensor of a graph. The getters give what was set, or else what the graph so far implies."""
 
-    dim: Sizes | None = None
+    dim: Shape | None = None
     stride: Offsets | None = None
     data_type: DataType_t = DataType_t.NOT_SET
     is_virtual: Flag = False

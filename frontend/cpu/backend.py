@@ -53,7 +53,8 @@ class CpuPlan(Plan):
             inputs = [arrays[value] if value.data is None else value.data for value in node.inputs]
             arrays.update(zip(node.outputs, evaluate(node, inputs), strict=True))
             # Copied, as a result can be a view of an input that another output overwrites.
-            results |= {value: arrays[value].copy() for value in node.outputs if value.role is Role.OUTPUT}
+            with memory.room_for(node.outputs[0], None):
+                results |= {v: arrays[v].copy() for v in node.outputs if v.role is Role.OUTPUT and not v.is_empty}
             for value in node.inputs:
                 if last_reader[value] is node:
                     arrays.pop(value, None)

@@ -6,9 +6,10 @@ import numpy as np
 
 from ..dtypes import Array, cast
 from ..ir import Node
+from ..memory import room_for
 
 
 def evaluate(node: Node, inputs: Sequence[Array]) -> list[Array]:
-    with np.errstate(all="ignore"):  # NaN and infinity are results like any other
-        results = node.op.evaluate(*node.op.operands(inputs, node.arithmetic))
-    return [np.broadcast_to(cast(r, value.dtype), value.dims) for r, value in zip(results, node.outputs, strict=True)]
+    with room_for(node.outputs[0], None), np.errstate(all="ignore"):  # NaN and infinity are results like any other
+        results = zip(node.op.evaluate(*node.op.operands(inputs, node.arithmetic)), node.outputs, strict=True)
+        return [np.broadcast_to(cast(result, value.dtype), value.dims) for result, value in results]

@@ -105,6 +105,8 @@ class CudaBackend(Backend[CudaPlan]):
             raise FrontendError(message, error_code_t.NVRTC_COMPILATION_FAILED) from error
 
     def _microseconds(self, plan: CudaPlan) -> float:
+        if not plan.kernels:
+            return 0
         nodes = (node for pick in plan.picks for node in pick.group.nodes)
         if any(value.ragged_offset for node in nodes for value in (*node.inputs, *node.outputs)):
             return inf  # the scratch buffers hold noise, and such offsets would lead out of them

@@ -3,6 +3,7 @@
 import ctypes
 import statistics
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -26,6 +27,7 @@ _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # the last rounds floats 
 _PARAMETER_ALIGNMENT = 64
 _NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # small and finite in every floating type
 _REPLAYS = 5
+KEPT_KERNELS = 4096  # the latest stay loaded without a plan, for the next plan or a CUDA graph that captured them
 
 
 def gpu_backend(ordinal: int | None) -> CudaBackend:
@@ -64,6 +66,27 @@ class _Context:
         return launch_within
 
 
+class _Function:
+    """A loaded kernel."""
+
+    def __init__(self, context: _Context, cubin: bytes, name: str, shared_bytes: int) -> None:
+        attributes = driver.CUfunction_attribute
+        with context:
+            module = _checked(driver.cuModuleLoadData(cubin))
+            weakref.finalize(self, _unload, context, module).atexit = False
+            self.handle = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            # Launches of one function differ in their shared memory, so it is allowed all that there is.
+            static = _checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.handle))
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self.handle, limit, shared_bytes - static))
+
+
+def _unload(context: _Context, module: Any) -> None:
+    with context:
+        driver.cuCtxSynchronize()  # it may still be running
+        driver.cuModuleUnload(module)
+
+
 class _CudaGraph:
     def __init__(self, prepare: Callable[[int], Launch]) -> None:
         stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -92,8 +115,8 @@ class Gpu(Device):
         self.target = replace(typical, sms=attribute("MULTIPROCESSOR_COUNT"), shared_bytes=shared_bytes)
         self.model = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         self.ordinal, self._current = ordinal, _Context(device)
-        # Never unloaded: a CUDA graph that captured a launch may outlive our plan.
-        self._functions: dict[str, Any] = {}
+        self._functions: weakref.WeakValueDictionary[str, _Function] = weakref.WeakValueDictionary()
+        self._latest: deque[_Function] = deque(maxlen=KEPT_KERNELS)
 
     @property
     def rated(self) -> Target:
@@ -102,18 +125,14 @@ class Gpu(Device):
         bandwidth = memory_clock * bytes_per_cycle or self.target.bytes_per_microsecond  # integrated GPUs may say 0
         return replace(self.target, megahertz=clock, bytes_per_microsecond=bandwidth)
 
-    def load(self, kernels: Sequence[Kernel]) -> None:
-        missing = {kernel.source: kernel for kernel in kernels if kernel.source not in self._functions}
-        attributes = driver.CUfunction_attribute
-        with self._current:
-            for source, cubin in binaries(missing.values(), self.target).items():
-                module = _checked(driver.cuModuleLoadData(cubin))
-                function = _checked(driver.cuModuleGetFunction(module, missing[source].name.encode()))
-                # Launches of one function differ in their shared memory, so it is allowed all that there is.
-                static = _checked(driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, limit, self.target.shared_bytes - static))
-                self._functions[source] = function
+    def load(self, kernels: Sequence[Kernel]) -> object:
+        found = {kernel.source: function for kernel in kernels if (function := self._functions.get(kernel.source))}
+        missing = {kernel.source: kernel for kernel in kernels if kernel.source not in found}
+        for source, cubin in binaries(missing.values(), self.target).items():
+            function = _Function(self._current, cubin, missing[source].name, self.target.shared_bytes)
+            found[source] = self._functions.setdefault(source, function)
+            self._latest.append(function)
+        return found
 
     def allocate(self, size: int, content: Array | None = None) -> Allocation:
         with self._current:
@@ -121,7 +140,8 @@ class Gpu(Device):
                 # Not from a pool, which could hand it out again while kernels on other streams still read it.
                 memory = cupy.cuda.Memory(size)
             except RuntimeError as error:
-                raise MemoryError(f"cuda:{self.ordinal} has no room for {size:,} bytes: {error}") from error
+                _, free, total = driver.cuMemGetInfo()
+                raise MemoryError(f"{free:,} of {total:,} bytes are free ({error})") from error
             content = _noise()[:size] if content is None else content
             _checked(driver.cuMemcpyHtoD(memory.ptr, content.ctypes.data, filled := content.nbytes))
             while filled < size:
@@ -159,9 +179,9 @@ class Gpu(Device):
         launches = []
         for kernel, packed in calls:
             parameter = ctypes.create_string_buffer(packed, len(packed) + _PARAMETER_ALIGNMENT)  # for the tail padding
-            pointer = ctypes.pointer(parameter)
-            arguments = (self._config(kernel, stream), self._functions[kernel.source], ctypes.addressof(pointer), 0)
-            launches.append((arguments, pointer))
+            pointer, function = ctypes.pointer(parameter), self._functions[kernel.source]
+            arguments = (self._config(kernel, stream), function.handle, ctypes.addressof(pointer), 0)
+            launches.append((arguments, (pointer, function)))
 
         def launch() -> None:
             for arguments, _ in launches:

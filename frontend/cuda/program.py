@@ -38,7 +38,8 @@ class Device(ABC):
         return self.target
 
     @abstractmethod
-    def load(self, kernels: Sequence[Kernel]) -> None: ...
+    def load(self, kernels: Sequence[Kernel]) -> object:
+        """They stay loaded at least as long as what it returns lives."""
 
     @abstractmethod
     def allocate(self, size: int, content: Array | None = None) -> Allocation:
@@ -67,7 +68,7 @@ class Program:
     """A plan whose kernels are loaded."""
 
     def __init__(self, device: Device, plan: CudaPlan) -> None:
-        self._device, self._plan = device, plan
+        self._device, self._plan, self._kernels = device, plan, device.load(plan.all_kernels)
         self._constants = {
             value: device.constants.get(value) or self._place(value)
             for kernel in plan.all_kernels
@@ -87,8 +88,10 @@ class Program:
         return nvtx.in_ranges(list(zip(self._plan.titles, launches, strict=True)))
 
     def _place(self, value: Value) -> Allocation:
-        content = None if value.data is None else memory.to_bytes(value, value.data)
-        return self._device.constants.setdefault(value, self._device.allocate(value.nbytes, content))
+        with memory.room_for(value, None):
+            content = None if value.data is None else memory.to_bytes(value, value.data)
+        with memory.room_for(value, self._device.ordinal):
+            return self._device.constants.setdefault(value, self._device.allocate(value.nbytes, content))
 
     def _calls(self, kernels: Sequence[Kernel], bound: dict[Value, int], workspace: int) -> list[tuple[Kernel, bytes]]:
         addresses = bound | {value: workspace + offset for value, offset in self._plan.workspace[0].items()}

@@ -70,8 +70,6 @@ class Scope:
     def tensor(self, symbol: Symbol) -> Tensor:
         if isinstance(content := symbol.content, Tensor):
             return content
-        if not content.size:
-            raise GraphNotSupportedError(f"an empty tensor, of shape {symbol.shape}, is not supported here")
         if id(content) not in self._constants:
             self._constants[id(content)] = content, self.graph.constant(content)
         return self._constants[id(content)][1]

@@ -52,6 +52,8 @@ class Conv_attributes(WindowAttributes):
 
     def _geometry(self, x: Dims, w: Dims, dy: Dims | None = None) -> Geometry:
         axes = self._filter_axes(x, w)
+        if 0 in w:
+            raise bad_shape(f"the filter is {w}, but may not be empty")
         groups, extra = divmod(x[1], w[1])
         if extra or self.group_count not in (None, groups):
             raise bad_shape(

@@ -11,7 +11,7 @@ from pydantic import Field
 from ..attributes import NodeAttributes, NonNegative, Positive, Sizes
 from ..dtypes import Array, cast
 from ..enums import DataType_t
-from ..errors import FrontendError, error_code_t, not_set
+from ..errors import FrontendError, bad_shape, error_code_t, not_set
 from ..ir import Operation, Value
 from ..layout import Dims
 
@@ -53,6 +53,8 @@ class Custom_kernel_attributes(NodeAttributes):
             raise not_set("there is no launch shape; call set_launch")
         if any(dtype is DataType_t.NOT_SET for _, dtype in self.outputs):
             raise not_set("an output has no type")
+        if any(0 in dims for dims in inputs):
+            raise bad_shape("a custom kernel takes no empty input")
         is_within = all(map(int.__le__, self.grid, MAX_GRID)) and all(map(int.__le__, self.block, MAX_BLOCK))
         if not is_within or prod(self.block) > MAX_THREADS:
             raise FrontendError(

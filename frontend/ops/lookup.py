@@ -39,6 +39,9 @@ class Lookup(Operation):
     def output_order(self, inputs: Sequence[Value]) -> Dims | None:
         return inputs[0].order if len(inputs[0].dims) == len(self.dims) else None
 
+    def of_nothing(self, output: int) -> float:
+        return self.fill
+
     def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
         return [cast(inputs[0], arithmetic), *inputs[1:]]
 

@@ -107,7 +107,7 @@ class Norm:
     def _mean(self, term: Term) -> Term:
         """From terms that may already be sums over some of the axes."""
         total = term.sum(self.axes)
-        return self._spread((self._grouped(total).sum([2]) if self.groups else total) * (1 / self.size))
+        return self._spread((self._grouped(total).sum([2]) if self.groups else total) * (1 / max(1, self.size)))
 
     def _grouped_dims(self) -> Dims:
         batch, channels, _, *rest = self.x.without(self.axes)

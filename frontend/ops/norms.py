@@ -107,7 +107,7 @@ class _Group(_Instance):
         norm = super()._norm(x, scale)
         if self.groups is None:
             raise not_set("there is no number of groups; call set_groups")
-        if x.dims[1] % self.groups:
+        if x.dims[1] % self.groups or not x.dims[1]:
             raise bad_shape(f"the {x.dims[1]} channels of {x.dims} do not make {self.groups} equal groups")
         return replace(norm, groups=self.groups)
 
@@ -181,6 +181,8 @@ def _next_running(
 ) -> list[Term]:
     def moved(previous: Term, new: Term) -> Term:
         old = norm.statistic(previous)
+        if not norm.size:  # an empty batch teaches nothing
+            return previous
         return ((new - old) * _number(momentum, "momentum") + old).reshaped(previous.dims)
 
     count = count.broadcast(variance.dims) if count.value.data is None else count
@@ -188,7 +190,7 @@ def _next_running(
 
 
 def _number(term: Term, name: str) -> Term:
-    if prod(term.dims) > 1:
+    if prod(term.dims) != 1:
         raise bad_shape(f"{name} is {term.dims}, but must be one number")
     return term
 

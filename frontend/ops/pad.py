@@ -61,6 +61,8 @@ def padding_tables(dims: Dims, widths: Mapping[int, tuple[int, int]], mode: Padd
             positions = np.arange(-pre, size + post)
             return Table.of(size, positions.clip(0, size - 1) if mode is PaddingMode_t.EDGE_VAL_PAD else positions)
 
+        if not size and mode is PaddingMode_t.EDGE_VAL_PAD:
+            raise bad_shape(f"an empty axis of {dims} has no edge to repeat")
         check_table(pre + size + post)
         return Recipe(size, pre + size + post, table)
 

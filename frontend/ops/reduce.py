@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from math import inf, nan
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _NUMPY: dict[Monoid, Callable[..., Array]] = {
     Monoid.MIN: np.min,
     Monoid.MAX: np.max,
 }
+_NEUTRAL = {Monoid.SUM: 0, Monoid.PRODUCT: 1, Monoid.MIN: inf, Monoid.MAX: -inf}
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Reduce(Operation):
 
     def output_order(self, inputs: Sequence[Value]) -> Dims | None:
         return next((value.order for value in inputs if value.dims == self.source), None)
+
+    def of_nothing(self, output: int) -> float:
+        return (0, nan, 0)[output] if self.monoid is Monoid.MOMENTS else _NEUTRAL[self.monoid]
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         # NumPy sums pairwise only along the innermost axis, so long sums need a wider type.

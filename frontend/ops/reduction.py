@@ -20,7 +20,7 @@ _FORMULAS: dict[ReductionMode_t, Callable[[Term, Dims], Term]] = {
     ReductionMode_t.MUL: lambda x, axes: x.reduce(Monoid.PRODUCT, axes),
     ReductionMode_t.MIN: lambda x, axes: x.reduce(Monoid.MIN, axes),
     ReductionMode_t.MAX: lambda x, axes: x.reduce(Monoid.MAX, axes),
-    ReductionMode_t.AMAX: lambda x, axes: x.map(Mode.ABS).reduce(Monoid.MAX, axes),
+    ReductionMode_t.AMAX: lambda x, axes: x.map(Mode.ABS).reduce(Monoid.MAX if x.count(axes) else Monoid.SUM, axes),
     ReductionMode_t.AVG: lambda x, axes: x.sum(axes) / x.count(axes),
     ReductionMode_t.NORM1: lambda x, axes: x.map(Mode.ABS).sum(axes),
     ReductionMode_t.NORM2: lambda x, axes: (x * x).sum(axes).map(Mode.SQRT),

@@ -131,7 +131,7 @@ class Resample_attributes(WindowAttributes):
             raise FrontendError("only BILINEAR takes align_corners")
         if not size:
             raise not_set("there is no size; call set_size, or set_dim on the output")
-        if len(size) != rank:
+        if len(size) != rank or 0 in size:
             raise bad_shape(f"the size {size} does not fit the {rank} spatial axes of {x}")
         check_table(*size, *x[2:])
         make = _nearest if mode is ResampleMode_t.NEAREST else _linear

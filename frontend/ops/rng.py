@@ -11,7 +11,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field
 
-from ..attributes import Integer, NodeAttributes, Offsets, Real, Sizes
+from ..attributes import Integer, NodeAttributes, Offsets, Real, Shape
 from ..dtypes import Array
 from ..enums import DataType_t, PointwiseMode_t, RngDistribution_t
 from ..errors import FrontendError, bad_shape, not_set
@@ -26,7 +26,7 @@ class Rng_attributes(NodeAttributes):
     """Random numbers from Philox4x32-10, the same on every back end."""
 
     distribution: RngDistribution_t = RngDistribution_t.NOT_SET
-    dim: Sizes | None = None
+    dim: Shape | None = None
     stride: Offsets | None = None
     seed: Annotated[Integer, Field(ge=-(2**63))] | None = None
     bernoulli_probability: Annotated[Real, Field(ge=0, le=1)] | None = None
@@ -69,7 +69,7 @@ class Rng_attributes(NodeAttributes):
 
 
 def random_numbers(seed: Term, offset: Term, dims: Dims, is_normal: bool = False) -> Term:
-    if prod(seed.dims + offset.dims) > 1:
+    if prod(seed.dims + offset.dims) != 1:
         raise bad_shape(f"the seed is {seed.dims} and the offset {offset.dims}, but each must be one number")
     if not {seed.value.dtype, offset.value.dtype} <= {DataType_t.INT32, DataType_t.INT64, DataType_t.NOT_SET}:
         raise FrontendError("the seed and the offset must be INT32 or INT64")

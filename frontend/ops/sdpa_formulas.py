@@ -152,6 +152,8 @@ class Call:
             term = self._terms[name]
             if len(term.dims) != 4:
                 raise bad_shape(f"{name} is {term.dims}, but must be (batch, heads, length, head size)")
+            if 0 in term.dims[1:]:
+                raise bad_shape(f"{name} is {term.dims}, but only its batch may be 0")
             if term.value.dtype not in (*FLOATING, DataType_t.NOT_SET):
                 raise FrontendError(f"{name} is {term.value.dtype.name}, but must have a floating type")
         q, k = self._q.dims, self._terms["k"].dims
@@ -174,6 +176,8 @@ class Call:
                 plain.append(held[name])
             elif table.dims != (self._q.dims[0], 1, *table.dims[2:3], 1):
                 raise bad_shape(f"the {name} table is {table.dims}, but must be ({self._q.dims[0]}, 1, pages, 1)")
+            elif not table.dims[2] or not self._terms[name].dims[0]:
+                raise bad_shape(f"{name} is {self._terms[name].dims} and its table {table.dims}, which leaves no page")
             else:
                 held[name] *= table.dims[2]
         keys = getattr(self._attributes, "paged_max_seq_len_kv", None) or min(plain or held.values())
@@ -193,7 +197,7 @@ class Call:
                 raise bad_shape(f"{name} is {term.dims}, but must be {exact[name]}")
             if name in within and not _broadcasts(term.dims, within[name]):
                 raise bad_shape(f"{name} is {term.dims}, but must broadcast to {within[name]}")
-            if name.startswith("seq_len") and (prod(term.dims), max(term.dims)) != (batch, batch):
+            if name.startswith("seq_len") and not (prod(term.dims) == batch and batch in term.dims):
                 raise bad_shape(f"{name} is {term.dims}, but must have one length for each of {batch} sequences")
             is_index = name.startswith("seq_len") or name.endswith("_table")
             if is_index and term.value.dtype not in (DataType_t.INT32, DataType_t.INT64, DataType_t.NOT_SET):

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from .. import layout
-from ..attributes import Axes, Integer, NodeAttributes, Offsets, Positive, Sizes, checked_axis
+from ..attributes import Axes, Integer, NodeAttributes, Offsets, Positive, Shape, Sizes, checked_axis
 from ..dtypes import Array
 from ..enums import DataType_t
 from ..errors import bad_shape, not_set
@@ -25,7 +25,7 @@ from ..layout import Dims
 class Reshape_attributes(NodeAttributes):
     """Elements keep their row-major order, whatever the strides on either side."""
 
-    dim: Sizes | None = None
+    dim: Shape | None = None
     stride: Offsets | None = None
 
     def set_dim(self, dim: Sequence[int]) -> Self:
@@ -78,8 +78,6 @@ class Slice_attributes(NodeAttributes):
         gap = (*self.slices, "...").index("...")
         given[gap:gap] = [(None, None, None)] * (len(x) - len(given))
         kept = [range(dim)[b[0] : b[1] : b[2] or step] for dim, b, step in zip(x, given, steps, strict=True)]
-        if not all(kept):
-            raise bad_shape(f"the slices {self.slices} leave nothing of {x}")
         return Slice(tuple(map(len, kept)), tuple(r.start for r in kept), tuple(r.step for r in kept))
 
 

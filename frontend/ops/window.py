@@ -100,6 +100,8 @@ class WindowAttributes(NodeAttributes):
 def spatial_rank(x: Dims) -> int:
     if not 3 <= len(x) <= 5:
         raise bad_shape(f"the input is {x}, but must have a batch, channels and 1 to 3 spatial dimensions")
+    if 0 in x[1:]:
+        raise bad_shape(f"the input is {x}, but only its batch may be 0")
     return len(x) - 2
 
 

@@ -120,7 +120,7 @@ class Choices:
 
     def count(self, engine: str) -> int:
         """Of the plans that favour it."""
-        return max(1, *(len(choice.of(engine)) for choice in self.choices))
+        return max([1, *(len(choice.of(engine)) for choice in self.choices)])
 
     def engines(self) -> list[EngineInfo]:
         asked = {name: [c for c in self.choices if name in c.group.selectable_engines] for name in ENGINES}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..ir import Node
 from .decompose import decompose
+from .empty import drop_empty
 from .fold import fold_constants
 from .fuse import fuse
 from .group import Group
@@ -16,8 +17,8 @@ from .widening import skip_widening
 
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
-    """What every back end starts from: only primitives, and none that is constant or unused."""
-    return prune(fold_constants(absorb_scoring(decompose(lowered))))
+    """What every back end starts from: only primitives, and none that is empty, constant or unused."""
+    return prune(fold_constants(absorb_scoring(drop_empty(decompose(lowered)))))
 
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
