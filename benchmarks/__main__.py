@@ -10,8 +10,10 @@ import typer
 
 import frontend as fe
 from benchmarks import attention, layers, memory, networks, ours, report
+from benchmarks.floor import floor_microseconds
 from benchmarks.peers import allow_tf32, time_peers
 from benchmarks.problem import Workload, load_workloads
+from benchmarks.random_shapes import random_workloads
 from benchmarks.timing import count_launches
 
 PROBLEMS = {
@@ -57,6 +59,7 @@ def measure(
             result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
         if row["family"] != "network":
             result.engine = re.split(r"\W", problem.graph._chosen_plan().name)[0]
+            result.floor = floor_microseconds(row, problem)
         if without:
             restricted = PROBLEMS[row["op"]](row)
             restricted.graph.deselect_engines(without).build(handle)
@@ -83,7 +86,7 @@ def main(
 ) -> None:
     """Check each workload against PyTorch in float32, then time it. A ratio above 1 means that we are fastest."""
     families = defaultdict[str, list[Workload]](list)
-    for row in load_workloads() + networks.NETWORKS:
+    for row in load_workloads() + networks.NETWORKS + random_workloads():
         if row["op"] in PROBLEMS and any(re.search(pattern, row[key]) for key in ("name", "family")):
             families[row["family"]].append(row)
     if not families:

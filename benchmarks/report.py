@@ -13,6 +13,7 @@ class Result:
     ours: dict[str, float] = field(default_factory=dict)  # Microseconds, by how the plan was chosen.
     peers: dict[str, float] = field(default_factory=dict)
     engine: str = ""  # Of the last plan's first step.
+    floor: float | None = None
     note: str = ""
 
     def ratio(self, plan: str) -> float | None:
@@ -32,14 +33,17 @@ def family_table(results: list[Result]) -> str:
     """Each row's times and ratios, and the geometric means of the ratios."""
     plans = list(dict.fromkeys(plan for result in results for plan in result.ours))
     timed = [*dict.fromkeys(peer for result in results for peer in result.peers), *plans]
-    columns = [*(f"{name} (µs)" for name in timed), *(f"Ratio: {plan.lower()}" for plan in plans)]
-    lines = [line("Workload", "Engine", *columns), line("---", "---", *["---:"] * len(columns))]
+    timed = ["Floor", *timed] if any(result.floor for result in results) else timed
+    words = ["Workload", "Engine"] if any(result.engine for result in results) else ["Workload"]
+    numbers = [*(f"{name} (µs)" for name in timed), *(f"Ratio: {plan.lower()}" for plan in plans)]
+    lines = [line(*words, *numbers), line(*["---"] * len(words), *["---:"] * len(numbers))]
     for result in results:
-        times = (cell((result.peers | result.ours).get(name), 1) for name in timed)
-        lines.append(line(result.name, result.engine, *times, *(cell(result.ratio(plan), 2) for plan in plans)))
+        times = (cell({"Floor": result.floor, **result.peers, **result.ours}.get(name), 1) for name in timed)
+        names = [result.name, result.engine][: len(words)]
+        lines.append(line(*names, *times, *(cell(result.ratio(plan), 2) for plan in plans)))
     ratios = [[result.ratio(plan) for result in results] for plan in plans]
     means = (cell(statistics.geometric_mean(column) if all(column) else None, 2) for column in ratios)
-    lines.append(line("**Geometric mean**", "", *[""] * len(timed), *means))
+    lines.append(line("**Geometric mean**", *[""] * (len(words) - 1 + len(timed)), *means))
     notes = [f"- {result.name}: {result.note}" for result in results if result.note]
     return "\n".join([machine(), "", *lines, "", *notes]).strip()
 
