@@ -163,7 +163,6 @@ class Access:
         return self.contiguous(side, min(most, VECTOR_BYTES // self.size))
 
     def define(self, source: Source, name: str, along: Side, most: int, pointer: str | None, *extras: str) -> None:
-        """Without a pointer, the struct only tells what lies inside the tensor."""
         tests, terms = [], [f"{pointer} + at.offset"]
         for number, axis in enumerate(self.checked_axes):
             position, divisor = f"at.position[{number}]", self.walk.indices[axis].divisor
@@ -185,6 +184,11 @@ class Access:
         if pointer:
             members.append(f"static DEVICE auto address{signature} {{ return {' + '.join(terms)}; }}")
         source.define(struct(name, members))
+
+    def define_bounds(self, source: Source, name: str) -> None:
+        """A struct that only tells what lies inside the tensor."""
+        nowhere = self.value.viewed(self.value.dims, (0,) * len(self.value.dims))
+        replace(self, value=nowhere).define(source, name, Side.COLUMN, 1, None)
 
     def define_input(self, source: Source, name: str, along: Side, most: int, *extras: str) -> None:
         self.define(source, name, along, most, source.pointer(name.lower(), self.value), *extras)

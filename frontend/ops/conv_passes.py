@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from math import gcd, prod
 
 import numpy as np
@@ -163,6 +163,17 @@ class Dgrad(Convolution):
             nests.append(Nest.of(inputs, conv.x_at(pixel), [g], [n, *rows], [c], [*depth, k]))
         return nests
 
+    @property
+    def phases_as_batch(self) -> Nest | None:
+        """All of them in one nest, if there are several and each has taps. Some of its taps lie outside the filter."""
+        conv = self.geometry
+        if self.phase_count == 1 or any(a.stride > 1 and (a.dilation > 1 or a.window < a.stride) for a in conv.axes):
+            return None
+        n, g, c, k = conv.loops
+        phases, rows, depth, pixel, tap, position = zip(*map(_all_phases, conv.axes, count()), strict=True)
+        inputs = [conv.y_at(position), conv.w_at(tap)]
+        return Nest.of(inputs, conv.x_at(pixel), [g, *phases], [n, *rows], [c], [*depth, k])
+
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         (dy, w), conv = inputs, self.geometry
         dx, dy = padded(np.zeros(self.dims, w.dtype), conv.axes, fill=0), conv.matrices(dy)
@@ -184,3 +195,15 @@ def _axis_phases(axis: Axis, index: int) -> Iterator[tuple[Loop, Loop, Affine, A
         tap = Loop(f"tap{index}", 0 if first is None else ceil_div(axis.window - first, period))
         position = tap * -(axis.dilation // common) + pixel + (lead - (first or 0) * axis.dilation) // axis.stride
         yield pixel, tap, pixel * axis.stride + phase, tap * period + (first or 0), position
+
+
+def _all_phases(axis: Axis, index: int) -> tuple[Loop, Loop, Loop, Affine, Affine, Affine]:
+    """A loop over the phases, and then as above."""
+    phase = Loop(f"phase{index}", axis.stride)
+    pixel = Loop(f"pixel{index}", ceil_div(axis.size, axis.stride), is_dynamic=True)
+    ahead, first = divmod(axis.pre, axis.stride)
+    if first:  # the later phases see one position further
+        ahead, first = ahead + 1, first - axis.stride
+    tap = Loop(f"tap{index}", ceil_div(axis.window - first, axis.stride))
+    position = tap * -axis.dilation + pixel + ahead
+    return phase, pixel, tap, pixel * axis.stride + phase, tap * axis.stride + phase + first, position

@@ -26,6 +26,7 @@ inline u32 swizzled(u32 address, int line_bytes) { return address ^ (address >> 
 struct Map { const char* data; i64 strides[4]; int size, dims[5], length, lines, lower[3], upper[3], steps[3]; };
 
 inline void prefetch_map(const TensorMap&) {}
+template <int RANK> void prefetch_box(const TensorMap&, const Vec<int, RANK>&) {}
 
 template <int RANK> void copy_line(u32 to, const Map& map, const Vec<int, RANK>& at) {
   if (at[0] * map.size % 16) state.failure = "a box did not start on 16 bytes";

@@ -1,6 +1,6 @@
 """Implicit GEMM on the tensor cores of sm_80 and newer, with any strides and alignment, and with prologues."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ...backend import Candidate
@@ -9,7 +9,7 @@ from ...planning.group import Group
 from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
-from . import multistage, tensor_cores, tiling
+from . import few_channels, multistage, tensor_cores, tiling
 from .multistage import MultistageTile
 from .operands import aligned_routes, as_given
 from .results import staging_bytes
@@ -38,7 +38,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     sum_type, notes = tensor_cores.arithmetic(group.anchor, target)
     given = as_given(group)
     routes = [given] if group.prologue else aligned_routes(group, target)
-    found = []
+    found = [replace(candidate, engines=(NAME,)) for candidate in few_channels.candidates(group, target)]
     for route in [given, *routes] if routes[0].before else routes:
         gemms = [Gemm(route.group, nest, route.along, sum_type) for nest in route.nests]
         loads = multistage.load_instructions(gemms[0], _lines(gemms[0]))
@@ -92,5 +92,5 @@ class MmaTile(MultistageTile):
         tensor_cores.define_mma(source, gemm.operands[0].size, types)
         pipeline = self.define_operands(source, gemm, _lines(gemm))
         gemm.results.define(source, slabs, 16, self.warp_columns)
-        staging = self.threads // 32 * staging_bytes(gemm.results.staged_input is not None, slabs, self.warp_columns)
+        staging = self.threads // 32 * staging_bytes(len(gemm.results.staged_inputs), slabs, self.warp_columns)
         return source.kernel("mma.cuh", schedule.tiles, self.threads, max(pipeline, staging))

@@ -21,6 +21,7 @@ from . import threads
 from .operands import as_given, repack
 from .patches import TILES, Patches
 from .threads import soft_maximum
+from .windows import with_taps_forwards
 
 NAME = "narrow_groups"
 MAX_CHANNELS, MAX_TAPS = 8, 15  # in a group, and along a row of the image
@@ -72,19 +73,11 @@ def _sliding(group: Group, target: Target) -> list[Candidate]:
     """Fprop and dgrad, with a kernel for each phase."""
     nests = as_given(group).nests
     empty = [threads.summation(group, nest, target) for nest in nests if not nest.sizes[Side.DEPTH]]
-    phases = [_with_taps_forwards(nest) for nest in nests if nest.sizes[Side.DEPTH]]
+    phases = [with_taps_forwards(nest) for nest in nests if nest.sizes[Side.DEPTH]]
     found = [*_patches(group, phases, target), *_strips(group, phases, target)]
     if not found:
         raise Declined("it cannot hold a row of this filter in registers")
     return [candidate.between([], empty) for candidate in found]
-
-
-def _with_taps_forwards(nest: Nest) -> Nest:
-    """Those of dgrad move backwards through its input."""
-    backwards = [tap for tap in nest.sides[Side.DEPTH] if any(index.step(tap) < 0 for index in nest.inputs[0].indices)]
-    flips = {tap: tap * -1 + (tap.extent - 1) for tap in backwards}
-    inputs = (replace(walk, indices=tuple(index.substitute(flips) for index in walk.indices)) for walk in nest.inputs)
-    return replace(nest, inputs=tuple(inputs))
 
 
 def _strips(group: Group, nests: list[Nest], target: Target) -> list[Candidate]:

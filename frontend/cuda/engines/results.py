@@ -13,13 +13,13 @@ from ..fused import define_epilogue, define_partial_totals
 from ..source import Source
 
 CHUNK_COLUMNS, CHUNK_BYTES = 64, 2048
-COLUMN_REGISTERS = 16
+COLUMN_REGISTERS, MAX_STAGED_INPUTS = 16, 3
 DIRECT_ACCESS_INSTRUCTIONS = 8  # a guess that includes the wait for half-used sectors
 
 
-def staging_bytes(has_staged_input: bool, slabs: int, columns: int) -> int:
+def staging_bytes(staged_inputs: int, slabs: int, columns: int) -> int:
     """For one warp."""
-    return CHUNK_BYTES * (slabs * ceil_div(columns, CHUNK_COLUMNS) if has_staged_input else 1)
+    return CHUNK_BYTES * max(1, staged_inputs * slabs * ceil_div(columns, CHUNK_COLUMNS))
 
 
 @dataclass(frozen=True)
@@ -70,36 +70,37 @@ class Results:
         return [access for access in self.loads if self.width == 2 and not access.moves_with(Side.ROW)]
 
     @cached_property
-    def staged_input(self) -> Value | None:
-        return _first_to_stage(access for access in self.loads if access.moves_with(Side.ROW))
+    def staged_inputs(self) -> list[Value]:
+        return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED_INPUTS]
 
     @cached_property
-    def staged_output(self) -> Value | None:
-        return _first_to_stage(self.stores)
+    def staged_outputs(self) -> list[Value]:
+        return _stageable(self.stores)[:1]
 
     @property
     def access_instructions(self) -> float:
         """For each result."""
-        staged = sum(value is not None for value in (self.staged_input, self.staged_output))
+        staged = len(self.staged_inputs) + len(self.staged_outputs)
         direct = len(self.loads) + len(self.stores) - len(self.per_column) - staged
         return len(self.per_column) + 1.5 * staged + DIRECT_ACCESS_INSTRUCTIONS * direct
 
     def define(self, source: Source, slabs: int, slab_step: int, columns: int) -> None:
-        loads = {
-            access.value: _kind("STAGED" if access.value is self.staged_input else "DIRECT") for access in self.loads
-        }
+        assert self.group.anchor
+        kinds = dict.fromkeys([*self.group.loads, *self.group.stores], _kind("DIRECT"))
+        for slot, value in (*enumerate(self.staged_inputs), *enumerate(self.staged_outputs)):
+            kinds[value] = f"{_kind('STAGED')} static constexpr int SLOT = {slot};"
         words = 0
         for access in self.per_column:
             needed = ceil_div(2 * access.size, 4)
             if (words + needed) * ceil_div(columns, CHUNK_COLUMNS) <= COLUMN_REGISTERS:
-                loads[access.value] = f"{_kind('PER_COLUMN')} static constexpr int WORD = {words};"
+                kinds[access.value] = f"{_kind('PER_COLUMN')} static constexpr int WORD = {words};"
                 words += needed
-        stores = {value: _kind("STAGED" if value is self.staged_output else "DIRECT") for value in self.group.stores}
         source.constants(SLABS=slabs, SLAB_STEP=slab_step, WARP_COLUMNS=columns, WIDTH=self.width)
-        source.constants(COLUMN_WORDS=words, HAS_STAGED_INPUT=self.staged_input is not None)
+        source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
         source.constants(HAS_TOTALS=bool(self._parts))
+        Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_parts, Side.COLUMN)
-        define_epilogue(source, self.group, self.walk, loads | stores)
+        define_epilogue(source, self.group, self.walk, kinds)
 
     @property
     def _walk_of_parts(self) -> Walk:
@@ -116,5 +117,5 @@ def _kind(name: str) -> str:
     return f"static constexpr Kind KIND = {name};"
 
 
-def _first_to_stage(accesses: Iterable[Access]) -> Value | None:
-    return next((a.value for a in accesses if a.size == 2 and a.vector(Side.COLUMN) == 8 and not a.checked_axes), None)
+def _stageable(accesses: Iterable[Access]) -> list[Value]:
+    return [access.value for access in accesses if access.size == 2 and access.vector(Side.COLUMN) == 8]

@@ -39,9 +39,10 @@ class Work(NamedTuple):
     memory_microseconds: float
     loads: tuple[float, ...]  # instructions that a thread spends to fetch an element of each operand
     epilogue: float  # instructions for each result
-    has_staged_input: bool
+    staged_inputs: int
     needs_partials: bool
     total_words: int  # of the state of its reductions
+    density: float  # the share of the depth that is not skipped
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Gemm:
     nest: Nest
     along: tuple[Side, ...]
     sum_type: DataType_t
+    density: float = 1.0
 
     @property
     def anchor(self) -> Node:
@@ -72,16 +74,16 @@ class Gemm:
         epilogue: float = instructions(node for node in self.group.epilogue if node.op.domain == self.group.dims)
         epilogue += self.results.access_instructions
         is_padded = self.nest.sizes[Side.COLUMN] > count(self.nest.output.sides[Side.COLUMN])
-        staged = self.results.staged_input is not None
         return Work(
             self.nest.sizes,
             self.operands[0].size,
             memory / share,
             loads,
             epilogue,
-            staged,
+            len(self.results.staged_inputs),
             is_padded,
             total_words(self.group.reductions),
+            self.density,
         )
 
 
@@ -188,7 +190,7 @@ def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
         *(
             whole._replace(blocks_per_split=ceil_div(blocks, n))
             for n in sorted(splits)
-            if n > 1 and not work.total_words
+            if n > 1 and not work.total_words and work.density == 1
         ),
     ]
 
@@ -204,7 +206,7 @@ def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) ->
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
     passing = partial_bytes / (L2_BYTES_PER_SM_CYCLE * target.sms * target.megahertz)
     summing = threads.LAUNCH_MICROSECONDS + threads.LOAD_MICROSECONDS * (1 + schedule.splits / 16) + passing
-    return tile.microseconds(work._replace(epilogue=2, has_staged_input=False), schedule, target) + passing + summing
+    return tile.microseconds(work._replace(epilogue=2, staged_inputs=0), schedule, target) + passing + summing
 
 
 def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule, target: Target) -> list[Kernel]:

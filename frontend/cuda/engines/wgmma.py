@@ -1,13 +1,15 @@
 """Implicit GEMM on Hopper: TMA, wgmma and a persistent, warp-specialized kernel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
 from ...backend import Candidate, Declined
-from ...dtypes import FP8
+from ...dtypes import FP8, TYPES
 from ...enums import DataType_t
 from ...layout import ceil_div, round_up
-from ...loops import Nest, Side
+from ...loops import Nest, Side, count
+from ...ops.conv_passes import Dgrad, Fprop
 from ...planning.group import Group
 from ..kernel import Kernel
 from ..source import Source
@@ -18,11 +20,13 @@ from .operands import OUTER_SIDES, Route, aligned_routes, is_pixels, with_depth_
 from .results import staging_bytes
 from .threads import soft_maximum
 from .tiling import Gemm, Schedule, Tile, Work
+from .windows import Slide, sliding, with_channel_blocks_outermost
 
 NAME = "implicit_gemm_wgmma"
 LINE_BYTES = (128, 64, 32)  # the swizzles
 WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
+MAX_REACH = 32
 
 
 class Model:
@@ -44,10 +48,11 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
         raise Declined("it needs a Hopper GPU")
     sum_type, notes = tensor_cores.arithmetic(group.anchor, target)
     found, reasons = [], []
-    for route in aligned_routes(group, target):
+    for route in (variant for aligned in aligned_routes(group, target) for variant in _with_joined_phases(aligned)):
         try:
-            gemms, tiles = _prepare(route, sum_type, target)
-            found += tiling.candidates(NAME, route, gemms, tiles, target, notes=notes)
+            for label, gemms, tiles in _prepare(route, sum_type, target):
+                named = replace(route, label=", ".join(filter(None, [route.label, label])))
+                found += tiling.candidates(NAME, named, gemms, tiles, target, notes=notes)
         except Declined as reason:
             reasons.append(reason)
     if not found:
@@ -55,26 +60,43 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     return found
 
 
-def _prepare(route: Route, sum_type: DataType_t, target: Target) -> tuple[list[Gemm], list["WgmmaTile"]]:
-    first = Gemm(route.group, route.nests[0], route.along, sum_type)
-    size, (_, _, columns, depth) = first.operands[0].size, first.nest.sides
+def _with_joined_phases(route: Route) -> list[Route]:
+    op = route.anchor.op
+    nest = op.phases_as_batch if isinstance(op, Dgrad) and not route.group.reductions else None
+    return [route, replace(route, nests=(nest,))] if nest else [route]
+
+
+def _prepare(route: Route, sum_type: DataType_t, target: Target) -> Iterator[tuple[str, list[Gemm], list["WgmmaTile"]]]:
+    op, x = route.anchor.op, route.anchor.inputs[0]
+    size, (batch, _, columns, depth) = TYPES[x.dtype].size, route.nests[0].sides
     if size != 2 and set(route.along) != {Side.DEPTH}:
         raise Declined("it transposes only 16-bit operands")
-    line = _line(first.nest, Side.DEPTH, size) if not is_pixels(depth) else LINE_BYTES[0] // size
-    nests = [nest if is_pixels(depth) else with_depth_padded(nest, line) for nest in route.nests]
-    box = 0
+    nests, line, box = list(route.nests), LINE_BYTES[0] // size, 0
+    if not is_pixels(depth):
+        line = _line(nests[0], Side.DEPTH, size)
+        nests = [with_channel_blocks_outermost(with_depth_padded(nest, line), line) for nest in nests]
     if route.along[1] is Side.COLUMN:
-        box = _line(first.nest, Side.COLUMN, size)
+        box = _line(nests[0], Side.COLUMN, size)
         if len(columns) > 1:  # so that no box straddles two taps
             padded = [*columns[:-1], replace(columns[-1], extent=round_up(columns[-1].extent, box))]
             nests = [nest.with_input_side(Side.COLUMN, padded) for nest in nests]
-    gemms = [Gemm(route.group, nest, route.along, sum_type) for nest in nests]
-    for gemm in gemms:
-        for fetch in _fetches(gemm) if gemm.nest.sizes[Side.DEPTH] else ():
-            fetch.check()
-    _, rows, width, _ = nests[0].sizes
-    rows = 512 if target.lists_all else rows
-    return gemms, _tiles(line, box, route.anchor.inputs[0].dtype in FP8, min(rows, 512), min(width, WIDTHS[-1]))
+
+    def prepared(nests: list[Nest], slide: Slide, density: float = 1.0) -> tuple[list[Gemm], list[WgmmaTile]]:
+        gemms = [Gemm(route.group, nest, route.along, sum_type, density) for nest in nests]
+        for gemm in gemms:
+            for fetch in _fetches(gemm) if gemm.nest.sizes[Side.DEPTH] else ():
+                fetch.check()
+        _, rows, width, _ = nests[0].sizes
+        rows = 512 if target.lists_all else rows
+        return gemms, _tiles(line, box, x.dtype in FP8, slide, min(rows, 512), min(width, WIDTHS[-1]))
+
+    if isinstance(op, Dgrad) and len(batch) > 1:
+        yield "in one launch", *prepared(nests, Slide(), count(op.geometry.taps) / count([*batch[1:], *depth[:-1]]))
+        return
+    yield "", *prepared(nests, Slide())
+    slid = sliding(nests[0], x.dims[-1]) if isinstance(op, Fprop | Dgrad) and op.phase_count == 1 else None
+    if slid and slid[1].reach <= MAX_REACH and x.dtype not in FP8:  # whose blocks must stay short
+        yield "sliding", *prepared([slid[0]], slid[1])
 
 
 def _line(nest: Nest, side: Side, size: int) -> int:
@@ -92,11 +114,11 @@ def _fetches(gemm: Gemm) -> list[Fetch]:
 
 
 @cache
-def _tiles(depth: int, box: int, promotes: bool, rows: int, columns: int) -> list["WgmmaTile"]:
+def _tiles(depth: int, box: int, promotes: bool, slide: Slide, rows: int, columns: int) -> list["WgmmaTile"]:
     widths = [width for width in WIDTHS if width % (box or 1) == 0]
     widest = next(width for width in widths if width >= columns)
     tiles = [
-        WgmmaTile(64 * slabs * sharers, width, depth, sharers, box, promotes)
+        WgmmaTile(64 * slabs * sharers, width, depth * slide.taps, sharers, box, promotes, slide)
         for sharers, most_sums in ((1, 160), (2, 160), (3, 96))
         for slabs in (1, 2, 3, 4)
         for width in widths
@@ -110,6 +132,7 @@ class WgmmaTile(Tile):
     sharers: int  # the warpgroups that share a tile. Where it is 1, two take turns
     column_box: int  # the columns in one copy of B where those are contiguous, or else 0
     promotes: bool  # each block's sums are added to the total outside the tensor cores
+    slide: Slide
 
     @property
     def name(self) -> str:
@@ -123,12 +146,27 @@ class WgmmaTile(Tile):
     def slabs(self) -> int:
         return self.rows // 64 // self.sharers
 
-    def _memory(self, element_bytes: int, has_staged_input: bool, target: Target) -> tuple[int, int]:
+    @property
+    def _row_box(self) -> int:
+        lines = self.rows + self.slide.reach
+        return round_up(ceil_div(lines, ceil_div(lines, MAX_BOX)), 8)
+
+    @property
+    def _lines(self) -> tuple[int, int]:
+        """Of each operand, in a stage."""
+        return round_up(self.rows + self.slide.reach, self._row_box), self.slide.taps * self.columns
+
+    def _memory(self, element_bytes: int, staged_inputs: int, target: Target) -> tuple[int, int]:
         """The number of stages, and the bytes of shared memory."""
-        stage = round_up((self.rows + self.columns) * self.depth * element_bytes, 1024)
-        rest = 4 * self.consumers * staging_bytes(has_staged_input, self.slabs, self.columns) + BARRIER_BYTES
+        stage = sum(round_up(lines * self.depth // self.slide.taps * element_bytes, 1024) for lines in self._lines)
+        rest = 4 * self.consumers * staging_bytes(staged_inputs, self.slabs, self.columns) + BARRIER_BYTES
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return stages, stages * stage + rest
+
+    def _stages_that_keep_b(self, stages: int, schedule: Schedule) -> int:
+        """If all tiles have the same B, a ring of whole tiles need fetch it only once. Otherwise it is 0."""
+        kept = stages // schedule.blocks * schedule.blocks
+        return kept if schedule.tiles == schedule.row_tiles and kept >= MIN_STAGES else 0
 
     def part_rows(self) -> int:
         return 16 * self.slabs
@@ -137,17 +175,18 @@ class WgmmaTile(Tile):
         registers = self.slabs * self.columns // 2 * (1 + self.promotes) + 20 * work.total_words
         if registers > (96 if self.sharers == 3 else 168):
             return 0
-        return int(self._memory(work.element_bytes, work.has_staged_input, target)[0] >= MIN_STAGES)
+        return int(self._memory(work.element_bytes, work.staged_inputs, target)[0] >= MIN_STAGES)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
-        stages, _ = self._memory(work.element_bytes, work.has_staged_input, target)
-        line, rounds = self.depth * work.element_bytes, ceil_div(schedule.tiles, target.sms)
-        instructions, lines = self.rows // 64 * line / tensor_cores.STEP_BYTES, self.rows + self.columns
+        stages, _ = self._memory(work.element_bytes, work.staged_inputs, target)
+        line, rounds = self.depth // self.slide.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
+        instructions = self.rows // 64 * self.slide.taps * line / tensor_cores.STEP_BYTES
+        lines = self._lines[0] if self._stages_that_keep_b(stages, schedule) else sum(self._lines)
         products = instructions * self.columns / 2
         traffic = (instructions * (64 + self.columns) * tensor_cores.STEP_BYTES + lines * line) / Model.SHARED_BYTES
         copies = lines * max(line, Model.LINE_BYTES) / Model.FETCHED_BYTES
         block = max(soft_maximum(max(products, traffic) + Model.BLOCK, copies), Model.LATENCY / (stages - 1))
-        main = schedule.blocks_per_split * block
+        main = schedule.blocks_per_split * work.density * block
         epilogue = self.slabs * self.columns * (work.epilogue + 2) * Model.INSTRUCTION
         if self.sharers == 1:
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * Model.SHARED_EPILOGUE) / 2) + main + epilogue
@@ -158,13 +197,17 @@ class WgmmaTile(Tile):
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         size = gemm.operands[0].size
-        stages, shared_bytes = self._memory(size, gemm.results.staged_input is not None, target)
-        source.constants(STAGES=stages, CONSUMERS=self.consumers, TAKE_TURNS=self.sharers == 1, PROMOTE=self.promotes)
+        stages, shared_bytes = self._memory(size, len(gemm.results.staged_inputs), target)
+        depth, line = gemm.nest.sides[Side.DEPTH], self.depth // self.slide.taps
+        kept = 0 if is_pixels(depth) else self._stages_that_keep_b(stages, schedule)
+        source.constants(STAGES=kept or stages, KEEPS_B=bool(kept), TAPS=self.slide.taps, TAP_STEP=self.slide.step)
+        source.constants(CONSUMERS=self.consumers, TAKE_TURNS=self.sharers == 1, PROMOTE=self.promotes)
+        source.constants(PERIOD=count(depth[1:-1]) if gemm.density < 1 else 1)
+        gemm.operands[1].define_bounds(source, "Filter")
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.sum_type)
         tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)
         a, b = _fetches(gemm)
-        row_box = self.rows // ceil_div(self.rows, MAX_BOX) if a.along is Side.DEPTH else LINE_BYTES[0] // size
-        a.define(source, "A", row_box, self.depth)
-        b.define(source, "B", self.column_box or self.columns, self.depth)
+        a.define(source, "A", self._row_box if a.along is Side.DEPTH else LINE_BYTES[0] // size, line)
+        b.define(source, "B", self.column_box or self.columns, line)
         gemm.results.define(source, self.slabs, 64, self.columns)
         return source.kernel("wgmma.cuh", min(schedule.tiles, target.sms), 128 * (1 + self.consumers), shared_bytes)

@@ -10,15 +10,17 @@
 #pragma once
 
 constexpr int CHUNKS = ceil_div(WARP_COLUMNS, 64), CHUNK_BYTES = 16 * 128;
-// A staged input is fetched whole, and the result takes its place. Otherwise one chunk is used over and over.
-constexpr int WARP_STAGING_BYTES = (HAS_STAGED_INPUT ? SLABS * CHUNKS : 1) * CHUNK_BYTES;
+// Staged inputs are fetched whole, and the result takes the first one's place. Without any, one chunk serves throughout.
+constexpr int INPUT_BYTES = SLABS * CHUNKS * CHUNK_BYTES;
+constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : CHUNK_BYTES;
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
-using Squares = Vec<Vec<u32, 4>, 4>;  // a lane's pairs of a staged chunk
+using Square = Vec<Vec<u32, 4>, STAGED_INPUTS ? STAGED_INPUTS : 1>;  // a lane's pairs of 16 staged columns
 
 struct Fragment : Memory<WIDTH> {
   const ColumnWords& columns;
-  u32& staged;  // the input's pair, and then the output's
+  Square& square;
+  int pair;
   Vec<Totals, 2>& totals;
 
   DEVICE void fold(const Vec<Totals, WIDTH>& terms) const {
@@ -34,14 +36,14 @@ struct Fragment : Memory<WIDTH> {
       memcpy(&values, &columns[T::WORD], sizeof(values));
       return values;
     } else if constexpr (T::KIND == STAGED) {
-      return reinterpret<Values>(staged);
+      return reinterpret<Values>(square[T::SLOT][pair]);
     } else {
       return Memory::get<T>();
     }
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-    if constexpr (T::KIND == STAGED) staged = reinterpret<u32>(values);
+    if constexpr (T::KIND == STAGED) square[0][pair] = reinterpret<u32>(values);
     else Memory::put<T>(values);
   }
 };
@@ -55,7 +57,11 @@ struct WarpEpilogue {
 
   // Pieces of 16 bytes are swizzled, so that rows and columns are both free of bank conflicts.
   DEVICE u32 piece_at(int slab, int chunk, int row, int piece) const {
-    return staging + (HAS_STAGED_INPUT ? slab * CHUNKS + chunk : 0) * CHUNK_BYTES + row * 128 + (piece ^ row % 8) * 16;
+    return staging + (STAGED_INPUTS ? slab * CHUNKS + chunk : 0) * CHUNK_BYTES + row * 128 + (piece ^ row % 8) * 16;
+  }
+
+  DEVICE bool contains(const Point& at) const {
+    return at[ROW] < p.rows && at[COLUMN] < p.columns && Result::contains(p, locate<Result>(p, at));
   }
 
   // Visits this lane's pieces of a chunk. Eight lanes make a line of 128 bytes.
@@ -65,16 +71,16 @@ struct WarpEpilogue {
     for (int i = 0; i < 4; ++i) {
       const int row = 4 * i + lane / 8;
       const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
-      const bool is_inside = column < WARP_COLUMNS && at[ROW] < p.rows && at[COLUMN] < p.columns;
-      visit(piece_at(slab, chunk, row, piece), T::address(p, locate<T>(p, at)), is_inside);
+      const u32 line = piece_at(slab, chunk, row, piece) + T::SLOT * INPUT_BYTES;
+      visit(line, T::address(p, locate<T>(p, at)), column < WARP_COLUMNS && contains(at));
     }
   }
 
   // Visits each 16 columns of a chunk, with the line that this lane names when they move as matrices.
   template <class Visit> DEVICE void each_square(int slab, int chunk, Visit visit) const {
 #pragma unroll
-    for (int square = 0; square < smaller(4, WARP_COLUMNS / 16 - 4 * chunk); ++square)
-      visit(square, piece_at(slab, chunk, lane % 16, 2 * square + lane / 16));
+    for (int n = 0; n < smaller(4, WARP_COLUMNS / 16 - 4 * chunk); ++n)
+      visit(n, piece_at(slab, chunk, lane % 16, 2 * n + lane / 16));
   }
 
   // Starts the loads, which can then overlap the products.
@@ -92,11 +98,11 @@ struct WarpEpilogue {
         }
       }
     });
-    if (HAS_STAGED_INPUT) commit_copies();
+    if (STAGED_INPUTS) commit_copies();
   }
 
   DEVICE void finish(const Sum (&sums)[SLABS][WARP_COLUMNS / 2]) const {
-    if (HAS_STAGED_INPUT) await_copies<0>(), sync_warp();
+    if (STAGED_INPUTS) await_copies<0>(), sync_warp();
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       Vec<Totals, 2> totals[8];
@@ -104,14 +110,14 @@ struct WarpEpilogue {
       for (int slab = 0; slab < SLABS; ++slab) {
         // The branch also keeps the assembler from interleaving the slabs until it runs out of registers.
         if (first_row + slab * SLAB_STEP >= p.rows) continue;
-        Squares squares;
-        if (HAS_STAGED_INPUT)
-          each_square(slab, chunk, [&](int square, u32 line) { squares[square] = load_matrices<false>(line); });
+        Square squares[4];
+        each_square(slab, chunk, [&](int n, u32 line) {
 #pragma unroll
-        for (int piece = 0; piece < smaller(8, WARP_COLUMNS / 8 - 8 * chunk); ++piece) {
-          u32* staged = &squares[piece / 2][piece % 2 * 2];
-          finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4], staged, totals[piece]);
-        }
+          for (int slot = 0; slot < STAGED_INPUTS; ++slot) squares[n][slot] = load_matrices<false>(line + slot * INPUT_BYTES);
+        });
+#pragma unroll
+        for (int piece = 0; piece < smaller(8, WARP_COLUMNS / 8 - 8 * chunk); ++piece)
+          finish_piece(slab, chunk, piece, &sums[slab][chunk * 32 + piece * 4], squares[piece / 2], totals[piece]);
         each_output([&]<class T>(T) {
           if constexpr (T::KIND == STAGED) drain<T>(slab, chunk, squares);
         });
@@ -139,7 +145,7 @@ struct WarpEpilogue {
     put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < p.columns}, totals[0]);
   }
 
-  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums, u32* staged, Vec<Totals, 2>& totals) const {
+  DEVICE void finish_piece(int slab, int chunk, int piece, const Sum* sums, Square& square, Vec<Totals, 2>& totals) const {
     ColumnWords own;
 #pragma unroll
     for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[chunk][word], piece * 4 + lane % 4);
@@ -150,18 +156,17 @@ struct WarpEpilogue {
       Vec<Sum, WIDTH> values;
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) values[j] = sums[i + j];
-      const bool is_inside = at[ROW] < p.rows && at[COLUMN] < p.columns;
-      epilogue(Fragment{{p, at, is_inside}, own, staged[i / 2], totals}, values);
+      epilogue(Fragment{{p, at, contains(at)}, own, square, piece % 2 * 2 + i / 2, totals}, values);
     }
   }
 
-  template <class T> DEVICE void drain(int slab, int chunk, const Squares& squares) const {
-    each_square(slab, chunk, [&](int square, u32 line) { store_matrices(line, squares[square]); });
+  template <class T> DEVICE void drain(int slab, int chunk, const Square (&squares)[4]) const {
+    each_square(slab, chunk, [&](int n, u32 line) { store_matrices(line, squares[n][0]); });
     sync_warp();
     each_line<T>(slab, chunk, [](u32 from, void* to, bool is_inside) {
       const auto line = read<Bits<16>>(shared(from));
       if (is_inside) write(to, line);
     });
-    if (!HAS_STAGED_INPUT) sync_warp();
+    if (!STAGED_INPUTS) sync_warp();
   }
 };

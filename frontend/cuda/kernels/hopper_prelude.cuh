@@ -56,6 +56,19 @@ DEVICE void copy_pixels(u32 to, const TensorMap& map, u32 barrier, const Vec<int
 
 #undef COPY
 
+#define PREFETCH_BOX(rank, coordinates, ...) \
+  if constexpr (RANK == rank)                \
+  asm volatile("cp.async.bulk.prefetch.tensor." #rank "d.L2.global [%0, {" coordinates "}];" ::"l"(&map), __VA_ARGS__)
+
+template <int RANK> DEVICE void prefetch_box(const TensorMap& map, const Vec<int, RANK>& at) {
+  PREFETCH_BOX(2, "%1, %2", "r"(at[0]), "r"(at[1]));
+  PREFETCH_BOX(3, "%1, %2, %3", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  PREFETCH_BOX(4, "%1, %2, %3, %4", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  PREFETCH_BOX(5, "%1, %2, %3, %4, %5", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+#undef PREFETCH_BOX
+
 // Warpgroup products
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

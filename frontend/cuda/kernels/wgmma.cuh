@@ -1,13 +1,20 @@
 // Products on Hopper's tensor cores. One persistent block runs on each SM. Its first warpgroup has the copy engine fill
 // a ring of stages. The others multiply: either all share each tile, or two take turns, so that one's epilogue hides
 // behind the other's products.
+//
+// A block of the depth may span several TAPS along a line of the image. They share the lines of A, and each starts
+// TAP_STEP further down. The swizzle follows the address, so any line can be the first.
 #include "fragments.cuh"
 #include "hopper_prelude.cuh"
 #include "schedule.cuh"
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
 
-constexpr int LINE_BYTES = TILE_DEPTH * sizeof(A::Type), STEP_DEPTH = 32 / sizeof(A::Type);
-constexpr int A_BYTES = TILE_ROWS * LINE_BYTES, B_BYTES = TILE_COLUMNS * LINE_BYTES;
-constexpr int STAGE_BYTES = ceil_div(A_BYTES + B_BYTES, 1024) * 1024;
+constexpr int TAP_DEPTH = TILE_DEPTH / TAPS, LINE_BYTES = TAP_DEPTH * sizeof(A::Type), STEP_DEPTH = 32 / sizeof(A::Type);
+constexpr int REACH = (TAPS - 1) * TAP_STEP, A_LINES = ceil_div(TILE_ROWS + REACH, A::BOX) * A::BOX;
+constexpr int A_BYTES = A_LINES * LINE_BYTES, B_BYTES = TILE_COLUMNS * LINE_BYTES;
+constexpr int B_START = ceil_div(A_BYTES, 1024) * 1024, STAGE_BYTES = B_START + ceil_div(TAPS * B_BYTES, 1024) * 1024;
 constexpr u32 STAGING = STAGES * STAGE_BYTES;
 constexpr u32 FULL = STAGING + 4 * CONSUMERS * WARP_STAGING_BYTES, EMPTY = FULL + 8 * STAGES, TURN = EMPTY + 8 * STAGES;
 
@@ -22,17 +29,24 @@ struct Slot {
   DEVICE void skip(u32 blocks) { stage += blocks, lap ^= stage / STAGES % 2, stage %= STAGES; }
 };
 
-// T gives coordinates in a tensor map. Where that is of pixels, T::Taps gives the shift of the window's cell.
-template <class T, Side OUTER, int SIZE> DEVICE void fetch_tile(const Params& p, u32 to, u32 barrier, const Point& corner) {
+// Visits the boxes of a tile, with their coordinates in T's tensor map.
+template <class T, Side OUTER, int SIZE, class Visit> DEVICE void each_box(const Params& p, const Point& corner, Visit visit) {
 #pragma unroll
   for (int outer = 0; outer < SIZE; outer += T::BOX) {
     Point at = corner;
-    // A box wholly past the edge repeats the last one, to keep its coordinates in range.
-    if (outer) at[OUTER] = smaller<Index>(at[OUTER] + outer, ((OUTER == ROW ? p.rows : p.columns) - 1) / T::BOX * T::BOX);
+    // A box that no result reads repeats the first one, to keep its coordinates in range.
+    if (outer && at[OUTER] + outer < (OUTER == ROW ? p.rows + REACH : p.columns)) at[OUTER] += outer;
     const auto place = locate<T>(p, at);
     Vec<int, T::RANK> coordinates;
 #pragma unroll
     for (int axis = 0; axis < T::RANK; ++axis) coordinates[axis] = place.position[axis];
+    visit(outer, at, coordinates);
+  }
+}
+
+// Where the map is of pixels, T::Taps gives the shift of the window's cell.
+template <class T, Side OUTER, int SIZE> DEVICE void fetch_tile(const Params& p, u32 to, u32 barrier, const Point& corner) {
+  each_box<T, OUTER, SIZE>(p, corner, [&](int outer, const Point& at, const auto& coordinates) {
     if constexpr (same<typename T::Taps, void>) {
       copy_box(to + outer * LINE_BYTES, T::map(p), barrier, coordinates);
     } else {
@@ -42,22 +56,49 @@ template <class T, Side OUTER, int SIZE> DEVICE void fetch_tile(const Params& p,
       for (int axis = 0; axis < T::RANK - 2; ++axis) tap[axis] = shift.position[axis];
       copy_pixels(to + outer * LINE_BYTES, T::map(p), barrier, coordinates, tap);
     }
-  }
+  });
+}
+
+// B is mostly weights, which come from far away. L2 is coherent, so it may fetch them while an earlier kernel runs.
+DEVICE void prefetch_weights(const Params& p, int lane) {
+  Job job = job_at(p, block_index());
+  job.corner[DEPTH] += lane * TAP_DEPTH;
+  if (PREFETCH && same<B::Taps, void> && job.corner[ROW] == 0 && lane < smaller(job.blocks, STAGES) * TAPS)
+    each_box<B, COLUMN, TILE_COLUMNS>(p, job.corner, [&](int, const Point&, const auto& at) { prefetch_box(B::map(p), at); });
+}
+
+// Where the phases of a strided gradient are the batch, each skips the taps that lie outside the filter. The
+// taps repeat with this PERIOD.
+DEVICE bool is_skipped(const Params& p, const Point& at) { return PERIOD > 1 && !Filter::contains(p, locate<Filter>(p, at)); }
+
+DEVICE int multiplied_blocks(const Params& p, Job job) {
+  int kept = 0;
+#pragma unroll
+  for (int tap = 0; tap < PERIOD; ++tap) kept += !is_skipped(p, {job.corner[BATCH], 0, 0, tap * TILE_DEPTH});
+  return job.blocks / PERIOD * kept;
 }
 
 // Each of four warps looks after its own stages, as one thread alone cannot keep up with small tiles.
 DEVICE void produce(const Params& p, int warp) {
   Slot slot;
+  bool has_b = false;  // With KEEPS_B, a stage would get the same part of B on every lap.
   for (Index tile = block_index(); tile < p.tiles; tile += block_count()) {
     Job job = job_at(p, tile);
 #pragma unroll 1
-    for (int block = 0; block < job.blocks; ++block, job.corner[DEPTH] += TILE_DEPTH, slot.next()) {
-      if (slot.stage % 4 != warp) continue;
-      const u32 a = slot.stage * STAGE_BYTES, full = FULL + 8 * slot.stage;
-      await_phase(EMPTY + 8 * slot.stage, slot.lap ^ 1);
-      arrive_expecting(full, A_BYTES + B_BYTES);
-      fetch_tile<A, ROW, TILE_ROWS>(p, a, full, job.corner);
-      fetch_tile<B, COLUMN, TILE_COLUMNS>(p, a + A_BYTES, full, job.corner);
+    for (int block = 0; block < job.blocks; ++block, job.corner[DEPTH] += TILE_DEPTH) {
+      if (is_skipped(p, job.corner)) continue;
+      has_b |= KEEPS_B && slot.lap;
+      if (slot.stage % 4 == warp) {
+        const u32 a = slot.stage * STAGE_BYTES, full = FULL + 8 * slot.stage;
+        await_phase(EMPTY + 8 * slot.stage, slot.lap ^ 1);
+        arrive_expecting(full, A_BYTES + (has_b ? 0 : TAPS * B_BYTES));
+        fetch_tile<A, ROW, A_LINES>(p, a, full, job.corner);
+        Point at = job.corner;
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap, at[DEPTH] += TAP_DEPTH)
+          if (!has_b) fetch_tile<B, COLUMN, TILE_COLUMNS>(p, a + B_START + tap * B_BYTES, full, at);
+      }
+      slot.next();
     }
   }
 }
@@ -66,20 +107,21 @@ DEVICE void produce(const Params& p, int warp) {
 template <class T> DEVICE u64 descriptor(u32 tile, int outer, int depth) {
   constexpr u64 SWIZZLE = T::LINE == DEPTH ? LINE_BYTES : T::BOX * sizeof(typename T::Type);
   constexpr u64 MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
-  constexpr u64 NEXT_BOX = T::LINE == DEPTH ? 16 : SWIZZLE * TILE_DEPTH, NEXT_8_LINES = 8 * SWIZZLE;
+  constexpr u64 NEXT_BOX = T::LINE == DEPTH ? 16 : SWIZZLE * TAP_DEPTH, NEXT_8_LINES = 8 * SWIZZLE;
   const u32 start = outer * LINE_BYTES + depth * (T::LINE == DEPTH ? sizeof(typename T::Type) : SWIZZLE);
   const u32 low = (shared_address(tile) >> 4 & 0x3FFF) + (start >> 4) + u32(NEXT_BOX >> 4 << 16);
   return low | NEXT_8_LINES >> 4 << 32 | MODE << 62;
 }
 
 DEVICE void start_products(Sums& sums, u32 stage, int first_row, bool accumulate) {
-  const u32 a = stage * STAGE_BYTES + first_row * LINE_BYTES, b = stage * STAGE_BYTES + A_BYTES;
+  const u32 a = stage * STAGE_BYTES + first_row * LINE_BYTES, b = stage * STAGE_BYTES + B_START;
   begin_products();
 #pragma unroll
   for (int depth = 0; depth < TILE_DEPTH; depth += STEP_DEPTH)
 #pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
-      wgmma<A, B>(sums[slab], descriptor<A>(a, 64 * slab, depth), descriptor<B>(b, 0, depth), accumulate || depth);
+    for (int slab = 0, tap = depth / TAP_DEPTH; slab < SLABS; ++slab)
+      wgmma<A, B>(sums[slab], descriptor<A>(a, 64 * slab + tap * TAP_STEP, depth % TAP_DEPTH),
+                  descriptor<B>(b, tap * TILE_COLUMNS, depth % TAP_DEPTH), accumulate || depth);
   commit_products();
 }
 
@@ -124,8 +166,9 @@ DEVICE void consume(const Params& p, int warp) {
   int round = 0;
   for (Index tile = block_index(); tile < p.tiles; tile += block_count(), ++round) {
     const Job job = job_at(p, tile);
+    const int blocks = multiplied_blocks(p, job);
     if (TAKE_TURNS && round % 2 != group) {
-      slot.skip(job.blocks);
+      slot.skip(blocks);
       continue;
     }
     const Index row = job.corner[ROW] + first_row + warp % 4 * 16;
@@ -134,7 +177,7 @@ DEVICE void consume(const Params& p, int warp) {
 
     if (TAKE_TURNS && round) await_phase(TURN + 8 * group, (round - 1) / 2 % 2);
     Sums sums;
-    const u32 last = multiply_blocks(sums, slot, job.blocks, first_row);
+    const u32 last = multiply_blocks(sums, slot, blocks, first_row);
     if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
     await_products<0>();
     each_sum([&](int slab, int i) { pin(sums[slab][i]); });
@@ -152,6 +195,7 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   if (thread_index() == 32) create_barrier(TURN, 4), create_barrier(TURN + 8, 4);
   if (thread_index() == 64) prefetch_map(A::map(p)), prefetch_map(B::map(p));
   sync_block();
+  if (warp == 4) prefetch_weights(p, thread_index() % 32);
   await_previous_kernel();
 
   if (warp < 4) {

@@ -1,0 +1,82 @@
+"""The ways to run a convolution that the heuristics take only at larger sizes. Small integers keep answers exact."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
+
+FEW_CHANNELS = {
+    "stem": ((2, 3, 37, 45), (64, 3, 7, 7), dict(stride=[2, 2], padding=[3, 3]), channels_last),
+    "padded channels": ((3, 3, 9, 20), (24, 3, 3, 3), dict(dilation=[2, 1], padding=[1, 1]), row_major),
+    "two slices": ((1, 5, 21, 70), (71, 5, 2, 4), dict(stride=[3, 4], pre_padding=[0, 5], post_padding=[1, 0]), gapped),
+}
+SLIDING = {
+    "3x3": ((3, 64, 14, 17), (32, 64, 3, 3), dict(padding=[1, 1])),
+    "short lines": ((2, 16, 30), (48, 16, 4), dict(dilation=[3], pre_padding=[7], post_padding=[2])),
+    "unpadded": ((2, 96, 4, 5, 9), (32, 96, 2, 1, 3), {}),
+}
+STRIDED = {
+    "3x3": ((2, 32, 13, 18), (96, 32, 3, 3), dict(stride=[2, 2], padding=[1, 1])),
+    "no overlap": ((3, 16, 8, 12), (32, 16, 2, 3), dict(stride=[2, 3])),
+    "mixed": ((1, 48, 17, 11), (16, 48, 5, 2), dict(stride=[3, 1], dilation=[1, 2], padding=[4, 1])),
+}
+
+
+@pytest.fixture
+def check(device_handle, monkeypatch):
+    """Runs the best candidate with some words in its name, or on a GPU many of them."""
+
+    def run(net, words, Y, y):
+        monkeypatch.setattr("frontend.planning.choices.Selection.objection", lambda _, __, c: words not in c.name)
+        monkeypatch.setattr("frontend.planning.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
+        for _, results in net.each_plan(device_handle, Y):
+            assert words in net.graph.explain()
+            assert_equal(results[Y], y.numpy().astype(net.dtype), net.graph.explain())
+
+    plans = 6 if device_handle.device.startswith("cuda") else 1
+    return run
+
+
+def with_epilogue(net, Y, y):
+    """Two inputs pass through shared memory."""
+    Bias, Residual, Mask = (
+        net.integers((1, y.shape[1], *[1] * (y.ndim - 2))),
+        *(net.integers(y.shape, channels_last) for _ in range(2)),
+    )
+    bias, residual, mask = net.exact(Bias, Residual, Mask)
+    return ((Y + Bias + Residual) * Mask).set_stride(channels_last(y.shape)), (y + bias + residual) * mask
+
+
+def fprop(net, x_shape, w_shape, settings, layout=channels_last):
+    X, W = net.integers(x_shape, layout), net.integers(w_shape, layout)
+    net.feeds[X][0, 0, ..., 5] = np.inf  # It must spoil only the results that see it.
+    return with_epilogue(net, net.conv(X, W, **settings), conv_reference(*net.exact(X, W), **settings))
+
+
+def dgrad(net, x_shape, w_shape, settings):
+    x, W = torch.zeros(x_shape, dtype=torch.float64, requires_grad=True), net.integers(w_shape, channels_last)
+    y = conv_reference(x, *net.exact(W), **settings)
+    DY = net.integers(y.shape, channels_last)
+    net.feeds[DY][0, 0, ..., 2] = np.inf
+    DX = net.dgrad(DY, W, **settings).set_dim(x_shape)
+    return with_epilogue(net, DX, torch.autograd.grad(y, x, net.exact(DY))[0])
+
+
+@pytest.mark.parametrize("name", FEW_CHANNELS)
+def test_few_channels(check, name):
+    net = Net(np.float16)
+    check(net, "patches", *fprop(net, *FEW_CHANNELS[name]))
+
+
+@pytest.mark.parametrize("operation", [fprop, dgrad])
+@pytest.mark.parametrize("name", SLIDING)
+def test_taps_share_a_fetch(check, name, operation):
+    net = Net(bfloat16)
+    check(net, "sliding", *operation(net, *SLIDING[name]))
+
+
+@pytest.mark.parametrize("name", STRIDED)
+def test_phases_share_a_launch(check, name):
+    net = Net(np.float16)
+    check(net, "in one launch", *dgrad(net, *STRIDED[name]))
