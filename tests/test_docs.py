@@ -1,18 +1,95 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it says, its links lead somewhere, and its reference is up to date."""
 
+import json
 import re
+import runpy
+import shlex
+import tomllib
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
+import onnx
 import pytest
+from typer.testing import CliRunner
+
+import frontend as fe
+from frontend.cli import app
+from frontend.ops.kinds import KINDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_page(name):
-    text = PAGES[name].read_text("utf-8")
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, {})
-    targets = re.findall(r"\]\(([\w./]+)[#)]", text)
-    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+def name_of(path):
+    return str(path.relative_to(ROOT))
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """Those that the commands name."""
+    monkeypatch.chdir(tmp_path)
+    graph = fe.Graph()
+    graph.relu(graph.tensor_like(x := np.ones(8, np.float32))).set_output(True)
+    Path("model.json").write_text(graph.to_json(), "utf-8")
+    np.save("image.npy", x)
+    model = '<ir_version: 8, opset_import: ["" : 17]> model (float[8] x) => (float[8] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(model), "model.onnx")
+
+
+def run_command(command):
+    """A test cannot install, test or serve notebooks, so there only what they name is checked."""
+    match shlex.split(command, comments=True):
+        case ["frontend", *arguments]:
+            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert result.exit_code == 0, result.output
+        case ["pip", "install", *_, project]:
+            assert set(re.fullmatch(r"\.\[(.*)\]", project)[1].split(",")) <= EXTRAS.keys()
+        case ["pytest", *arguments] | ["jupyter", "lab", *arguments]:
+            assert all((ROOT / argument).exists() for argument in arguments if "/" in argument)
+        case _:
+            pytest.fail(f"no test runs `{command}`")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@patch.dict(KINDS)  # an example adds one
+def test_code_blocks(page, users_files, capsys):
+    variables, printed = {"__name__": "example"}, ""
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(block, variables)
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            for command in re.split(r"&&|\n", block.strip()):
+                run_command(command)
+        else:
+            assert (language, block) == ("text", printed)
+
+
+def markdown_of(path):
+    text = path.read_text("utf-8")
+    if path.suffix == ".md":
+        return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    return "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
+
+
+def test_links():
+    for page in (*PAGES, *ROOT.glob("samples/notebooks/*.ipynb")):
+        for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", markdown_of(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{name_of(page)} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", markdown_of(target), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{name_of(page)} links to {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES[1:] if f"({name_of(page)})" not in PAGES[0].read_text("utf-8")] == []
+
+
+def test_the_reference_is_up_to_date():
+    """Writing it also insists on a docstring for every method."""
+    generated = runpy.run_path(ROOT / "docs/reference.py")["page"]()
+    assert generated == (ROOT / "docs/reference.md").read_text("utf-8"), "run `python docs/reference.py`"

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import numpy as np
 import typer
 
-from ..disk_cache import write_whole
+from ..disk_cache import digest, write_whole
 from ..enums import DataType_t
 from ..errors import FrontendError
 from ..handle import create_handle
@@ -46,7 +46,13 @@ def run(
     for name, array in results.items():
         typer.echo(f"Output {name!r}: {array.dtype} {array.shape}")
         if output:
-            write_whole(output / f"{quote(name, safe='')}.npy", _as_npy(array))  # a name may hold slashes
+            write_whole(output / _file_name(name), _as_npy(array))
+
+
+def _file_name(name: str) -> str:
+    """A tensor's name may hold slashes, and be longer than a file's can."""
+    stem = quote(name, safe="")
+    return f"{stem if len(stem) <= 200 else f'{stem[:160]}-{digest(name)}'}.npy"
 
 
 def _as_npy(array: Any) -> bytes:

@@ -30,7 +30,7 @@ class Kind(NamedTuple):
     counts: Sequence[int] | None = None  # of inputs without names, unless the rule takes any number
 
 
-def _by_position(attributes: Any, counts: Sequence[int] | None, outputs: str, method: str = "_operation") -> Kind:
+def by_position(attributes: Any, counts: Sequence[int] | None, outputs: str, method: str = "_operation") -> Kind:
     rule = getattr(attributes, method)
     return Kind(attributes, lambda given, inputs, output, _: rule(given, inputs, output), _words(outputs), (), counts)
 
@@ -49,26 +49,26 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 KINDS = {
-    "conv_fprop": _by_position(Conv_attributes, [2], "Y"),
-    "conv_dgrad": _by_position(Conv_attributes, [2], "DX", "_dgrad"),
-    "conv_wgrad": _by_position(Conv_attributes, [2], "DW", "_wgrad"),
-    "matmul": _by_position(Matmul_attributes, [2], "C"),
-    "pointwise": _by_position(Pointwise_attributes, None, "OUT_0"),
-    "reduction": _by_position(Reduction_attributes, [1], "Y"),
-    "genstats": _by_position(Genstats_attributes, [1], "SUM SQ_SUM"),
-    "softmax": _by_position(Softmax_attributes, [1], "Y"),
-    "log_softmax": _by_position(Softmax_attributes, [1], "Y", "_logarithm"),
-    "reshape": _by_position(Reshape_attributes, [1], "Y"),
-    "slice": _by_position(Slice_attributes, [1], "Y"),
-    "transpose": _by_position(Transpose_attributes, [1], "Y"),
-    "concatenate": _by_position(Concatenate_attributes, None, "Y"),
-    "pad": _by_position(Pad_attributes, [1], "Y"),
-    "gather": _by_position(Gather_attributes, [2], "Y"),
-    "gather_backward": _by_position(Gather_attributes, [2], "DX", "_backward"),
-    "resample": _by_position(Resample_attributes, [1], "Y Index"),
-    "resample_backward": _by_position(Resample_attributes, [2, 3], "DX", "_backward"),
-    "rng": _by_position(Rng_attributes, [2], "Y"),
-    "custom_kernel": _by_position(Custom_kernel_attributes, None, ""),
+    "conv_fprop": by_position(Conv_attributes, [2], "Y"),
+    "conv_dgrad": by_position(Conv_attributes, [2], "DX", "_dgrad"),
+    "conv_wgrad": by_position(Conv_attributes, [2], "DW", "_wgrad"),
+    "matmul": by_position(Matmul_attributes, [2], "C"),
+    "pointwise": by_position(Pointwise_attributes, None, "OUT_0"),
+    "reduction": by_position(Reduction_attributes, [1], "Y"),
+    "genstats": by_position(Genstats_attributes, [1], "SUM SQ_SUM"),
+    "softmax": by_position(Softmax_attributes, [1], "Y"),
+    "log_softmax": by_position(Softmax_attributes, [1], "Y", "_logarithm"),
+    "reshape": by_position(Reshape_attributes, [1], "Y"),
+    "slice": by_position(Slice_attributes, [1], "Y"),
+    "transpose": by_position(Transpose_attributes, [1], "Y"),
+    "concatenate": by_position(Concatenate_attributes, None, "Y"),
+    "pad": by_position(Pad_attributes, [1], "Y"),
+    "gather": by_position(Gather_attributes, [2], "Y"),
+    "gather_backward": by_position(Gather_attributes, [2], "DX", "_backward"),
+    "resample": by_position(Resample_attributes, [1], "Y Index"),
+    "resample_backward": by_position(Resample_attributes, [2, 3], "DX", "_backward"),
+    "rng": by_position(Rng_attributes, [2], "Y"),
+    "custom_kernel": by_position(Custom_kernel_attributes, None, ""),
     "sdpa": _attention(SDPA_attributes, "q k v", "k_table v_table scores", "O Stats rng_dump logit_max score_sum_exp"),
     "sdpa_backward": _attention(
         SDPA_backward_attributes, "q k v o do stats", "scores bprop", "dQ dK dV rng_dump dbias dsink"
