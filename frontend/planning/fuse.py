@@ -123,6 +123,8 @@ def _is_one_kernel(nodes: list[Node]) -> bool:
         return False
 
     reductions = [node for node in nodes if isinstance(node.op, Reduce)]
+    if any(node.op.domain != domain for node in reductions):
+        return False
     shapes = list(dict.fromkeys(node.op.dims for node in reductions))
     if has_anchor and (len(shapes) > 1 or not all(_reduces_rows(node, first) for node in reductions)):
         return False
@@ -135,7 +137,7 @@ def _is_one_kernel(nodes: list[Node]) -> bool:
             return False
         if node.op.domain == domain and not reduced <= set(() if has_anchor else shapes[:1]):
             return False
-        if node.op.domain != domain and (isinstance(node.op, Reduce) or reduced != {node.op.dims}):
+        if node.op.domain != domain and reduced != {node.op.dims}:
             return False
         if node.op.domain != domain and any(v in made and v.dims == domain for v in node.inputs):
             return False

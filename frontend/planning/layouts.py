@@ -36,19 +36,23 @@ def _is_loose(value: Value) -> bool:
 
 def _with_strides(nodes: Sequence[Node]) -> Iterator[Node]:
     chosen: dict[Value, Value] = {}
+    broadcasts: set[Value] = set()  # whose order is arbitrary, so that others do not follow it
     for node in nodes:
         for value in node.outputs:
             if value.free_layout:
-                strides = layout.packed(value.dims, _best_order(node.given(chosen)))
-                chosen[value] = replace(value, strides=strides, alignment=16)
+                order = _best_order(node.given(chosen), broadcasts)
+                chosen[value] = replace(value, strides=layout.packed(value.dims, order), alignment=16)
+                if order is None and isinstance(node.op, Pointwise):
+                    broadcasts.add(chosen[value])
         yield node.given(chosen)
 
 
-def _best_order(node: Node) -> Dims | None:
+def _best_order(node: Node, broadcasts: set[Value]) -> Dims | None:
     if isinstance(node.op, Convolution):
         return layout.channels_last(len(node.op.dims))  # what tensor cores write, and read next
     if isinstance(node.op, Pointwise | Concatenate):
-        return node.op.output_order(sorted(node.inputs, key=lambda value: not value.free_layout))
+        telling = [value for value in node.inputs if value not in broadcasts]
+        return node.op.output_order(sorted(telling, key=lambda value: not value.free_layout)) if telling else None
     if isinstance(node.op, View):
         view = node.op.of(node.inputs[0])
         return view.order if view else None
