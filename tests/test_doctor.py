@@ -33,12 +33,12 @@ def invoke(command):
 
 @pytest.fixture
 def examine(monkeypatch):
-    def examine(found, cupy=(), nvrtc=None):
+    def examine(found, cupy=(), nvrtc=None, version="14.0"):
         bindings = nvrtc and SimpleNamespace(nvrtcVersion=lambda: (0, nvrtc, 0))
         monkeypatch.setattr(doctor, "find_driver", lambda: found)
         monkeypatch.setattr(doctor, "_trial", lambda device: doctor.Finding("Trial", device))
         monkeypatch.setattr(metadata, "packages_distributions", lambda: {"cupy": list(cupy)})
-        monkeypatch.setattr(metadata, "version", lambda name: "1.0")
+        monkeypatch.setattr(metadata, "version", lambda name: version)
         monkeypatch.setitem(sys.modules, "cupy", ModuleType("cupy") if cupy else None)
         monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -89,6 +89,11 @@ def test_a_complete_machine_tries_its_gpu(examine):
 def test_a_fault_comes_with_its_remedy(examine, cuda, gpus, cupy, nvrtc, advice):
     code, text = examine(driver.Driver((cuda, 0), gpus, "" if gpus else "CUDA_ERROR_DRIVER_MISMATCH"), cupy, nvrtc)
     assert code == 1 and re.search(advice, text) and re.search(r"Trial: +cpu", text), text
+
+
+def test_an_old_cupy(examine):
+    code, text = examine(driver.Driver((13, 0), [H100]), ["cupy-cuda13x"], 13, version="13.6.0")
+    assert code == 1 and re.search(r"must be 14 or newer\n.*uninstall --yes cupy-cuda13x && ", text)
 
 
 def test_a_cache_that_cannot_be_written(examine, tmp_path, monkeypatch):

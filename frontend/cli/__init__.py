@@ -19,6 +19,8 @@ from .run import run
 def _without_traceback() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # a reader such as `head` has had enough, and Typer then ends quietly
+        raise
     except (FrontendError, MemoryError, OSError) as error:
         typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
         raise typer.Exit(1) from error

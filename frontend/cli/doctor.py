@@ -22,7 +22,8 @@ from ..inspection.text import printable
 from .cache import describe_cache
 from .driver import Driver, find_driver
 
-OLDEST_CUDA, NEWEST_CUDA, OLDEST_ARCHITECTURE = 12, 13, 80
+OLDEST_CUDA, NEWEST_CUDA = 12, 13
+OLDEST_CUPY, OLDEST_ARCHITECTURE = 14, 80
 _INSTALL_DRIVER = "sudo ubuntu-drivers install  # or your system's package of NVIDIA's driver, 525 or newer"
 
 
@@ -89,6 +90,8 @@ def _cupy(cuda: int, is_needed: bool) -> Finding:
         return Finding("CuPy", f"{state}, which overwrite each other's files", reinstall, True)
     if is_needed and installed == [f"cupy-cuda{cuda + 1}x"]:
         return Finding("CuPy", f"{state}, which is too new for the driver", reinstall, True)
+    if int(metadata.version(installed[0]).partition(".")[0]) < OLDEST_CUPY:
+        return Finding("CuPy", f"{state}, but it must be {OLDEST_CUPY} or newer", reinstall, is_needed)
     try:
         importlib.import_module("cupy")
     except (ImportError, RuntimeError) as error:
