@@ -16,6 +16,7 @@ from .enums import DataType_t
 from .errors import FrontendError, bad_shape, error_code_t, not_set
 from .ir import Operation, Value
 from .layout import Dims
+from .lowering import lower
 from .ops.kinds import KINDS
 from .tensor import Tensor_attributes as Tensor
 
@@ -205,8 +206,6 @@ class Declaration:
 
     def value_of(self, tensor: Tensor) -> Value | None:
         """None while something that it depends on is not set."""
-        from .lowering import lower
-
         with _unless_incomplete():
             self._values = self._values or lower(self).values
             return self._values.get(tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .binding import Pack, Signature
 from .declaration import Declaration, expect
@@ -16,6 +16,9 @@ from .lowering import Lowered
 from .reshaping import Override, overrides_of, reshaped
 from .stages import OperationGraph, Progress
 from .tensor import Tensor_attributes as Tensor
+
+if TYPE_CHECKING:
+    from .files.plan_file import Loaded
 
 MAX_SHAPES = 32  # whose plans a dynamic graph keeps
 _Uids = Sequence[int | Tensor] | None
@@ -118,13 +121,15 @@ class Graph(Inspection):
         loaded = plan_file.load(data, getattr(handle._backend, "target", None), handle.device)
         if isinstance(loaded, str):
             return self._become(graph_file.load(loaded)).build(handle)
+        return self._become_plan(loaded, handle)
 
+    def _become_plan(self, loaded: Loaded, handle: Handle) -> Self:
+        """A built graph that has only inputs and outputs."""
         declared, values = Declaration(), {}
         for uid, value in loaded.tensors.items():
             tensor = Tensor(name=value.name, dim=value.dims, stride=value.strides, data_type=value.dtype, uid=uid)
-            values[declared.add_tensor(tensor._set(alignment=value.alignment, is_pass_by_value=value.is_by_value))] = (
-                value
-            )
+            tensor.set_alignment(value.alignment).set_is_pass_by_value(value.is_by_value)
+            values[declared.add_tensor(tensor)] = value
         operations = OperationGraph(handle, [], Signature(values, loaded.required, is_copy=True))
         runners = self._runners_for(operations, [loaded.plan])
         declared.is_frozen = True

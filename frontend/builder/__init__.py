@@ -7,4 +7,4 @@ from .pointwise import PointwiseMethods
 
 
 class Builder(PointwiseMethods, Indexing, Norms, AttentionMethods):
-    pass
+    """`Graph` adds the stages, the ways to look inside, and running."""

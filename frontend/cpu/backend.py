@@ -19,11 +19,11 @@ from ..ir import Node, Role, Value
 from ..ops import ragged
 from ..ops.attention import Attention
 from ..ops.custom import Custom
+from ..ops.evaluate import evaluate
 from ..planning.explicit_attention import explicit_attention
 from ..planning.explicit_gemm import explicit_gemm
 from ..planning.group import Group
 from ..planning.winograd import NOTES, winograd
-from .evaluate import evaluate
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import layout, memory
-from ..cpu.evaluate import evaluate
 from ..dtypes import Array
 from ..ir import Node, Role, Value
 from ..ops.attention import Attention
 from ..ops.custom import Custom
+from ..ops.evaluate import evaluate
 from ..ops.pointwise import Iota, copy_node
 from ..ops.ragged import Repack
 

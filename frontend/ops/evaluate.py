@@ -1,4 +1,4 @@
-"""Evaluates one node."""
+"""Evaluates one node with NumPy, for the CPU back end and for folding constants."""
 
 from collections.abc import Sequence
 
