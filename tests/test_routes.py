@@ -19,6 +19,7 @@ SLIDING = {
 STRIDED = {
     "3x3": ((2, 32, 13, 18), (96, 32, 3, 3), dict(stride=[2, 2], padding=[1, 1])),
     "no overlap": ((3, 16, 8, 12), (32, 16, 2, 3), dict(stride=[2, 3])),
+    "gaps": ((2, 32, 9, 14), (64, 32, 1, 1), dict(stride=[2, 2])),
     "mixed": ((1, 48, 17, 11), (16, 48, 5, 2), dict(stride=[3, 1], dilation=[1, 2], padding=[4, 1])),
 }
 
@@ -67,6 +68,16 @@ def dgrad(net, x_shape, w_shape, settings):
 def test_few_channels(check, name):
     net = Net(np.float16)
     check(net, "patches", *fprop(net, *FEW_CHANNELS[name]))
+
+
+@pytest.mark.parametrize("name", FEW_CHANNELS)
+def test_few_channels_in_a_filter_gradient(check, name):
+    net, (x_shape, w_shape, settings, layout) = Net(np.float16), FEW_CHANNELS[name]
+    X, w = net.integers(x_shape, layout), torch.zeros(w_shape, dtype=torch.float64, requires_grad=True)
+    y = conv_reference(*net.exact(X), w, **settings)
+    DY = net.integers(y.shape, channels_last)
+    DW = net.wgrad(DY, X, **settings).set_dim(w_shape)
+    check(net, "taps as channels", DW, torch.autograd.grad(y, w, net.exact(DY))[0])
 
 
 @pytest.mark.parametrize("operation", [fprop, dgrad])

@@ -165,9 +165,9 @@ class Dgrad(Convolution):
 
     @property
     def phases_as_batch(self) -> Nest | None:
-        """All of them in one nest, if there are several and each has taps. Some of its taps lie outside the filter."""
+        """All of them in one nest, if there are several. Some of its taps lie outside the filter."""
         conv = self.geometry
-        if self.phase_count == 1 or any(a.stride > 1 and (a.dilation > 1 or a.window < a.stride) for a in conv.axes):
+        if self.phase_count == 1 or any(a.stride > 1 and a.dilation > 1 for a in conv.axes):
             return None
         n, g, c, k = conv.loops
         phases, rows, depth, pixel, tap, position = zip(*map(_all_phases, conv.axes, count()), strict=True)

@@ -22,7 +22,7 @@ from . import tensor_cores, threads
 from .results import Results, staging_bytes
 
 MAX_CHANNELS, MAX_STEPS, MAX_COLUMNS, ACROSS = 8, 24, 64, 16
-SHAPES = [(4, 1), (4, 2), (8, 2), (2, 4), (4, 4)]  # warps, and the slabs of each
+SHAPES = [(4, 2), (8, 2), (4, 4)]  # warps, and the slabs of each
 SPARE_REGISTERS, MAX_REGISTERS = 56, 248
 
 

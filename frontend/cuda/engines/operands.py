@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import gcd, lcm, prod
 
 from ...backend import Candidate, Declined
 from ...dtypes import TYPES
 from ...ir import Node, Value
 from ...layout import channels_last, reshaped_strides, round_up
 from ...loops import Loop, Loops, Nest, Side, Walk, axis_loops
-from ...ops.conv_passes import Fprop, Indices
+from ...ops.conv_passes import Fprop, Indices, Wgrad
 from ...ops.matmul import Matmul
 from ...ops.nested import Contract, remap, temporary
 from ...ops.product import Product
@@ -146,30 +146,37 @@ def _with_taps_as_channels(group: Group, target: Target) -> Route | None:
     """For few channels, as in a photograph. In a padded copy, the pixels under one row of the filter are one stretch
     of memory, so a view whose pixels overlap shows them as the channels of a filter that is one tap wide."""
     anchor = group.anchor
-    if not anchor or not isinstance(anchor.op, Fprop):
+    if not anchor or not isinstance(op := anchor.op, Fprop | Wgrad):
         return None
-    conv, (x, w) = anchor.op.geometry, anchor.inputs
-    *outer_axes, last = conv.axes
-    if conv.groups > 1 or last.dilation > 1 or last.window == 1:
+    conv, x = op.geometry, anchor.inputs[isinstance(op, Wgrad)]
+    (*outer_axes, last), size = conv.axes, TYPES[x.dtype].size
+    if conv.groups > 1 or last.dilation > 1 or last.window == 1 or conv.channels * size > FEW_CHANNEL_BYTES:
         return None
-    if conv.channels * TYPES[x.dtype].size > FEW_CHANNEL_BYTES:
+    if isinstance(op, Wgrad) and size != 2:
         return None
-    channels = round_up(conv.channels, _unit(x) // gcd(_unit(x), last.stride))
-    length = round_up((last.positions - 1) * last.stride + last.window, _unit(x) // gcd(_unit(x), channels))
-    folded = replace(conv, channels=last.window * channels, axes=(*outer_axes, Axis(last.positions)), flipped=False)
-    n, _, _, k = conv.loops
-    c, along = Loop("c", channels), Loop("along", length, is_dynamic=True)
+    channels, window = round_up(conv.channels, _unit(x) // gcd(_unit(x), last.stride)), last.window
+    if isinstance(op, Wgrad):  # Its columns fill whole lines. What the added taps give falls outside the result.
+        window = round_up(window * channels, lcm(channels, 32 if window * channels <= 32 else 64)) // channels
+    length = round_up((last.positions - 1) * last.stride + window, _unit(x) // gcd(_unit(x), channels))
+    folded = replace(conv, channels=window * channels, axes=(*outer_axes, Axis(last.positions)), flipped=False)
+    (n, _, _, k), c, along = conv.loops, Loop("c", channels), Loop("along", length, is_dynamic=True)
+    pixels, taps = conv.pixels[:-1], (*conv.taps[:-1], replace(conv.taps[-1], extent=window))
+    w_at: Indices = [k, c, *conv.w_at(taps)[2:]]
 
     lines = temporary((*x.dims[:1], *x.dims[2:-1], length * channels), x.dtype, source=x)
-    pixels = conv.pixels[:-1]
     x_nest = Nest.of(
         [[n, c, *pixels, along * 1 - last.pre]], [n, *pixels, along * channels + c], column=[n, *pixels, along, c]
     )
-    filters = temporary(folded.w, w.dtype, channels_last(len(w.dims)), source=w)
-    w_at: Indices = [k, conv.taps[-1] * channels + c, *conv.taps[:-1], 0]
-    w_nest = Nest.of([[k, c, *conv.w_at(conv.taps)[2:]]], w_at, column=[k, *conv.taps, c])
-
-    before = [remap("repack", x, lines, x_nest), remap("repack", w, filters, w_nest)]
     view = lines.viewed(folded.x, (lines.strides[0], 1, *lines.strides[1:-1], last.stride * channels))
-    route = as_given(replace(group, anchor=replace(anchor, op=Fprop(folded.y, folded), inputs=(view, filters))))
+    before = [remap("repack", x, lines, x_nest)]
+    if isinstance(op, Wgrad):
+        nest = replace(Wgrad(folded.w, folded).nest, output=Nest.of([], w_at, [], [k], [*taps, c]).output)
+        anchor = replace(anchor, op=Contract(op.dims, nest), inputs=(anchor.inputs[0], view))
+    else:
+        w = anchor.inputs[1]
+        filters = temporary(folded.w, w.dtype, channels_last(len(w.dims)), source=w)
+        w_nest = Nest.of([w_at], [k, taps[-1] * channels + c, *taps[:-1], 0], column=[k, *taps, c])
+        before.append(remap("repack", w, filters, w_nest))
+        anchor = replace(anchor, op=Fprop(folded.y, folded), inputs=(view, filters))
+    route = as_given(replace(group, anchor=anchor))
     return replace(route, label="taps as channels", before=tuple(threads.copy(node, target) for node in before))

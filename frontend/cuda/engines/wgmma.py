@@ -202,7 +202,7 @@ class WgmmaTile(Tile):
         kept = 0 if is_pixels(depth) else self._stages_that_keep_b(stages, schedule)
         source.constants(STAGES=kept or stages, KEEPS_B=bool(kept), TAPS=self.slide.taps, TAP_STEP=self.slide.step)
         source.constants(CONSUMERS=self.consumers, TAKE_TURNS=self.sharers == 1, PROMOTE=self.promotes)
-        source.constants(PERIOD=count(depth[1:-1]) if gemm.density < 1 else 1)
+        source.constants(SKIPS=gemm.density < 1, PERIOD=count(depth[1:-1]) if gemm.density < 1 else 1)
         gemm.operands[1].define_bounds(source, "Filter")
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.sum_type)
         tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)

@@ -69,7 +69,7 @@ DEVICE void prefetch_weights(const Params& p, int lane) {
 
 // Where the phases of a strided gradient are the batch, each skips the taps that lie outside the filter. The
 // taps repeat with this PERIOD.
-DEVICE bool is_skipped(const Params& p, const Point& at) { return PERIOD > 1 && !Filter::contains(p, locate<Filter>(p, at)); }
+DEVICE bool is_skipped(const Params& p, const Point& at) { return SKIPS && !Filter::contains(p, locate<Filter>(p, at)); }
 
 DEVICE int multiplied_blocks(const Params& p, Job job) {
   int kept = 0;
@@ -177,11 +177,16 @@ DEVICE void consume(const Params& p, int warp) {
 
     if (TAKE_TURNS && round) await_phase(TURN + 8 * group, (round - 1) / 2 % 2);
     Sums sums;
-    const u32 last = multiply_blocks(sums, slot, blocks, first_row);
-    if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
-    await_products<0>();
-    each_sum([&](int slab, int i) { pin(sums[slab][i]); });
-    signal(EMPTY + 8 * last);
+    if (SKIPS && !blocks) {
+      if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
+      each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+    } else {
+      const u32 last = multiply_blocks(sums, slot, blocks, first_row);
+      if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
+      await_products<0>();
+      each_sum([&](int slab, int i) { pin(sums[slab][i]); });
+      signal(EMPTY + 8 * last);
+    }
     results.finish(sums);
   }
 }
