@@ -131,6 +131,9 @@ SPECIMENS = {
     "decoding": Specimen(attention(1, 1000), "^attention_mma"),
     "rows": Specimen(layernorm(9, 1000)),
     "shifted rows": Specimen(layernorm(9, 333), team=lambda team, load: team.is_shifted(load)),
+    "shifted, staged rows": Specimen(
+        layernorm(3, 5001), "staged", team=lambda team, load: team.is_staged and team.is_shifted(load)
+    ),
     "staged rows": Specimen(layernorm(3, 5000), "staged", team=lambda team, load: team.is_staged),
     "clusters": Specimen(layernorm(2, 5000), r"x\d of", team=lambda team, load: team.cluster > 1),
     "spread rows": Specimen(layernorm(1, 40000), "spread", team=lambda team, load: team.is_spread),

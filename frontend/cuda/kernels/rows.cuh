@@ -67,14 +67,26 @@ struct Site : Memory<WIDTH> {
 
   DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
+  // A tensor that ENDS_SHORT has less than a whole vector at the end of its memory.
+  template <class T> DEVICE bool is_cut_short() const { return T::ENDS_SHORT && is_wanted && at[DEPTH] + WIDTH > p.depth; }
+
+  template <class T> DEVICE auto up_to_the_end() const {
+    Vec<typename T::Type, WIDTH> values{};
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i)
+      if (at[DEPTH] + i < p.depth) values[i] = T::address(p, locate<T>(p, at))[i];
+    return values;
+  }
+
   template <class T> DEVICE auto get() const {
     if constexpr (!SHIFTED) return Memory::get<T>();
     else if constexpr (T::BY_LEAD) return load<T, WIDTH>(p, {0, lead, 0, at[DEPTH] + lead}, is_wanted);
-    else return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
+    else return is_cut_short<T>() ? up_to_the_end<T>() : read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
   }
 
   template <class T> DEVICE void copy_to(u32 offset) const {
-    copy_async<sizeof(typename T::Type) * WIDTH>(offset, T::address(p, locate<T>(p, at)), is_wanted);
+    if (is_cut_short<T>()) write(shared(offset), up_to_the_end<T>());
+    else copy_async<sizeof(typename T::Type) * WIDTH>(offset, T::address(p, locate<T>(p, at)), is_wanted);
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
