@@ -12,7 +12,7 @@ from frontend import DataType_t as Type
 from tests.fuzz.bounds import EPSILON, FLOATS, TORCH_TYPES, Bound
 from tests.helpers import channels_last, column_major, packed, row_major
 
-TYPES = [*TORCH_TYPES, *[Type.HALF] * 7, *[Type.BFLOAT16] * 4, *[Type.FLOAT] * 4]
+TYPES = [*TORCH_TYPES, *[Type.HALF] * 11, *[Type.BFLOAT16] * 7, *[Type.FLOAT] * 4]
 TILES = (4, 8, 8, 16, 16, 32, 64, 64, 128, 128, 192, 256, 512, 1024, 4096, 16384)
 LARGEST = 1024  # of an operand: TF32 holds whole numbers up to here, and no product overflows
 
@@ -40,7 +40,7 @@ class Case:
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.elements, self.runs_cuda = elements, runs_cuda
         self.dtype = self.pick(*TYPES)
-        self.compute = self.pick(*[Type.NOT_SET] * 6, Type.FLOAT, Type.FLOAT, Type.HALF, Type.DOUBLE)
+        self.compute = self.pick(*[Type.NOT_SET] * 10, Type.FLOAT, Type.FLOAT, Type.HALF, Type.DOUBLE)
         self.allows_tf32 = self.chance(0.3)
         self.allows_winograd = self.dtype in (Type.FLOAT, Type.DOUBLE) and not self.allows_tf32 and self.chance(0.5)
         # Only tidy graphs reach the fastest kernels, which need whole vectors on aligned addresses.

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import nullcontext
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -51,12 +52,13 @@ def check(seed, handle, plans=None, elements=ELEMENTS, length=1):
 
 
 def _ways(graph, rng):
-    """Gives each candidate a plan. Returns their indices and UNFUSED, in an order whose first few miss no engine."""
+    """Gives each candidate a plan. Returns their indices and UNFUSED, in an order whose first few are varied."""
     choices, weights = graph._choices(), Counter()
     engines = sorted({candidate.engines[0] for choice in choices.choices for candidate in choice.candidates})
     for engine in engines:
         for rank in range(count := choices.count(engine)):
-            weights[tuple(choices.favouring(engine, rank))] += count**-0.5
+            picks = tuple(choices.favouring(engine, rank))
+            weights[picks] += count**-0.5 * (3 if any(pick.notes for pick in picks) else 1)  # tensor cores, mostly
     best = tuple(choice.candidates[0] for choice in choices.choices)  # which most users get
     weights = {best: 0} | weights | {best: 2}
     graph._plans()[:] = map(choices.plan, weights)
@@ -80,35 +82,52 @@ class Arena:
             self.starts[known] = self.end + known.tensor.get_alignment()
             self.end += (span * to_numpy(known.dtype).itemsize + 2 * GUARD_BYTES) // 256 * 256
 
-    def view(self, block, known):
-        dtype = to_numpy(fe.DataType_t.UINT8 if known.dtype is fe.DataType_t.BOOLEAN else known.dtype)
-        strides = [stride * dtype.itemsize for stride in known.tensor.get_stride()]
-        return np.ndarray(known.shape, dtype, block, self.starts[known], strides)
-
     def check(self, graph, handle, label):
+        after = self._run(graph, handle, self.starts, label)
+        if handle.device.startswith("cuda"):
+            assert np.array_equal(after, self._run(graph, handle, self.starts, label)), f"{label}: two runs differ"
+        # Working in place without saying so may be refused, but may not go wrong.
+        free = [known for known in self.inputs if known not in self.case.homes.values()]
+        pairs = product((known for known in self.case.outputs if known not in self.case.homes), free)
+        for output, home in [(a, b) for a, b in pairs if _memory_of(a) == _memory_of(b)][:2]:
+            try:
+                self._run(graph, handle, self.starts | {output: self.starts[home]}, f"{label} in place")
+            except fe.FrontendError as error:
+                assert "set_in_place" in str(error), error
+
+    def _run(self, graph, handle, starts, label):
+        """Returns all the memory but the workspace."""
+
+        def view(block, known):
+            dtype = to_numpy(fe.DataType_t.UINT8 if known.dtype is fe.DataType_t.BOOLEAN else known.dtype)
+            strides = [stride * dtype.itemsize for stride in known.tensor.get_stride()]
+            return np.ndarray(known.shape, dtype, block, starts[known], strides)
+
+        def execute(base):
+            pack = {known.tensor.uid: base + start for known, start in starts.items()}
+            graph.execute(pack | self.numbers, base + workspace.start, handle)
+
         workspace = slice(self.end + 16, self.end + 16 + graph.get_workspace_size())
         before = np.full(workspace.stop + GUARD_BYTES, POISON, np.uint8)
         for known in self.inputs:
-            self.view(before, known)[...] = known.bound.value.numpy()
-
-        def execute(base):
-            pack = {known.tensor.uid: base + start for known, start in self.starts.items()}
-            graph.execute(pack | self.numbers, base + workspace.start, handle)
-
+            view(before, known)[...] = known.bound.value.numpy()
         after = _executed(before, execute, is_on_gpu=handle.device.startswith("cuda"))
-        before[workspace] = after[workspace]
+        after[workspace] = POISON
         for known in self.case.outputs:
-            actual = self.view(after, known)
-            bits = f"u{actual.itemsize}"
-            self.view(before, known).view(bits)[...] = actual.view(bits)
-            if len(wrong := known.bound.misses(torch.from_numpy(actual.astype(np.float64))).nonzero()):
+            actual, bound = view(after, known), known.bound
+            view(before, known).view(f"u{actual.itemsize}")[...] = actual.view(f"u{actual.itemsize}")
+            if len(wrong := bound.misses(torch.from_numpy(actual.astype(np.float64))).nonzero()):
                 at = tuple(wrong[0].tolist())
                 raise AssertionError(
                     f"{label}: {len(wrong)} of {known.tensor.name!r} {known.dtype.name} {known.shape} are wrong; "
-                    f"{at} is {actual[at]}, not {known.bound.value[at]} within {known.bound.error[at]:.3g}\n"
-                    + graph.explain()
+                    f"{at} is {actual[at]}, not {bound.value[at]} within {bound.error[at]:.3g}\n{graph.explain()}"
                 )
         assert np.array_equal(before, after), f"{label}: it wrote outside its outputs\n{graph.explain()}"
+        return after
+
+
+def _memory_of(known):
+    return known.shape, known.dtype, known.tensor.get_stride(), known.tensor.get_alignment()
 
 
 def _executed(content, execute, is_on_gpu):

@@ -8,7 +8,7 @@ ELEMENTS = 8192  # in a typical tensor
 HEAVY = {
     products.matmul: 9,
     products.convolution: 14,
-    products.attention: 3,
+    products.attention: 4,
     moving.pool: 5,
     moving.resize: 2,
     moving.gather: 3,

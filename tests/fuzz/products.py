@@ -15,6 +15,11 @@ WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify roundin
 IMAGES, MATRICES = [channels_last] * 3 + [row_major], [row_major, row_major, column_major]
 
 
+def is_usual(case, known):
+    """Tensor cores take no mixed types, so those should be rare."""
+    return known.dtype is case.dtype or case.chance(0.2)
+
+
 def multiplied(case, tensor, function, *operands, may_be_winograd=False):
     arithmetic, epsilon, *bounds = case.computing(*operands)
     is_fp8 = arithmetic is Type.FLOAT and all(operand.dtype in FP8 for operand in operands)
@@ -32,7 +37,7 @@ def multiplied(case, tensor, function, *operands, may_be_winograd=False):
 def matmul(case):
     side = 2 * math.sqrt(case.elements)
     batch, (m, k) = case.pick((), (1,), (1,), (3,), (2, 2)), (case.size(side), case.size(side))
-    a = case.operand((*batch, m, k), lambda known: len(known.shape) > 1, layout=MATRICES)
+    a = case.operand((*batch, m, k), lambda known: len(known.shape) > 1 and is_usual(case, known), layout=MATRICES)
     *batch, m, k = a.shape
     batch = case.broadcastable(batch) if batch else case.pick((), (2,))
     n = case.size(max(1, min(4 * case.elements / (math.prod(batch) * k), 4 * case.elements * k / math.prod(a.shape))))
@@ -49,7 +54,11 @@ def convolution(case):
     shape = (batch, groups * channels, *(case.size(max(1, min(side, 130))) for _ in range(rank)))
     # Winograd spreads a NaN over its tile.
     needs = {"finite": case.allows_winograd, "layout": IMAGES}
-    x = None if kind == "dgrad" else case.operand(shape, lambda known: 3 <= len(known.shape) <= 5, **needs)
+    x = (
+        None
+        if kind == "dgrad"
+        else case.operand(shape, lambda known: 3 <= len(known.shape) <= 5 and is_usual(case, known), **needs)
+    )
     shape = x.shape if x else shape
     groups = math.gcd(groups, shape[1])
     channels, settings = shape[1] // groups, windows(case, shape[2:])
