@@ -36,7 +36,7 @@ class Attributes(BaseModel):
 
     model_config = ConfigDict(validate_assignment=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True)
 
-    name: str = ""
+    name: Annotated[str, Field(min_length=0)] = ""  # any constraint makes pydantic refuse what UTF-8 cannot hold
 
     def __init__(self, /, **fields: Any) -> None:
         try:

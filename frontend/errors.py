@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import Enum, auto
 
+# What code raises when it is handed values from a file that make no sense.
+MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
 
 class error_code_t(Enum):
     """The kind of a failure."""

@@ -166,6 +166,7 @@ def _value(
     strides = tensor.stride or layout.packed(dims, order if len(order or ()) == len(dims) else None)
     if len(strides) != len(dims):
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
+    strides = tuple(0 if dim <= 1 and step > MAX_BYTES else step for dim, step in zip(dims, strides, strict=True))
     full = tuple(max(1, dim) for dim in dims)
     if is_stored and max(prod(full), layout.span(full, strides)) * size > MAX_BYTES:
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")

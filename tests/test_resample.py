@@ -138,8 +138,8 @@ def test_half_averages_in_float(real_handle):
     assert net.run(real_handle, Y).item() == 1
 
 
-def test_height_beyond_a_grid_dimension(gpu_handle):
+def test_height_beyond_a_grid_dimension(real_handle):
     net = Net()
     X = net.random((1, 1, 2**24 + 1, 2))
     Y, _ = net.pool(X, window=[1, 1])
-    assert np.array_equal(net.run(gpu_handle, Y), net.feeds[X])
+    assert np.array_equal(net.run(real_handle, Y), net.feeds[X])

@@ -206,7 +206,10 @@ def _values(plan: _Plan, blobs: memoryview) -> list[Value]:
         plain |= {name: values[plain[name]] for name in _LINKS if plain[name] is not None}
         check_value(value := Value(**plain))
         if record.data:
-            value = replace(value, data=memory.typed(value, np.frombuffer(_part(blobs, record.data), np.uint8)))
+            content = np.frombuffer(_part(blobs, record.data), np.uint8)
+            if value.role is not Role.CONSTANT or len(content) != value.nbytes:
+                raise ValueError(f"only a constant has data, and {value.name!r} needs {value.nbytes:,} bytes of it")
+            value = replace(value, data=memory.typed(value, content))
         values.append(value)
     return values
 

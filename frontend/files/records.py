@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..errors import FrontendError, unknown
+from ..errors import MISFITS, FrontendError, unknown
 
 MAX_FILE_BYTES = 2**38
 
@@ -40,7 +40,7 @@ def reading(what: str, root: type[Record]) -> Iterator[None]:
             path, message = path[:-1], unknown("key", path[-1], _record_at(root, path[:-1]).model_fields)
         where = f" at {'.'.join(map(str, path))}" if path else ""
         raise FrontendError(f"the {what} is damaged{where}: {message}") from None
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+    except MISFITS as error:
         raise FrontendError(f"the {what} is damaged: {error}") from error
 
 

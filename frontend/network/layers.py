@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import TypeVar
 
-import numpy as np
-
 from ..enums import ResampleMode_t
 from ..errors import GraphNotSupportedError, bad_shape, not_set
 from ..layout import ceil_div
@@ -26,7 +24,7 @@ def matmul(a: Symbol, b: Symbol) -> Symbol:
         raise bad_shape(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
     shape = (*broadcast([a.shape[:-2], b.shape[:-2]]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
     if not (a.size and b.size):
-        return a.scope.constant(np.zeros(shape, a.dtype))
+        return a.scope.filled(shape, 0, a.dtype)
     left = a.stored().reshaped([1, *a.shape] if a.rank == 1 else a.shape)
     right = b.stored().reshaped([*b.shape, 1] if b.rank == 1 else b.shape)
     product = left.through(lambda graph, a, b: a @ b, right)

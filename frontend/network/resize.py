@@ -8,12 +8,13 @@ import numpy as np
 
 from ..dtypes import Array
 from ..enums import ReductionMode_t, ResampleMode_t
-from ..errors import not_set
+from ..errors import bad_shape, not_set
 from ..ops.resample import Resample_attributes
 from .operators import choice, listed, operator
 from .statistics import reduced
 from .symbols import FLOAT32, FLOAT64, Symbol
 
+MAX_LENGTH = 2**24  # of an axis whose coordinates are worked out one by one
 _HALF = Fraction(1, 2)
 # From an output's position, the scale, and the sizes before and after.
 _COORDINATES: dict[str, Callable[[int, Fraction, int, int], Fraction]] = {
@@ -66,13 +67,14 @@ def resize(
             return x.through(lambda graph, x: graph.resample(x, attributes)[0])
 
     for axis, (scale, new) in changes.items():
-        old = x.shape[axis]
+        old, width = x.shape[axis], max(1, float(1 / scale)) if antialias else 1
+        if not 0 <= new <= MAX_LENGTH or width > MAX_LENGTH:
+            raise bad_shape(f"it would resize an axis of {old} to {new:,}, but the limit here is {MAX_LENGTH:,}")
         at = [_COORDINATES[rule](i, scale, old, new) for i in range(new)]
         if choice("mode", mode, ["nearest", "linear", "cubic"]) == "nearest":
             rounding = _ROUNDINGS[choice("nearest_mode", nearest_mode, list(_ROUNDINGS))]
             x = x.taken(x.scope.constant(np.clip(list(map(rounding, at)), 0, old - 1)), axis)
         else:
-            width = max(1, float(1 / scale)) if antialias else 1
             positions, weights = _taps(np.array(at, float), width, cubic_coeff_a if mode == "cubic" else None)
             weights *= (positions >= 0) & (positions < old) if exclude_outside else 1
             x = _weighted(x, axis, positions.clip(0, old - 1), weights / weights.sum(1, keepdims=True))

@@ -12,7 +12,7 @@ from ..errors import FrontendError, bad_shape
 from ..layout import ceil_div
 from ..ops.pad import Pad_attributes
 from .operators import choice, listed, operator
-from .symbols import INT64, Scope, Symbol, concatenated
+from .symbols import INT64, Scope, Symbol, check_computed, concatenated
 
 _List = Symbol | Sequence[int]
 
@@ -30,12 +30,14 @@ def constant(*, scope: Scope, **given: Any) -> Symbol:
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Symbol, *, value: Array | None = None) -> Symbol:
     fill = np.float32(0) if value is None else np.reshape(value, ())
-    return shape.scope.constant(np.broadcast_to(fill, shape.known.tolist()))
+    return shape.scope.filled(shape.known.tolist(), fill, fill.dtype)
 
 
 @operator("Range")
 def arange(start: Symbol, limit: Symbol, delta: Symbol) -> Symbol:
-    return start.scope.constant(np.arange(*(x.known.item() for x in (start, limit, delta))).astype(start.dtype))
+    first, end, step = (x.known.item() for x in (start, limit, delta))
+    check_computed((end - first) / step)
+    return start.scope.constant(np.arange(first, end, step).astype(start.dtype))
 
 
 @operator("Shape")
@@ -109,6 +111,8 @@ def sliced(x: Symbol, starts: _List, ends: _List, axes: _List | None = None, ste
 @operator("Split")
 def split(x: Symbol, split: _List | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int) -> list[Symbol]:
     size, count = x.shape[x.axis(axis)], num_outputs or outputs
+    if count > max(size, outputs):
+        raise bad_shape(f"an axis of {size} does not make {count} parts")
     sizes = listed(split) or [ceil_div(size, count)] * count
     if listed(split) and sum(sizes) != size:
         raise bad_shape(f"the parts {sizes} do not add up to {size}")
@@ -133,12 +137,13 @@ def pad(
         x = x.sliced(axis, range(max(0, -pre), x.shape[axis] + min(0, post)))
         before[axis], after[axis] = max(0, pre), max(0, post)
         if choice("mode", mode, ["constant", "edge", "reflect", "wrap"]) != "constant" and (pre > 0 or post > 0):
+            check_computed(shape[axis])
             positions = np.pad(np.arange(x.shape[axis]), (before[axis], after[axis]), mode)  # type: ignore[call-overload]
             x = x.taken(x.scope.constant(positions), axis)
     if mode != "constant" or not any(before + after):
         return x
     fill = float(constant_value.known.item() if constant_value and constant_value.size else value)
     if not x.size:
-        return x.scope.constant(np.full(shape, fill, x.dtype))
+        return x.scope.filled(shape, fill, x.dtype)
     attributes = Pad_attributes().set_pre_padding(before).set_post_padding(after).set_value(fill)
     return x.moved(lambda graph, x: graph.pad(x, attributes))

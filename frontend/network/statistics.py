@@ -23,7 +23,7 @@ def reduced(x: Symbol, mode: Mode, axes: Iterable[int]) -> Symbol:
         return x
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     if not x.size:
-        return x.scope.constant(np.full(shape, _neutral(mode, x), x.dtype))
+        return x.scope.filled(shape, _neutral(mode, x), x.dtype)
     if mode is Mode.AVG and not x.is_floating:
         return reduced(x, Mode.ADD, axes) / (x.size // int(np.prod(shape)))
     attributes = Reduction_attributes().set_mode(mode).set_axes(axes)

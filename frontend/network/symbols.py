@@ -25,6 +25,8 @@ DType = np.dtype[Any]
 BOOL, INT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.float32, np.float64))
 _HELD_WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
+MAX_COMPUTED = 2**30  # elements of a constant that is computed from smaller ones
+
 
 class Unknown(Exception):
     """A shape depends on what these inputs hold."""
@@ -47,6 +49,12 @@ def holdable(array: Array) -> Array:
     return array.astype(to_numpy(held_as(array.dtype)), copy=False)
 
 
+def check_computed(*shape: float) -> None:
+    """A few numbers in a model can ask for any amount of memory."""
+    if prod(max(1, size) for size in shape) > MAX_COMPUTED:
+        raise bad_shape(f"it would compute a constant of shape {shape}, but the limit is {MAX_COMPUTED:,} elements")
+
+
 class Scope:
     """A graph in the making, in which float32 is stored in `precision`."""
 
@@ -57,6 +65,10 @@ class Scope:
     def constant(self, array: Any) -> Symbol:
         array = np.asarray(array)
         return Symbol(self, array.shape, array.dtype, holdable(array))
+
+    def filled(self, shape: Iterable[int], number: Any, dtype: DType) -> Symbol:
+        check_computed(*(shape := tuple(shape)))
+        return self.constant(np.broadcast_to(np.asarray(number).astype(dtype), shape))
 
     def input(self, name: str, shape: Dims, dtype: DType, held: DataType_t, strides: Dims = ()) -> Symbol:
         if 0 in shape:
@@ -91,6 +103,8 @@ class Scope:
         shape = tuple(tensor.get_dim()) if shape is None else shape
         if inputs:
             return Symbol(self, shape, dtype, tensor, inputs)
+        if prod(shape) > sum(operand.size for operand in operands):
+            check_computed(*shape)
         tensor.set_output(True)
         return Symbol(self, shape, dtype, scope.graph.run({}, create_handle("cpu"))[tensor].reshape(shape))
 
@@ -291,7 +305,7 @@ class Symbol:
         x = self.reshaped((1,) * (len(shape) - self.rank) + self.shape)
         for axis, size in enumerate(shape):
             if x.shape[axis] != size:
-                x = self.scope.constant(np.ones((size, *[1] * (len(shape) - axis - 1)), bool)).select(x, x)
+                x = self.scope.filled((size, *[1] * (len(shape) - axis - 1)), True, BOOL).select(x, x)
         return x.held_in(self.held)
 
 

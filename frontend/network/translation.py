@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import FrontendError, GraphNotSupportedError
+from ..errors import MISFITS, FrontendError, GraphNotSupportedError
 from . import elementwise, layers, resize, shapes, statistics  # noqa: F401  # which fill the table
 from .operators import OPERATORS, call
 from .symbols import FLOAT32, Scope, Symbol
@@ -58,7 +58,7 @@ def translate(ops: Sequence[Op], scope: Scope, given: Mapping[str, Symbol], opse
         except FrontendError as error:
             error.args = (f"{op.type} {op.name!r}: {error}",)
             raise
-        except (ValueError, IndexError) as error:
+        except MISFITS as error:
             raise FrontendError(f"{op.type} {op.name!r}: its inputs and attributes do not fit: {error}") from error
         symbols |= {name: result for name, result in zip(op.outputs, results, strict=False) if name}
     return symbols

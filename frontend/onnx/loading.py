@@ -1,7 +1,8 @@
 """Reads a model into a Network."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import Any
 
@@ -9,14 +10,16 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, inliner, numpy_helper
 
+from ..declaration import check_counts
 from ..enums import DataType_t
-from ..errors import FrontendError, GraphNotSupportedError
+from ..errors import MISFITS, FrontendError, GraphNotSupportedError
 from ..handle import Handle
 from ..network.network import Declared, Network
 from ..network.symbols import DType
 from ..network.translation import Op, check_types
 
 OLDEST_OPSET = 9
+MAX_FILE_BYTES = 2**31  # without its external weights
 _STANDARD = ("", "ai.onnx")
 
 
@@ -27,10 +30,18 @@ def load(
 ) -> Network:
     """Takes a model, or the path of one with any external weights beside it. The network comes frozen."""
     proto = model if isinstance(model, onnx.ModelProto) else _read(model)
+    try:
+        return _network(proto, Network(precision, handle))
+    except MISFITS as error:
+        raise FrontendError(f"the model is damaged: {error}") from error
+
+
+def _network(proto: onnx.ModelProto, network: Network) -> Network:
+    check_counts(len(proto.graph.initializer), _inlined_length(proto))
     graph = (inliner.inline_local_functions(proto) if proto.functions else proto).graph
     ops = [Op(node.name, _type(node), list(node.input), list(node.output)) for node in graph.node]
     check_types(ops)
-    network, opset = Network(precision, handle), _opset(proto)
+    opset = _opset(proto)
     _check_unchanged({op.type for op in ops}, opset)
 
     for op, node in zip(ops, graph.node, strict=True):
@@ -44,16 +55,38 @@ def load(
     made = {name for op in ops for name in op.outputs}
     network._inputs = {value.name: _declared(value) for value in graph.input if value.name not in made}
     network._outputs, network._opset = [value.name for value in graph.output], opset
-    if missing := {*network._outputs, *(name for op in ops for name in op.inputs)} - {"", *made, *network._inputs}:
+    used = {*network._outputs, *(name for op in ops for name in op.inputs if name)}
+    if missing := used - {*filter(None, made), *filter(None, network._inputs)}:
         raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
     return network.freeze()
 
 
 def _read(path: str | os.PathLike[str]) -> onnx.ModelProto:
     try:
+        if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
+            raise ValueError(f"it has {size:,} bytes, but the format's limit is {MAX_FILE_BYTES:,}")
         return onnx.load(path)
-    except (OSError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
+    except (OSError, *MISFITS, DecodeError, onnx.checker.ValidationError) as error:
         raise FrontendError(f"{os.fspath(path)} cannot be read as an ONNX model: {error}") from error
+
+
+def _inlined_length(model: onnx.ModelProto) -> int:
+    """Functions that call each other can stand for any number of nodes."""
+    bodies = {(f.domain, f.name, f.overload): list(_calls(f.node)) for f in model.functions}
+    lengths: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in TopologicalSorter(bodies).static_order():
+            lengths[key] = max(1, sum(lengths[callee] for callee in bodies.get(key, ())))
+    except CycleError as error:
+        raise FrontendError(f"the model's functions call themselves, through {error.args[1][0][1]!r}") from None
+    return sum(lengths.get(key, 1) for key in _calls(model.graph.node))
+
+
+def _calls(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str, str]]:
+    for node in nodes:
+        yield node.domain, node.op_type, node.overload
+        for graph in (graph for attribute in node.attribute for graph in (attribute.g, *attribute.graphs)):
+            yield from _calls(graph.node)
 
 
 def _opset(model: onnx.ModelProto) -> int:
