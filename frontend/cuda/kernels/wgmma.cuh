@@ -139,7 +139,8 @@ DEVICE void signal(u32 barrier) {
 // Leaves the last block's products in progress, and returns its stage.
 DEVICE u32 multiply_blocks(Sums& sums, Slot& slot, int blocks, int first_row) {
   u32 previous = 0;
-  if (PROMOTE) each_sum([&](int slab, int i) { sums[slab][i] = 0; });
+  if (PROMOTE || SKIPS) each_sum([&](int slab, int i) { sums[slab][i] = 0, pin(sums[slab][i]); });
+  if (SKIPS && !blocks) return 0;
   int block = 0;
 #pragma unroll 1
   do {
@@ -177,16 +178,11 @@ DEVICE void consume(const Params& p, int warp) {
 
     if (TAKE_TURNS && round) await_phase(TURN + 8 * group, (round - 1) / 2 % 2);
     Sums sums;
-    if (SKIPS && !blocks) {
-      if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
-      each_sum([&](int slab, int i) { sums[slab][i] = 0; });
-    } else {
-      const u32 last = multiply_blocks(sums, slot, blocks, first_row);
-      if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
-      await_products<0>();
-      each_sum([&](int slab, int i) { pin(sums[slab][i]); });
-      signal(EMPTY + 8 * last);
-    }
+    const u32 last = multiply_blocks(sums, slot, blocks, first_row);
+    if (TAKE_TURNS) signal(TURN + 8 * (group ^ 1));
+    await_products<0>();
+    each_sum([&](int slab, int i) { pin(sums[slab][i]); });
+    if (!SKIPS || blocks) signal(EMPTY + 8 * last);
     results.finish(sums);
   }
 }
