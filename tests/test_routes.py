@@ -87,6 +87,12 @@ def test_taps_share_a_fetch(check, name, operation):
     check(net, "sliding", *operation(net, *SLIDING[name]))
 
 
+@pytest.mark.parametrize("operation", [fprop, dgrad])
+def test_odd_channels_are_padded_to_whole_lines(check, operation):
+    net = Net(np.float16)
+    check(net, "A and B in whole lines", *operation(net, (2, 24, 9, 20), (88, 24, 3, 3), dict(padding=[1, 1])))
+
+
 @pytest.mark.parametrize("name", STRIDED)
 def test_phases_share_a_launch(check, name):
     net = Net(np.float16)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from math import prod
 
 from ..ir import Node, Role, Value
 from ..layout import Dims
@@ -20,6 +21,7 @@ from .group import Group
 # These keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 64
 MAX_OPERANDS = 14
+MAX_PARAMETER_ELEMENTS = 2**14
 
 
 @dataclass(eq=False)
@@ -38,9 +40,9 @@ class _Draft:
 
 
 def fuse(nodes: Sequence[Node]) -> list[Group]:
-    fuser = _Fuser(nodes)
-    for node in nodes:
-        fuser.place(node)
+    fuser, early = _Fuser(nodes), _parameter_work(nodes)
+    for node in sorted(nodes, key=lambda node: node not in early):
+        fuser.place(node, node in early)
     drafts = sorted(set(fuser.makers.values()), key=lambda draft: draft.time)
     shared = {v.storage for d in drafts for node in d.nodes for v in node.inputs if fuser.makers.get(v) is not d}
     return _attach_prologues([_finish(draft, shared) for draft in drafts])
@@ -50,16 +52,17 @@ class _Fuser:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.makers: dict[Value, _Draft] = {}
         self._written: dict[Value, list[Value]] = defaultdict(list)  # by their storage
-        self._neighbours: dict[tuple[Value, Dims], Value] = {}  # a result of the last node that went over a tensor
+        self._neighbours: dict[tuple[Value | None, Dims], Value] = {}  # from the last node that went over a tensor
         self._goals = _goals(nodes)
         self._clock = count()
 
-    def place(self, node: Node) -> None:
+    def place(self, node: Node, is_early: bool) -> None:
         direct = [self.makers[value] for value in node.inputs if value in self.makers]
         parts = (part for value in node.inputs if value not in self.makers for part in self._written[value.storage])
         through_memory = dict.fromkeys(self.makers[part] for part in parts)
         sources = list(dict.fromkeys([*direct, *through_memory]))
-        touched = [(v.storage, v.dims) for v in (*node.inputs, *node.outputs) if v.dims == node.op.domain]
+        tensors = [v.storage for v in (*node.inputs, *node.outputs) if v.dims == node.op.domain]
+        touched = [(tensor, node.op.domain) for tensor in (*tensors, *[None] * is_early)]
         siblings = [self.makers[self._neighbours[key]] for key in touched if key in self._neighbours]
         offers = [*direct, *(draft for draft in siblings if not draft.anchor and not draft.is_read)]
 
@@ -98,6 +101,27 @@ class _Fuser:
             return True
         goal = self._goals[node]
         return not draft.is_read and (not draft.anchor or (goal is not None and _reduces_rows(goal, draft.anchor)))
+
+
+def _parameter_work(nodes: Sequence[Node]) -> set[Node]:
+    """The small nodes that prepare inputs for broadcasting, as a frozen batch norm's do.
+
+    They come first, where those of many layers share a kernel, and do not hold up the kernels around them.
+    """
+    known, ready, readers = set[Value](), list[Node](), defaultdict[Value, list[Node]](list)
+    for node in nodes:
+        is_small = isinstance(node.op, Pointwise) and prod(node.op.dims) <= MAX_PARAMETER_ELEMENTS
+        if is_small and all(value in known or value.role in (Role.INPUT, Role.CONSTANT) for value in node.inputs):
+            known.update(node.outputs)
+            ready.append(node)
+        for value in node.inputs:
+            readers[value].append(node)
+    early: set[Node] = set()
+    for node in reversed(ready):
+        users = [user for user in readers[node.outputs[0]] if isinstance(user.op, Pointwise)]
+        if any(user in early or user.op.dims != node.op.dims for user in users):
+            early.add(node)
+    return early
 
 
 def _goals(nodes: Sequence[Node]) -> dict[Node, Node | None]:

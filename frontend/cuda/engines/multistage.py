@@ -15,8 +15,14 @@ from .operands import OUTER_SIDES
 from .threads import soft_maximum
 from .tiling import Gemm, Schedule, Tile, Work
 
-L2_BYTES_PER_SM_CYCLE = 30
-LATENCY_CYCLES = 700
+
+class Model:
+    """In cycles, fitted to the times of many candidates on Hopper."""
+
+    FETCHED_BYTES = 19.2  # that an SM gets from L2 in a cycle
+    LATENCY = 700.0
+    BLOCK = 172.0  # instructions of a thread
+    ENDS = 3880.0
 
 
 def vectors(gemm: Gemm, lines: tuple[Side, ...]) -> list[int]:
@@ -57,15 +63,15 @@ class MultistageTile(Tile):
         per_sm = ceil_div(schedule.tiles, target.sms)
         together = min(per_sm, self.resident(work, target))
         busy, issued = self.product_cycles(work, target)
-        issued += self.depth * (self.rows * work.loads[0] + self.columns * work.loads[1]) + 40 * self.threads
+        issued += self.depth * (self.rows * work.loads[0] + self.columns * work.loads[1]) + Model.BLOCK * self.threads
         # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
         rate = 128 * min(0.9, (together * self.threads / 512) ** 0.5)
-        fetched = (self.rows + self.columns) * self.depth * work.element_bytes / L2_BYTES_PER_SM_CYCLE
+        fetched = (self.rows + self.columns) * self.depth * work.element_bytes / Model.FETCHED_BYTES
         fetched *= max(0.5, min(1, schedule.tiles / target.sms))
         block = max(
-            soft_maximum(soft_maximum(busy, issued / rate), fetched), LATENCY_CYCLES / (self.stages - 1) / together
+            soft_maximum(soft_maximum(busy, issued / rate), fetched), Model.LATENCY / (self.stages - 1) / together
         )
-        ends = self.rows * self.columns * (work.epilogue + 1) / rate + 2 * LATENCY_CYCLES / together
+        ends = self.rows * self.columns * (work.epilogue + 1) / rate + Model.ENDS / together
         cycles = per_sm * (schedule.blocks_per_split * block + ends)
         return threads.LAUNCH_MICROSECONDS + soft_maximum(cycles / target.megahertz, work.memory_microseconds)
 

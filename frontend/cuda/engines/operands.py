@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from math import gcd, lcm, prod
+from typing import NamedTuple
 
 from ...backend import Candidate, Declined
 from ...dtypes import TYPES
@@ -22,6 +25,7 @@ from . import threads
 
 MAX_PHASES = 64  # each is a launch
 FEW_CHANNEL_BYTES = 32
+LINE_BYTES = (128, 64, 32)  # that the copy engine can swizzle. The first is also the caches' line
 OUTER_SIDES = (Side.ROW, Side.COLUMN)
 
 
@@ -37,6 +41,24 @@ class Route:
     def anchor(self) -> Node:
         assert self.group.anchor
         return self.group.anchor
+
+
+class Stretch(NamedTuple):
+    """What is contiguous in a tensor, in bytes."""
+
+    length: int
+    alignment: int  # up to a line of the caches
+
+    @staticmethod
+    def of(value: Value) -> Stretch:
+        *outer, inner = [axis for axis in value.order if value.dims[axis] > 1] or [0]
+        size = TYPES[value.dtype].size
+        return Stretch(value.dims[inner] * size, gcd(LINE_BYTES[0], *(value.strides[axis] * size for axis in outer)))
+
+
+def line_bytes(length: int, options: Sequence[int] = LINE_BYTES) -> int:
+    """The pieces that waste least of a stretch of so many bytes, given that short ones are slow."""
+    return min(options, key=lambda line: round_up(length, line) * (1 + 16 / line))
 
 
 def as_given(group: Group) -> Route:
@@ -60,10 +82,22 @@ def aligned_routes(group: Group, target: Target) -> list[Route]:
     return routes
 
 
-def repack(value: Value, inner_axis: int, target: Target) -> tuple[Candidate, Value]:
-    """A copy that is contiguous along an axis, which zeros lengthen to a multiple of 16 bytes."""
+def whole_line_routes(group: Group, target: Target) -> list[Route]:
+    """Lines that start anywhere take twice as long to fetch, so an operand that is read often may repay a copy."""
+    route = as_given(group)
+    stretches = enumerate(map(Stretch.of, route.anchor.inputs))
+    odd = [number for number, (length, alignment) in stretches if alignment < line_bytes(length)]
+    return [
+        replace(_aligned(route, target, numbers), label=f"{' and '.join('AB'[n] for n in numbers)} in whole lines")
+        for size in (1, 2)
+        for numbers in combinations(odd, size)
+    ]
+
+
+def repack(value: Value, inner_axis: int, target: Target, multiple: int = VECTOR_BYTES) -> tuple[Candidate, Value]:
+    """A copy that is contiguous along an axis, which zeros lengthen to a multiple of so many bytes."""
     dims = list(value.dims)
-    dims[inner_axis] = round_up(dims[inner_axis], _unit(value))
+    dims[inner_axis] = round_up(dims[inner_axis], multiple // TYPES[value.dtype].size)
     order = (*(axis for axis in value.order if axis != inner_axis), inner_axis)
     result, loops = temporary(tuple(dims), value.dtype, order, source=value), axis_loops(dims, fixed=[inner_axis])
     return threads.copy(remap("repack", value, result, Nest.of([loops], loops, column=loops)), target), result
@@ -94,18 +128,21 @@ def _nearest_side(value: Value, walk: Walk, outer: Side) -> Side:
     return min((Side.DEPTH, outer), key=nearest)
 
 
-def _aligned(route: Route, target: Target) -> Route:
-    before, inputs, along = list(route.before), [], []
+def _aligned(route: Route, target: Target, in_whole_lines: Collection[int] = ()) -> Route:
+    before, inputs, along = list(route.before), list[Value](), []
     for value, walk, outer in zip(route.anchor.inputs, route.nests[0].inputs, OUTER_SIDES, strict=True):
         # Tensor cores read only 16-bit operands transposed.
         sides = [side for side in (Side.DEPTH, outer) if not is_pixels(walk.sides[side])]
         sides = sides if TYPES[value.dtype].size == 2 else sides[:1]
         ready = [side for side in sides if _lies_along(value, walk, walk.sides[side][-1])]
-        if not ready:
-            copy, value = repack(value, walk.axes(walk.sides[sides[0]][-1])[0], target)
+        side, is_lengthened = (ready or sides)[0], len(inputs) in in_whole_lines
+        if is_lengthened or not ready:
+            axis = walk.axes(walk.sides[side][-1])[0]
+            multiple = line_bytes(value.dims[axis] * TYPES[value.dtype].size) if is_lengthened else VECTOR_BYTES
+            copy, value = repack(value, axis, target, multiple)
             before.append(copy)
         inputs.append(value)
-        along.append((ready or sides)[0])
+        along.append(side)
     nests = [n if is_pixels(n.sides[Side.DEPTH]) else with_depth_padded(n, _unit(inputs[0])) for n in route.nests]
     label = route.label or ("repacked" if before else "")
     group = replace(route.group, anchor=replace(route.anchor, inputs=tuple(inputs)))

@@ -15,6 +15,7 @@ from ...ir import Node
 from ...layout import ceil_div, resized
 from ...loops import Loop, Nest, Side, count, flat
 from ...ops.nested import Remap, temporary
+from ...planning import demand
 from ...planning.group import Group
 from ..access import Access
 from ..expressions import instructions, total_words
@@ -22,13 +23,22 @@ from ..kernel import Kernel
 from ..source import Source
 from ..target import Target
 from . import reductions, threads
-from .operands import Route
+from .operands import Route, Stretch
 from .results import Results
 
 BAND_COLUMNS = 2048
 MIN_BLOCKS_PER_SPLIT, MAX_SPLITS = 4, 256
 CANDIDATES = 16  # of one engine on one route
-L2_BYTES_PER_SM_CYCLE = 14  # for partial sums, each way
+
+
+class Model:
+    """Of what passes between a product and the kernel that finishes it, fitted on Hopper."""
+
+    PARTIAL_BYTES = 22.5  # that an SM moves in a cycle, each way
+    SUMMING_MICROSECONDS = 0.291
+    SPLIT_MICROSECONDS = 0.0774
+    MERGE = 15.3  # instructions for each word of a part
+    MERGING_MICROSECONDS = 5.36
 
 
 class Work(NamedTuple):
@@ -43,6 +53,8 @@ class Work(NamedTuple):
     needs_partials: bool
     total_words: int  # of the state of its reductions
     density: float  # the share of the depth that is not skipped
+    stretches: tuple[Stretch, ...]  # of each operand
+    is_depth_fixed: bool = True  # as a constant of the kernel
 
 
 @dataclass(frozen=True)
@@ -68,9 +80,9 @@ class Gemm:
     def results(self) -> Results:
         return Results(self.group, self.nest.output)
 
-    def work(self, target: Target, loads: tuple[float, ...], share: int) -> Work:
+    def work(self, target: Target, loads: tuple[float, ...] = (), share: int = 1) -> Work:
         """`share` launches divide the memory traffic."""
-        memory = threads.memory_microseconds([*self.anchor.inputs, *self.group.loads, *self.group.stores], target)
+        memory = demand.traffic(replace(self.group, prologue=None)) / target.bytes_per_microsecond
         epilogue: float = instructions(node for node in self.group.epilogue if node.op.domain == self.group.dims)
         epilogue += self.results.access_instructions
         is_padded = self.nest.sizes[Side.COLUMN] > count(self.nest.output.sides[Side.COLUMN])
@@ -84,6 +96,8 @@ class Gemm:
             is_padded,
             total_words(self.group.reductions),
             self.density,
+            tuple(map(Stretch.of, self.anchor.inputs)),
+            not any(loop.is_dynamic for loop in self.nest.sides[Side.DEPTH]),
         )
 
 
@@ -118,6 +132,10 @@ class Tile(ABC):
     def part_rows(self) -> int:
         """The rows that make one part of a reduction."""
         return self.rows
+
+    def band(self, schedule: Schedule) -> int:
+        """How many tiles lie side by side in the order of kernels/schedule.cuh."""
+        return max(n for n in range(1, BAND_COLUMNS // self.columns + 1) if schedule.column_tiles % n == 0)
 
     @abstractmethod
     def resident(self, work: Work, target: Target) -> int:
@@ -199,13 +217,14 @@ def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) ->
     batches, rows, columns, _ = work.sizes
     if work.total_words:
         part_bytes = 4 * work.total_words * batches * ceil_div(rows, tile.part_rows()) * columns
-        merging = work._replace(epilogue=work.epilogue + 48 * work.total_words / tile.part_rows())
-        return tile.microseconds(merging, schedule, target) + 3 + 2 * part_bytes / target.bytes_per_microsecond
+        merging = work._replace(epilogue=work.epilogue + Model.MERGE * work.total_words / tile.part_rows())
+        passing = 2 * part_bytes / target.bytes_per_microsecond
+        return tile.microseconds(merging, schedule, target) + passing + Model.MERGING_MICROSECONDS
     if schedule.splits == 1 and not work.needs_partials:
         return tile.microseconds(work, schedule, target)
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
-    passing = partial_bytes / (L2_BYTES_PER_SM_CYCLE * target.sms * target.megahertz)
-    summing = threads.LAUNCH_MICROSECONDS + threads.LOAD_MICROSECONDS * (1 + schedule.splits / 16) + passing
+    passing = partial_bytes / (Model.PARTIAL_BYTES * target.sms * target.megahertz)
+    summing = Model.SUMMING_MICROSECONDS + Model.SPLIT_MICROSECONDS * schedule.splits + passing
     return tile.microseconds(work._replace(epilogue=2, staged_inputs=0), schedule, target) + passing + summing
 
 
@@ -216,7 +235,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
     elif work.total_words:
         gemm, after = _with_reductions_in_parts(gemm, schedule.row_tiles * tile.rows // tile.part_rows(), target)
     source = Source(f"{gemm.anchor.op.label}_{engine.removeprefix('implicit_gemm_')}")
-    band = max(n for n in range(1, BAND_COLUMNS // tile.columns + 1) if schedule.column_tiles % n == 0)
+    band = tile.band(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_DEPTH=tile.depth, BAND=band)
     source.define(f"using Sum = {TYPES[gemm.sum_type].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("depth", Side.DEPTH)):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from math import gcd
+from typing import NamedTuple
 
 from ...backend import Candidate, Declined
 from ...dtypes import FP8, TYPES
@@ -16,14 +18,23 @@ from ..source import Source
 from ..target import Target
 from . import tensor_cores, threads, tiling
 from .copy_engine import MAX_BOX, Fetch
-from .operands import OUTER_SIDES, Route, aligned_routes, is_pixels, with_depth_padded
+from .operands import (
+    LINE_BYTES,
+    OUTER_SIDES,
+    Route,
+    Stretch,
+    aligned_routes,
+    is_pixels,
+    line_bytes,
+    whole_line_routes,
+    with_depth_padded,
+)
 from .results import staging_bytes
 from .threads import soft_maximum
 from .tiling import Gemm, Schedule, Tile, Work
 from .windows import Slide, sliding, with_channel_blocks_outermost
 
 NAME = "implicit_gemm_wgmma"
-LINE_BYTES = (128, 64, 32)  # the swizzles
 WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 MAX_REACH = 32
@@ -32,14 +43,22 @@ MAX_REACH = 32
 class Model:
     """In cycles, fitted to the times of all candidates on Hopper."""
 
-    FETCHED_BYTES = 70.0  # that an SM can fetch in a cycle
-    LINE_BYTES = 96.0  # a shorter line costs as much
-    SHARED_BYTES = 128.0  # that shared memory moves in a cycle
+    # What the copy engine spends on a line:
+    LINE = 0.447
+    CUT_SECTOR = 2.71  # where the tensor ends within one of its sectors
+    # And what L2 does, while all the SMs fetch:
+    REQUEST = 0.946
+    BYTE = 0.0125
+    STRADDLE = 1.41  # where it lies in two lines of the cache
+    HALF_SECTOR = 1.71  # where lines start on odd multiples of 16 bytes
+    SHARED_BYTES = 160.0  # that shared memory moves in a cycle
     LATENCY = 1100.0
-    BLOCK = 20.0
-    INSTRUCTION = 0.65  # of the epilogue, for 64 rows of one column
-    SHARED_EPILOGUE = 0.75  # how much of the warpgroups' epilogues adds up when they run side by side
-    START = 1500.0
+    BLOCK = 4.07
+    TILE = 89.4
+    INSTRUCTION = 1.09  # of the epilogue, for 64 rows of one column
+    REDUCTION = 2.12  # further instructions for each word of its state
+    SHARED_EPILOGUE = 0.513  # how much of the warpgroups' epilogues adds up when they run side by side
+    START = 3380.0
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
@@ -48,7 +67,8 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
         raise Declined("it needs a Hopper GPU")
     sum_type, notes = tensor_cores.arithmetic(group.anchor, target)
     found, reasons = [], []
-    for route in (variant for aligned in aligned_routes(group, target) for variant in _with_joined_phases(aligned)):
+    routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
+    for route in (variant for each in routes for variant in _with_joined_phases(each)):
         try:
             for label, gemms, tiles in _prepare(route, sum_type, target):
                 named = replace(route, label=", ".join(filter(None, [route.label, label])))
@@ -100,17 +120,25 @@ def _prepare(route: Route, sum_type: DataType_t, target: Target) -> Iterator[tup
 
 
 def _line(nest: Nest, side: Side, size: int) -> int:
-    """The length of a swizzled line, in elements: the one that wastes least, given that short ones are slow."""
+    """The length of a swizzled line, in elements."""
     extent, lengths = nest.sides[side][-1].extent, [line // size for line in LINE_BYTES]
     if side is Side.DEPTH:
         lengths = [n for n in lengths if with_depth_padded(nest, n).sides[side][-1].extent % n == 0]
     if not lengths:
         raise Declined("it needs each group's channels to fill a multiple of 32 bytes")
-    return min(lengths, key=lambda length: round_up(extent, length) * (1 + 16 / (length * size)))
+    return line_bytes(extent * size, [length * size for length in lengths]) // size
 
 
 def _fetches(gemm: Gemm) -> list[Fetch]:
     return list(map(Fetch, gemm.operands, gemm.along, OUTER_SIDES))
+
+
+def _fetch_cycles(length: int, stretch: Stretch, crowd: float) -> float:
+    """For one line of so many bytes, while this share of the SMs fetch."""
+    cut = bool(stretch.length % threads.SECTOR_BYTES) / ceil_div(stretch.length, length)
+    request = Model.REQUEST + Model.BYTE * length + Model.HALF_SECTOR * (stretch.alignment < threads.SECTOR_BYTES)
+    request += Model.STRADDLE * (length - gcd(length, stretch.alignment)) / LINE_BYTES[0]
+    return soft_maximum(Model.LINE + Model.CUT_SECTOR * cut, crowd * request)
 
 
 @cache
@@ -125,6 +153,12 @@ def _tiles(depth: int, box: int, promotes: bool, slide: Slide, rows: int, column
         if width <= widest and slabs * width // 2 * (1 + promotes) <= most_sums
     ]
     return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
+
+
+class _Memory(NamedTuple):
+    stages: int
+    kept_blocks: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -156,17 +190,20 @@ class WgmmaTile(Tile):
         """Of each operand, in a stage."""
         return round_up(self.rows + self.slide.reach, self._row_box), self.slide.taps * self.columns
 
-    def _memory(self, element_bytes: int, staged_inputs: int, target: Target) -> tuple[int, int]:
-        """The number of stages, and the bytes of shared memory."""
-        stage = sum(round_up(lines * self.depth // self.slide.taps * element_bytes, 1024) for lines in self._lines)
-        rest = 4 * self.consumers * staging_bytes(staged_inputs, self.slabs, self.columns) + BARRIER_BYTES
+    def _memory(self, work: Work, target: Target, kept_blocks: int = 0) -> _Memory:
+        a, b = (round_up(lines * self.depth // self.slide.taps * work.element_bytes, 1024) for lines in self._lines)
+        rest = 4 * self.consumers * staging_bytes(work.staged_inputs, self.slabs, self.columns) + BARRIER_BYTES
+        stage, rest = (a, rest + kept_blocks * b) if kept_blocks else (a + b, rest)
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
-        return stages, stages * stage + rest
+        return _Memory(stages, kept_blocks, stages * stage + rest)
 
-    def _stages_that_keep_b(self, stages: int, schedule: Schedule) -> int:
-        """If all tiles have the same B, a ring of whole tiles need fetch it only once. Otherwise it is 0."""
-        kept = stages // schedule.blocks * schedule.blocks
-        return kept if schedule.tiles == schedule.row_tiles and kept >= MIN_STAGES else 0
+    def _best_memory(self, work: Work, schedule: Schedule, target: Target) -> _Memory:
+        """B is kept where each thread block stays with one column of tiles, and enough stages remain."""
+        streamed, kept = (self._memory(work, target, blocks) for blocks in (0, schedule.blocks))
+        if not work.is_depth_fixed or kept.stages < min(streamed.stages, MIN_STAGES + 1):
+            return streamed
+        stays = target.sms % schedule.column_tiles == 0 and self.band(schedule) == schedule.column_tiles
+        return kept if stays and schedule.splits == schedule.batches == 1 else streamed
 
     def part_rows(self) -> int:
         return 16 * self.slabs
@@ -175,19 +212,24 @@ class WgmmaTile(Tile):
         registers = self.slabs * self.columns // 2 * (1 + self.promotes) + 20 * work.total_words
         if registers > (96 if self.sharers == 3 else 168):
             return 0
-        return int(self._memory(work.element_bytes, work.staged_inputs, target)[0] >= MIN_STAGES)
+        return int(self._memory(work, target).stages >= MIN_STAGES)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
-        stages, _ = self._memory(work.element_bytes, work.staged_inputs, target)
+        stages, kept_blocks, _ = self._best_memory(work, schedule, target)
         line, rounds = self.depth // self.slide.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
         instructions = self.rows // 64 * self.slide.taps * line / tensor_cores.STEP_BYTES
-        lines = self._lines[0] if self._stages_that_keep_b(stages, schedule) else sum(self._lines)
+        lines = self._lines[0], self._lines[1] / (rounds if kept_blocks else 1)
         products = instructions * self.columns / 2
-        traffic = (instructions * (64 + self.columns) * tensor_cores.STEP_BYTES + lines * line) / Model.SHARED_BYTES
-        copies = lines * max(line, Model.LINE_BYTES) / Model.FETCHED_BYTES
+        operand_bytes = instructions * (64 + self.columns) * tensor_cores.STEP_BYTES
+        traffic = (operand_bytes + sum(lines) * line) / Model.SHARED_BYTES
+        lengths = line, self.column_box * work.element_bytes or line
+        crowd = min(1, schedule.tiles / target.sms)
+        operands = zip(lines, lengths, work.stretches, strict=True)
+        copies = sum(n * line / length * _fetch_cycles(length, stretch, crowd) for n, length, stretch in operands)
         block = max(soft_maximum(max(products, traffic) + Model.BLOCK, copies), Model.LATENCY / (stages - 1))
         main = schedule.blocks_per_split * work.density * block
-        epilogue = self.slabs * self.columns * (work.epilogue + 2) * Model.INSTRUCTION
+        each = work.epilogue + 2 + Model.REDUCTION * work.total_words
+        epilogue = self.slabs * self.columns * each * Model.INSTRUCTION + Model.TILE
         if self.sharers == 1:
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * Model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
@@ -197,10 +239,9 @@ class WgmmaTile(Tile):
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         size = gemm.operands[0].size
-        stages, shared_bytes = self._memory(size, len(gemm.results.staged_inputs), target)
+        stages, kept_blocks, shared_bytes = self._best_memory(gemm.work(target), schedule, target)
         depth, line = gemm.nest.sides[Side.DEPTH], self.depth // self.slide.taps
-        kept = 0 if is_pixels(depth) else self._stages_that_keep_b(stages, schedule)
-        source.constants(STAGES=kept or stages, KEEPS_B=bool(kept), TAPS=self.slide.taps, TAP_STEP=self.slide.step)
+        source.constants(STAGES=stages, KEPT_BLOCKS=kept_blocks, TAPS=self.slide.taps, TAP_STEP=self.slide.step)
         source.constants(CONSUMERS=self.consumers, TAKE_TURNS=self.sharers == 1, PROMOTE=self.promotes)
         source.constants(SKIPS=gemm.density < 1, PERIOD=count(depth[1:-1]) if gemm.density < 1 else 1)
         gemm.operands[1].define_bounds(source, "Filter")

@@ -4,18 +4,17 @@
 //
 // A block of the depth may span several TAPS along a line of the image. They share the lines of A, and each starts
 // TAP_STEP further down. The swizzle follows the address, so any line can be the first.
+//
+// Where all the tiles of a thread block have the same B, and it is small, its KEPT_BLOCKS stay beside the ring.
 #include "fragments.cuh"
 #include "hopper_prelude.cuh"
 #include "schedule.cuh"
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
 
 constexpr int TAP_DEPTH = TILE_DEPTH / TAPS, LINE_BYTES = TAP_DEPTH * sizeof(A::Type), STEP_DEPTH = 32 / sizeof(A::Type);
 constexpr int REACH = (TAPS - 1) * TAP_STEP, A_LINES = ceil_div(TILE_ROWS + REACH, A::BOX) * A::BOX;
 constexpr int A_BYTES = A_LINES * LINE_BYTES, B_BYTES = TILE_COLUMNS * LINE_BYTES;
-constexpr int B_START = ceil_div(A_BYTES, 1024) * 1024, STAGE_BYTES = B_START + ceil_div(TAPS * B_BYTES, 1024) * 1024;
-constexpr u32 STAGING = STAGES * STAGE_BYTES;
+constexpr u32 A_PITCH = ceil_div(A_BYTES, 1024) * 1024, B_PITCH = ceil_div(TAPS * B_BYTES, 1024) * 1024;
+constexpr u32 FIRST_B = STAGES * A_PITCH, STAGING = FIRST_B + (KEPT_BLOCKS ? KEPT_BLOCKS : STAGES) * B_PITCH;
 constexpr u32 FULL = STAGING + 4 * CONSUMERS * WARP_STAGING_BYTES, EMPTY = FULL + 8 * STAGES, TURN = EMPTY + 8 * STAGES;
 
 using Sums = Sum[SLABS][TILE_COLUMNS / 2];
@@ -27,6 +26,8 @@ struct Slot {
     if (++stage == STAGES) stage = 0, lap ^= 1;
   }
   DEVICE void skip(u32 blocks) { stage += blocks, lap ^= stage / STAGES % 2, stage %= STAGES; }
+  DEVICE u32 a() const { return stage * A_PITCH; }
+  DEVICE u32 b(u32 block) const { return FIRST_B + (KEPT_BLOCKS ? block : stage) * B_PITCH; }
 };
 
 // Visits the boxes of a tile, with their coordinates in T's tensor map.
@@ -63,7 +64,7 @@ template <class T, Side OUTER, int SIZE> DEVICE void fetch_tile(const Params& p,
 DEVICE void prefetch_weights(const Params& p, int lane) {
   Job job = job_at(p, block_index());
   job.corner[DEPTH] += lane * TAP_DEPTH;
-  if (PREFETCH && same<B::Taps, void> && job.corner[ROW] == 0 && lane < smaller(job.blocks, STAGES) * TAPS)
+  if (same<B::Taps, void> && job.corner[ROW] == 0 && lane < smaller(job.blocks, STAGES) * TAPS)
     each_box<B, COLUMN, TILE_COLUMNS>(p, job.corner, [&](int, const Point&, const auto& at) { prefetch_box(B::map(p), at); });
 }
 
@@ -81,22 +82,21 @@ DEVICE int multiplied_blocks(const Params& p, Job job) {
 // Each of four warps looks after its own stages, as one thread alone cannot keep up with small tiles.
 DEVICE void produce(const Params& p, int warp) {
   Slot slot;
-  bool has_b = false;  // With KEEPS_B, a stage would get the same part of B on every lap.
   for (Index tile = block_index(); tile < p.tiles; tile += block_count()) {
     Job job = job_at(p, tile);
+    const bool has_b = KEPT_BLOCKS && tile != block_index();
 #pragma unroll 1
     for (int block = 0; block < job.blocks; ++block, job.corner[DEPTH] += TILE_DEPTH) {
       if (is_skipped(p, job.corner)) continue;
-      has_b |= KEEPS_B && slot.lap;
       if (slot.stage % 4 == warp) {
-        const u32 a = slot.stage * STAGE_BYTES, full = FULL + 8 * slot.stage;
+        const u32 full = FULL + 8 * slot.stage;
         await_phase(EMPTY + 8 * slot.stage, slot.lap ^ 1);
         arrive_expecting(full, A_BYTES + (has_b ? 0 : TAPS * B_BYTES));
-        fetch_tile<A, ROW, A_LINES>(p, a, full, job.corner);
+        fetch_tile<A, ROW, A_LINES>(p, slot.a(), full, job.corner);
         Point at = job.corner;
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap, at[DEPTH] += TAP_DEPTH)
-          if (!has_b) fetch_tile<B, COLUMN, TILE_COLUMNS>(p, a + B_START + tap * B_BYTES, full, at);
+          if (!has_b) fetch_tile<B, COLUMN, TILE_COLUMNS>(p, slot.b(block) + tap * B_BYTES, full, at);
       }
       slot.next();
     }
@@ -113,8 +113,7 @@ template <class T> DEVICE u64 descriptor(u32 tile, int outer, int depth) {
   return low | NEXT_8_LINES >> 4 << 32 | MODE << 62;
 }
 
-DEVICE void start_products(Sums& sums, u32 stage, int first_row, bool accumulate) {
-  const u32 a = stage * STAGE_BYTES + first_row * LINE_BYTES, b = stage * STAGE_BYTES + B_START;
+DEVICE void start_products(Sums& sums, u32 a, u32 b, bool accumulate) {
   begin_products();
 #pragma unroll
   for (int depth = 0; depth < TILE_DEPTH; depth += STEP_DEPTH)
@@ -145,14 +144,15 @@ DEVICE u32 multiply_blocks(Sums& sums, Slot& slot, int blocks, int first_row) {
 #pragma unroll 1
   do {
     await_phase(FULL + 8 * slot.stage, slot.lap);
+    const u32 a = slot.a() + first_row * LINE_BYTES, b = slot.b(block);
     if constexpr (PROMOTE) {  // FP8 products lose low bits of what they add to, so each block starts afresh
       Sums part;
-      start_products(part, slot.stage, first_row, false);
+      start_products(part, a, b, false);
       if (block) signal(EMPTY + 8 * previous);
       await_products<0>();
       each_sum([&](int slab, int i) { pin(part[slab][i]), sums[slab][i] += part[slab][i]; });
     } else {
-      start_products(sums, slot.stage, first_row, block);
+      start_products(sums, a, b, block);
       await_products<1>();
       if (block) signal(EMPTY + 8 * previous);
     }

@@ -21,7 +21,7 @@ class Model:
     """In cycles, fitted to the times of all candidates."""
 
     STEP = 250.0
-    JOB = 4000.0
+    JOB = 3000.0
     INSTRUCTION = 0.7  # for each column
 
 

@@ -27,6 +27,7 @@ class Model:
 
     LATENCY = 1500.0  # of memory
     MATRICES = 4.6  # for each load of four
+    ISSUE_RATE = 2.7  # instructions of warps that an SM issues in a cycle
     SERIAL = 2.5  # between two instructions of one warp
     STEP_INSTRUCTIONS = 90.0
     GAPS = 0.15  # in the stream from memory, where an SM has only one stage on its way
@@ -82,7 +83,7 @@ class PortableTile(Tile):
         issued = 3 * loads + self.columns / 2 * (work.instructions + 1) + sum(work.sum_widths) / 2
         issued += 6 * fetches + Model.STEP_INSTRUCTIONS
         products = loads * max(Model.MATRICES, 4096 / min(target.tensor_rate, 1280))
-        busy = ceil_div(jobs, target.sms) * warps * steps * threads.soft_maximum(products, issued / 4)
+        busy = ceil_div(jobs, target.sms) * warps * steps * threads.soft_maximum(products, issued / Model.ISSUE_RATE)
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
         waiting = ceil_div(jobs, resident * target.sms) * (steps * step + Model.LATENCY)
         on_their_way = min(resident, ceil_div(jobs, target.sms)) * (self.stages - 1)
