@@ -176,7 +176,9 @@ def candidates(
 
         return Candidate((engine,), config, microseconds, kernels, notes).between(route.before, empty)
 
-    return [candidate(*option) for option in _ranked(works, tuple(tiles), target)]
+    if not (options := _ranked(works, tuple(tiles), target)):
+        raise Declined("it has no tile for so few rows, or none that fits on an SM")
+    return [candidate(*option) for option in options]
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ from .tiling import Gemm, Schedule, Tile, Work
 from .windows import Slide, sliding, with_channel_blocks_outermost
 
 NAME = "implicit_gemm_wgmma"
-WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+WIDTHS = range(16, 257, 16)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 MAX_REACH = 32
 
@@ -108,7 +108,7 @@ def _prepare(route: Route, sum_type: DataType_t, target: Target) -> Iterator[tup
                 fetch.check()
         _, rows, width, _ = nests[0].sizes
         rows = 512 if target.lists_all else rows
-        return gemms, _tiles(line, box, x.dtype in FP8, slide, min(rows, 512), min(width, WIDTHS[-1]))
+        return gemms, _tiles(line, box, x.dtype in FP8, slide, min(rows, 512), width)
 
     if isinstance(op, Dgrad) and len(batch) > 1:
         yield "in one launch", *prepared(nests, Slide(), count(op.geometry.taps) / count([*batch[1:], *depth[:-1]]))
@@ -141,16 +141,15 @@ def _fetch_cycles(length: int, stretch: Stretch, crowd: float) -> float:
     return soft_maximum(Model.LINE + Model.CUT_SECTOR * cut, crowd * request)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _tiles(depth: int, box: int, promotes: bool, slide: Slide, rows: int, columns: int) -> list["WgmmaTile"]:
-    widths = [width for width in WIDTHS if width % (box or 1) == 0]
-    widest = next(width for width in widths if width >= columns)
+    narrowest = {ceil_div(columns, width): width for width in reversed(WIDTHS) if width % (box or 1) == 0}
     tiles = [
         WgmmaTile(64 * slabs * sharers, width, depth * slide.taps, sharers, box, promotes, slide)
         for sharers, most_sums in ((1, 160), (2, 160), (3, 96))
         for slabs in (1, 2, 3, 4)
-        for width in widths
-        if width <= widest and slabs * width // 2 * (1 + promotes) <= most_sums
+        for width in sorted(narrowest.values())  # for each number of tiles
+        if slabs * width // 2 * (1 + promotes) <= most_sums
     ]
     return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
 
