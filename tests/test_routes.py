@@ -28,14 +28,14 @@ STRIDED = {
 def check(device_handle, monkeypatch):
     """Runs the best candidate with some words in its name, or on a GPU many of them."""
 
-    def run(net, words, Y, y):
+    def run(net, words, Y, y, emulated_plans=1):
+        plans = 6 if device_handle.device.startswith("cuda") else emulated_plans
         monkeypatch.setattr("frontend.planning.choices.Selection.objection", lambda _, __, c: words not in c.name)
         monkeypatch.setattr("frontend.planning.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
         for _, results in net.each_plan(device_handle, Y):
             assert words in net.graph.explain()
             assert_equal(results[Y], y.numpy().astype(net.dtype), net.graph.explain())
 
-    plans = 6 if device_handle.device.startswith("cuda") else 1
     return run
 
 
@@ -77,7 +77,7 @@ def test_few_channels_in_a_filter_gradient(check, name):
     y = conv_reference(*net.exact(X), w, **settings)
     DY = net.integers(y.shape, channels_last)
     DW = net.wgrad(DY, X, **settings).set_dim(w_shape)
-    check(net, "taps as channels", DW, torch.autograd.grad(y, w, net.exact(DY))[0])
+    check(net, "taps as channels", DW, torch.autograd.grad(y, w, net.exact(DY))[0], emulated_plans=2)
 
 
 @pytest.mark.parametrize("operation", [fprop, dgrad])

@@ -270,8 +270,8 @@ def _through_partials(gemm: Gemm, splits: int, target: Target) -> tuple[Gemm, li
 
     batch, row, column, _ = gemm.nest.output.sides
     padded = gemm.nest.sides[Side.COLUMN]
-    split, is_same = Loop("split", splits), [loop.name for loop in padded] == [loop.name for loop in column]
-    indices = [flat([split, *batch]), flat(row), flat(padded if is_same else column)]
+    split = Loop("split", splits)
+    indices = [flat([split, *batch]), flat(row), flat(padded if columns > count(column) else column)]
     adding = Nest.of([indices], gemm.nest.output.indices, batch, row, column, [split])
     total = replace(gemm.anchor, op=Remap(gemm.group.dims, adding, "sum_of_splits"), inputs=(partials,))
     after = threads.moved(replace(gemm.group, anchor=total, prologue=None), target).steps
