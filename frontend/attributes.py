@@ -42,18 +42,18 @@ class Attributes(BaseModel):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            raise self._explained(error) from None
+            raise self._explained(error, fields.get("name")) from None
 
     def __setattr__(self, field: str, value: object) -> None:
         try:
             super().__setattr__(field, value)
         except ValidationError as error:
-            raise self._explained(error) from None
+            raise self._explained(error, self.name) from None
 
-    def _explained(self, error: ValidationError) -> FrontendError:
+    def _explained(self, error: ValidationError, name: object) -> FrontendError:
         first = error.errors()[0]
         field, *position = first["loc"]
-        owner = type(self).__name__ + (f" {self.name!r}" if getattr(self, "name", "") else "")
+        owner = type(self).__name__ + (f" {name!r}" if name else "")
         if first["type"] == "extra_forbidden":
             return FrontendError(f"{owner}: {unknown('key', field, type(self).model_fields)}")
         where = f"{field}{position or ''}"

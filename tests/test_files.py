@@ -163,7 +163,9 @@ GRAPH_DAMAGE = {
     "format version 2, but": lambda text: text.replace('"version": 1', '"version": 2, "new": 0'),
     "unknown kind 'conv_f'; the nearest is 'conv_fprop'": lambda text: text.replace('"conv_fprop"', '"conv_f"'),
     "no tensor has the uid": lambda text: text.replace('"uid": 1\n', '"uid": 99\n'),
-    "unknown key 'pre_paddin'; the nearest is 'pre_padding'": lambda text: text.replace("pre_padding", "pre_paddin"),
+    "'conv_fprop_0': unknown key 'pre_paddin'; the nearest is 'pre_padding'": lambda text: text.replace(
+        "pre_padding", "pre_paddin"
+    ),
     "at nodes.0: unknown key 'input'; the nearest is 'inputs'": lambda text: text.replace('"inputs"', '"input"'),
     "unknown key 'Version'; the nearest is 'version'": lambda text: text.replace('"version"', '"Version"'),
     "constant: unknown key 'date'; the nearest is 'data'": lambda text: text.replace('"data"', '"date"'),

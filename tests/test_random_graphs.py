@@ -12,12 +12,14 @@ from tests.fuzz.check import check
 from tests.fuzz.elementwise import EXACT, INEXACT
 from tests.sanitize.specimens import SPECIMENS
 
+ELEMENTS = 1024
 
-def check_seed(seed, handle, plans=None):
+
+def check_seed(seed, handle):
     try:
-        return check(seed, handle, plans)
+        return check(seed, handle, plans=1, elements=ELEMENTS)
     except Exception as error:
-        error.add_note(f"To repeat it: python -m tests.fuzz {handle.device} --count 1 --first {seed}")
+        error.add_note(f"python -m tests.fuzz {handle.device} --count 1 --plans 1 --elements {ELEMENTS} --first {seed}")
         raise
 
 
@@ -36,7 +38,7 @@ def test_the_fuzzer_knows_every_pointwise_mode():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_kernels(device_handle, seed):
-    assert check_seed(seed, device_handle, plans=1)["plans"] == 1
+    assert check_seed(seed, device_handle)["plans"] == 1
 
 
 def test_the_specimens_cover_every_engine_and_header():

@@ -4,9 +4,9 @@ import json
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveInt
 
-from ..attributes import Attributes, Ports, Positive
+from ..attributes import Attributes, Ports
 from ..declaration import Declaration, Graph_attributes, check_counts
 from ..dtypes import from_library, to_numpy
 from ..enums import DataType_t
@@ -48,7 +48,7 @@ class _Heading(BaseModel):
 
 class _File(Record):
     format: Literal["opgraph-frontend graph"]
-    version: Positive
+    version: PositiveInt
     attributes: dict[str, Any]
     tensors: list[_Tensor]
     nodes: list[_Node]

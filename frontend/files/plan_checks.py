@@ -15,7 +15,8 @@ from ..ops.custom import MAX_BLOCK, MAX_GRID, MAX_THREADS
 def check_value(value: Value) -> None:
     label = f"tensor {value.name!r}, of dimensions {value.dims} and strides {value.strides},"
     _require(len(value.dims) == len(value.strides) and value.dtype in TYPES, f"{label} lacks a stride or a type")
-    _require(min(value.strides, default=0) >= 0 and value.nbytes <= MAX_BYTES, f"{label} has an impossible size")
+    most = 2**62 if value.role is Role.VIRTUAL else MAX_BYTES  # an engine may store what a user could not declare
+    _require(min(value.strides, default=0) >= 0 and value.nbytes <= most, f"{label} has an impossible size")
     _require(ALIGNMENT % value.alignment == 0, f"{label} has the alignment {value.alignment}")
     is_inside = value.offset + value.nbytes <= value.storage.nbytes and not value.storage.base
     _require(is_inside, f"{label} at byte {value.offset}, lies outside its memory")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .. import layout
+from .. import layout, memory
 from ..ir import Node, Role, Value
 from ..ops.attention import Attention
 from ..ops.composite import Composite
@@ -19,7 +19,8 @@ def decompose(nodes: Sequence[Node]) -> list[Node]:
 def _parts(node: Node) -> list[Node]:
     if not isinstance(node.op, Composite):
         return [node]
-    parts, results = node.op.expand(node)
+    with memory.room_for(node.outputs[0], None):  # its tables are as long as its axes
+        parts, results = node.op.expand(node)
     # A result that the formula uses again must stay unrounded, so its output is a copy.
     unread = {value for part in parts for value in part.outputs} - {value for part in parts for value in part.inputs}
     renamed: dict[Value, Value] = {}

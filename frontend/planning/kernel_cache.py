@@ -7,6 +7,8 @@ from typing import Any
 from .. import disk_cache
 from ..backend import Backend, Candidate, Pick
 
+MAX_SOURCES = 2**16
+
 
 @dataclass(eq=False)
 class KernelCache:
@@ -16,6 +18,8 @@ class KernelCache:
     sources: set[str] = field(default_factory=set)  # their digests
 
     def remember(self, backend: Backend[Any], picks: Iterable[Pick]) -> None:
+        if len(self.sources) > MAX_SOURCES:
+            self.sources.clear()
         for pick in picks:
             self.families.add(_family(pick.candidate))
             self.sources |= _digests(backend, pick.candidate)
