@@ -200,7 +200,7 @@ def test_narrowing_floats_rounds_to_even(handle, dtype):
     assert_equal(net.run(handle, net.op("IDENTITY", X).set_data_type(data_type(dtype))), rounded(x, dtype))
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_nan_propagates(handle, dtype):
     net = Net(dtype)
     A, B = net.input([np.nan, 1, -1, np.nan]), net.input([0, np.nan, 2, np.nan])
