@@ -1,9 +1,12 @@
 """The ways to run a convolution that the heuristics take only at larger sizes. Small integers keep answers exact."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
+from frontend.planning.choices import Selection
 from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
 
 FEW_CHANNELS = {
@@ -26,14 +29,14 @@ STRIDED = {
 
 @pytest.fixture
 def check(device_handle, monkeypatch):
-    """Runs the best candidate with some words in its name, or on a GPU many of them."""
+    """Runs the best candidate whose name matches a pattern, or on a GPU many of them."""
 
-    def run(net, words, Y, y, emulated_plans=1):
-        plans = 6 if device_handle.device.startswith("cuda") else emulated_plans
-        monkeypatch.setattr("frontend.planning.choices.Selection.objection", lambda _, __, c: words not in c.name)
+    def run(net, pattern, Y, y):
+        plans = 6 if device_handle.device.startswith("cuda") else 1
+        monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
         monkeypatch.setattr("frontend.planning.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
-        for _, results in net.each_plan(device_handle, Y):
-            assert words in net.graph.explain()
+        for index, results in net.each_plan(device_handle, Y):
+            assert re.search(pattern, net.graph.get_plan_name_at_index(index))
             assert_equal(results[Y], y.numpy().astype(net.dtype), net.graph.explain())
 
     return run
@@ -70,14 +73,14 @@ def test_few_channels(check, name):
     check(net, "patches", *fprop(net, *FEW_CHANNELS[name]))
 
 
-@pytest.mark.parametrize("name", FEW_CHANNELS)
-def test_few_channels_in_a_filter_gradient(check, name):
+@pytest.mark.parametrize("name, plan", [("stem", r"split \d+"), ("padded channels", "turns"), ("two slices", "")])
+def test_few_channels_in_a_filter_gradient(check, name, plan):
     net, (x_shape, w_shape, settings, layout) = Net(np.float16), FEW_CHANNELS[name]
     X, w = net.integers(x_shape, layout), torch.zeros(w_shape, dtype=torch.float64, requires_grad=True)
     y = conv_reference(*net.exact(X), w, **settings)
     DY = net.integers(y.shape, channels_last)
     DW = net.wgrad(DY, X, **settings).set_dim(w_shape)
-    check(net, "taps as channels", DW, torch.autograd.grad(y, w, net.exact(DY))[0], emulated_plans=2)
+    check(net, f"{plan}, taps as channels", DW, torch.autograd.grad(y, w, net.exact(DY))[0])
 
 
 @pytest.mark.parametrize("operation", [fprop, dgrad])

@@ -19,10 +19,10 @@ from .tiling import Gemm, Schedule, Tile, Work
 class Model:
     """In cycles, fitted to the times of many candidates on Hopper."""
 
-    FETCHED_BYTES = 19.2  # that an SM gets from L2 in a cycle
+    FETCHED_BYTES = 19.9  # that an SM gets from L2 in a cycle
     LATENCY = 700.0
-    BLOCK = 172.0  # instructions of a thread
-    ENDS = 3880.0
+    BLOCK = 167.0  # instructions of a thread
+    ENDS = 3890.0
 
 
 def vectors(gemm: Gemm, lines: tuple[Side, ...]) -> list[int]:

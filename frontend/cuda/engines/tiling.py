@@ -34,11 +34,11 @@ CANDIDATES = 16  # of one engine on one route
 class Model:
     """Of what passes between a product and the kernel that finishes it, fitted on Hopper."""
 
-    PARTIAL_BYTES = 22.5  # that an SM moves in a cycle, each way
-    SUMMING_MICROSECONDS = 0.291
-    SPLIT_MICROSECONDS = 0.0774
-    MERGE = 15.3  # instructions for each word of a part
-    MERGING_MICROSECONDS = 5.36
+    PARTIAL_BYTES = 16.2  # that an SM moves in a cycle, each way
+    SUMMING_MICROSECONDS = 0.197
+    SPLIT_MICROSECONDS = 0.0797
+    MERGE = 9.26  # instructions for each word of a part
+    MERGING_MICROSECONDS = 4.09
 
 
 class Work(NamedTuple):

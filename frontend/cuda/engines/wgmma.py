@@ -44,21 +44,21 @@ class Model:
     """In cycles, fitted to the times of all candidates on Hopper."""
 
     # What the copy engine spends on a line:
-    LINE = 0.447
-    CUT_SECTOR = 2.71  # where the tensor ends within one of its sectors
+    LINE = 0.531
+    CUT_SECTOR = 2.7  # where the tensor ends within one of its sectors
     # And what L2 does, while all the SMs fetch:
-    REQUEST = 0.946
-    BYTE = 0.0125
-    STRADDLE = 1.41  # where it lies in two lines of the cache
-    HALF_SECTOR = 1.71  # where lines start on odd multiples of 16 bytes
-    SHARED_BYTES = 160.0  # that shared memory moves in a cycle
+    REQUEST = 1.2
+    BYTE = 0.0103
+    STRADDLE = 1.8  # where it lies in two lines of the cache
+    HALF_SECTOR = 1.56  # where lines start on odd multiples of 16 bytes
+    SHARED_BYTES = 165.0  # that shared memory moves in a cycle
     LATENCY = 1100.0
-    BLOCK = 4.07
-    TILE = 89.4
-    INSTRUCTION = 1.09  # of the epilogue, for 64 rows of one column
-    REDUCTION = 2.12  # further instructions for each word of its state
-    SHARED_EPILOGUE = 0.513  # how much of the warpgroups' epilogues adds up when they run side by side
-    START = 3380.0
+    BLOCK = 10.5
+    TILE = 74.4
+    INSTRUCTION = 1.03  # of the epilogue, for 64 rows of one column
+    REDUCTION = 3.31  # further instructions for each word of its state
+    SHARED_EPILOGUE = 0.555  # how much of the warpgroups' epilogues adds up when they run side by side
+    START = 2820.0
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
@@ -147,7 +147,7 @@ def _tiles(depth: int, box: int, promotes: bool, slide: Slide, rows: int, column
     tiles = [
         WgmmaTile(64 * slabs * sharers, width, depth * slide.taps, sharers, box, promotes, slide)
         for sharers, most_sums in ((1, 160), (2, 160), (3, 96))
-        for slabs in (1, 2, 3, 4)
+        for slabs in (1, 2, 3, 4, 5)
         for width in sorted(narrowest.values())  # for each number of tiles
         if slabs * width // 2 * (1 + promotes) <= most_sums
     ]
