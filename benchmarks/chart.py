@@ -32,7 +32,7 @@ def main() -> None:
         panel.minorticks_off()
         panel.margins(y=0.01)
         panel.invert_yaxis()
-        panel.legend(loc="center right")
+        panel.legend(loc="lower right")
     figure.savefig(DOCS / "ratios.svg", metadata={"Date": None, "Creator": None})
 
 
