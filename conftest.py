@@ -1,6 +1,7 @@
 """Fixtures that run one test body on each back end."""
 
 import functools
+import gc
 import os
 import tempfile
 
@@ -34,7 +35,7 @@ def pytest_configure(config):
         return  # Workers inherit the controller's environment, and so share its cache.
     cache = tempfile.TemporaryDirectory(prefix="frontend-cache-")
     config.add_cleanup(cache.cleanup)
-    os.environ["FRONTEND_CACHE_DIR"] = cache.name
+    os.environ["FRONTEND_CACHE_DIR"] = os.environ["EMULATOR_LIBRARIES"] = cache.name
     # The tensors are small and the workers many: thread pools would only compete.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -51,6 +52,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and CuPy"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of PyTorch
 
 
 @pytest.fixture(params=["cpu", "emulator", CUDA])

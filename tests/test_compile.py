@@ -1,5 +1,6 @@
 """Kernels compile for each architecture without spills, stack frames or the assembler's performance notes."""
 
+import functools
 import re
 
 import ml_dtypes
@@ -97,6 +98,12 @@ CASES = {
 }
 
 
+@functools.cache
+def report_of(source, target):
+    """Cases have kernels in common."""
+    return compile_source(source, target)[1]
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("name", CASES)
 def test_compiles_cleanly(name, architecture):
@@ -108,6 +115,6 @@ def test_compiles_cleanly(name, architecture):
         net.graph.select_engines([engine])
     plan = net.graph.build_operation_graph(fe.create_handle(architecture))._chosen_plan()
     for source in {kernel.source for kernel in plan.all_kernels}:
-        report = compile_source(source, plan.target)[1]
+        report = report_of(source, plan.target)
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 3, report
         assert not re.search(r"warning|performance", report, re.IGNORECASE), report

@@ -26,6 +26,10 @@ from frontend.ir import Role
 
 KERNELS = Path(backend.__file__).with_name("kernels")
 GUARD_BYTES, POISON = 4096, 0xFF  # which is NaN in every floating type
+OPTIONS = "-std=c++20 -O0 -w -fwrapv -fno-strict-aliasing -fno-exceptions -shared -fPIC -fvisibility=hidden".split()
+CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error".split()
+# These only make the build quicker. The process already has the C library.
+SHORTCUTS = "-pipe -nostdlib -fno-asynchronous-unwind-tables -fno-rtti -fno-threadsafe-statics".split()
 
 
 def create_handle(architecture=90):
@@ -92,14 +96,15 @@ class Emulator(program.Device):
             self._libraries.update(zip(missing, pool.map(self._build, missing), strict=True))
 
     def _build(self, source):
-        path = Path(self._folder.name, disk_cache.digest(source))
-        path.with_suffix(".cpp").write_text(f'{source}\n#include "launch.cuh"\n')
-        options = "-std=c++20 -O0 -w -fwrapv -fno-strict-aliasing -fno-exceptions -shared -fPIC -fvisibility=hidden"
-        checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-        command = ["g++", *options.split(), *checks.split(), f"{path}.cpp", "-o", f"{path}.so"]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[:4000]
-        return ctypes.PyDLL(f"{path}.so")  # keeps the interpreter's lock, as a kernel's state is global
+        path = Path(self._folder.name, f"{disk_cache.digest(source)}.so")
+        library = Path(os.environ.get("EMULATOR_LIBRARIES", path.parent), path.name)  # a run's workers share these
+        if not library.exists():
+            path.with_suffix(".cpp").write_text(f'{source}\n#include "launch.cuh"\n')
+            command = ["g++", *OPTIONS, *CHECKS, *SHORTCUTS, path.with_suffix(".cpp"), "-o", path, "-lgcc"]
+            result = subprocess.run(command, capture_output=True, text=True)
+            assert result.returncode == 0, result.stderr[:4000]
+            path.replace(library)
+        return ctypes.PyDLL(library)  # keeps the interpreter's lock, as a kernel's state is global
 
     def allocate(self, size, content=None):
         block = _guarded(size)
