@@ -1,10 +1,11 @@
-"""Kinds of fault that concern memory and threads rather than one operation. test_gpu.py has those of streams."""
+"""Kinds of fault that belong to no one operation. test_gpu.py has those of streams."""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 
 import frontend as fe
@@ -89,3 +90,24 @@ def test_threads_share_a_plan_and_every_run_has_the_same_bits(handle):
     serial = list(map(bits, range(8)))
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(bits, range(104))) == serial * 13 and len(set(serial)) == 8
+
+
+def test_reductions_of_different_ranks_meet(handle):
+    net = Net()
+    A, B = net.integers((1, 8)), net.integers((1, 1, 8))
+    a, b = net.exact(A, B)
+    Y = net.reduce(A, "ADD", [1]) + net.reduce(B, "MAX", [2])
+    assert_equal(net.run(handle, Y), a.sum(1, keepdim=True) + b.amax(2, keepdim=True))
+
+
+def test_an_engine_without_a_tile_for_a_reduction_leaves_it_to_another_kernel():
+    net = Net(np.float16)
+    net.reduce(net.integers((1, 8, 64)) @ net.integers((1, 64, 64)), "ADD", [1]).set_output(True)
+    net.graph.build_operation_graph(fe.create_handle("sm_90")).select_engines(["implicit_gemm_wgmma"])
+    assert "reductions apart" in net.graph.get_plan_name_at_index(0)
+
+
+def test_a_constant_from_one_element_with_a_stride_of_0():
+    graph = fe.Graph()
+    y = graph.neg(graph.constant(torch.empty_strided((1,), (0,)).fill_(3))).set_output(True)
+    assert_equal(graph.run({}, fe.create_handle("cpu"))[y], [-3])
