@@ -39,6 +39,8 @@ class Fetch:
         if not is_pixels(self.across):
             if self.along is Side.DEPTH and sum(loop.extent > 1 for loop in self.across[:-1]):
                 raise Declined("it needs the filter's channels to be contiguous")
+            if any(index.step(self.across[-1]) < 0 for index in walk.indices):
+                raise Declined("it cannot fetch a filter backwards")
             return
         lower, upper, steps = self._window
         bits = OFFSET_BITS[len(steps)]
