@@ -57,7 +57,8 @@ DEVICE void produce_statistics(const Params& p, int lane) {
   for (Job job; job.next(p);) do {
     const auto found = column_statistics<32>(p, job, lane);
     await_phase(ring.empty(), ring.lap() ^ 1);
-    put_statistics<32>(ring.stage(), found, lane), arrive(ring.full());
+    put_statistics<32>(ring.stage(), found, lane), sync_warp();
+    if (lane == 0) arrive(ring.full());
   } while (++ring.uses, job.next_step());
 }
 
@@ -88,8 +89,9 @@ struct Tiles {
   }
 
   template <Operand WHICH> DEVICE void release(bool is_done = true) {
+    if (WHICH == STATISTICS) sync_warp();  // which lanes read one by one
     const Ring<WHICH> ring{uses[WHICH]};
-    if (is_done && (WHICH == STATISTICS || thread_index() % 32 == 0)) arrive(ring.empty());
+    if (is_done && thread_index() % 32 == 0) arrive(ring.empty());
     uses[WHICH] += is_done;
   }
 
@@ -124,9 +126,7 @@ struct Tiles {
 
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // which tells the compiler that a warp agrees on it
-  // One lane arrives for its warp, except at the statistics, which lanes write and read one by one.
-  if (const int i = thread_index(), lanes = i / 2 % 4 == STATISTICS ? 32 : 1; i < 8 * STAGES)
-    create_barrier(BARRIERS + 8 * i, lanes * (i % 2 ? 4 * CONSUMERS : 1));
+  if (const int i = thread_index(); i < 8 * STAGES) create_barrier(BARRIERS + 8 * i, i % 2 ? 4 * CONSUMERS : 1);
   if (thread_index() == 64) prefetch_map(Own::map(p)), prefetch_map(First::map(p)), prefetch_map(Second::map(p));
   sync_block();
   await_previous_kernel();
