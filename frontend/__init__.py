@@ -1,6 +1,6 @@
 """Declare a graph of deep-learning operations, and run it on generated CUDA kernels or on NumPy.
 
-The names in `__all__` are public. So are those of the integrations `cudnn`, `onnx` and `pytorch`; all else is private.
+The names in `__all__` are public. So are those of the integrations `cudnn`, `onnx` and `torch`; all else is private.
 """
 
 from .enums import (

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from frontend.pytorch import compiler
+from frontend.torch import compiler
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ from torch import distributed, multiprocessing, nn
 from torch.nn import functional
 
 from benchmarks.architectures import ARCHITECTURES, UNet, calibrated, resnet50
-from frontend import pytorch
+from frontend.torch import fallbacks
 from tests.pytorch.conftest import close_to
 
 
@@ -20,7 +20,7 @@ def test_inference_is_all_ours(device, name):
     model = calibrated(name, x)
     expected = copy.deepcopy(model).double()(x.double())
     close_to(torch.compile(model.to(device), backend="frontend")(x.to(device)), expected, 1e-3)
-    assert pytorch.fallbacks() == {}
+    assert fallbacks() == {}
 
 
 def gradients(model, run, x, labels):
@@ -35,7 +35,7 @@ def test_resnet50_gradients(device):
     actual = gradients(ours, torch.compile(ours, backend="frontend"), x.to(device), labels.to(device))
     for got, expected in zip(actual, gradients(model, model, x, labels), strict=True):
         close_to(got, expected, 1e-8)
-    assert set(pytorch.fallbacks()) <= {"aten.add.Tensor"}  # which counts the batches, in integers
+    assert set(fallbacks()) <= {"aten.add.Tensor"}  # which counts the batches, in integers
 
 
 def problem():
@@ -48,7 +48,7 @@ def train_half(rank, folder):
     model, x, labels = problem()
     parallel = torch.compile(nn.parallel.DistributedDataParallel(model), backend="frontend")
     torch.save(gradients(model, parallel, x[rank::2], labels[rank::2]), folder / f"{rank}.pt")
-    assert pytorch.fallbacks() == {}
+    assert fallbacks() == {}
     distributed.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from frontend import pytorch
+from frontend.torch import fallbacks
 from tests.pytorch.conftest import close_to
 
 
@@ -66,7 +66,7 @@ def test_results_and_gradients(device, name):
     actual = everything(compiled(function), [x.clone().to(device) for x in inputs])
     for got, expected in zip(actual, everything(function, [x.double() for x in inputs]), strict=True):
         close_to(got, expected, 1e-4)
-    assert pytorch.fallbacks() == {}
+    assert fallbacks() == {}
 
 
 @pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)])
@@ -78,7 +78,7 @@ def test_results(device, name, dtype, share):
     for got, expected in zip(actual, listed(function(*(x.double() for x in inputs))), strict=True):
         assert got.dtype == dtype
         close_to(got, expected, share)
-    assert pytorch.fallbacks() == {}
+    assert fallbacks() == {}
 
 
 def test_the_rest_stays_with_pytorch(device):
@@ -88,9 +88,9 @@ def test_the_rest_stays_with_pytorch(device):
 
     x, n = torch.randn(3, 5, device=device), torch.tensor([1, 2, 3], device=device)
     torch.testing.assert_close(compiled(function)(x, n), function(x, n), rtol=1e-4, atol=1e-4)
-    assert pytorch.fallbacks()["aten.cumsum.default"] == "it has no translation"
-    assert "rounding_mode" in pytorch.fallbacks()["aten.div.Tensor_mode"]
-    assert "aten.sin.default" not in pytorch.fallbacks()
+    assert fallbacks()["aten.cumsum.default"] == "it has no translation"
+    assert "rounding_mode" in fallbacks()["aten.div.Tensor_mode"]
+    assert "aten.sin.default" not in fallbacks()
 
 
 def test_mixed_and_complex_types():
@@ -133,4 +133,4 @@ def test_embedding_and_autocast(device):
         actual, expected = compiled(model)(ids), model(ids)
     assert actual.dtype == expected.dtype
     close_to(actual, expected, 2e-2)
-    assert pytorch.fallbacks() == {}
+    assert fallbacks() == {}
