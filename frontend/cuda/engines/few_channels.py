@@ -27,7 +27,7 @@ SPARE_REGISTERS, MAX_REGISTERS = 56, 248
 
 
 class Model:
-    """In cycles, fitted to the times of all candidates on Hopper."""
+    """In cycles. These are estimates, checked against the times of some candidates on Hopper."""
 
     TENSOR_RATE = 1280  # that mma.sync reaches there
     LATENCY = 1500.0  # of a patch
