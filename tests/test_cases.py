@@ -111,3 +111,16 @@ def test_a_constant_from_one_element_with_a_stride_of_0():
     graph = fe.Graph()
     y = graph.neg(graph.constant(torch.empty_strided((1,), (0,)).fill_(3))).set_output(True)
     assert_equal(graph.run({}, fe.create_handle("cpu"))[y], [-3])
+
+
+def test_every_engine_flips_a_filter_of_one_channel(device_handle):
+    net = Net(np.float16)
+    Dy, W = net.integers((2, 1, 4, 9)), net.input([[[[1, 2, 3]]]])
+    Dx = net.dgrad(Dy, W, convolution_mode=fe.ConvolutionMode_t.CONVOLUTION).set_output(True)
+    dy, w = net.exact(Dy, W)
+    choices = net.graph.select_engines(["explicit_gemm"]).build_operation_graph(device_handle)._choices()
+    by_engine = {candidate.engines: candidate for candidate in choices.choices[0].candidates}
+    net.graph._plans()[:] = [choices.plan([candidate]) for candidate in by_engine.values()]
+    for index, engines in enumerate(by_engine):
+        dx = net.graph.build_plan_at_index(index).run(net.feeds)[Dx]
+        assert_equal(dx, F.conv_transpose2d(dy, w.flip(3)), str(engines))

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-import frontend as fe
 from frontend.planning.choices import Selection
-from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, packed, row_major
+from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
 
 FEW_CHANNELS = {
     "stem": ((2, 3, 37, 45), (64, 3, 7, 7), dict(stride=[2, 2], padding=[3, 3]), channels_last),
@@ -101,12 +100,3 @@ def test_odd_channels_are_padded_to_whole_lines(check, operation):
 def test_phases_share_a_launch(check, name):
     net = Net(np.float16)
     check(net, "in one launch", *dgrad(net, *STRIDED[name]))
-
-
-def test_a_flipped_filter_is_not_fetched_forwards(check):
-    """The explicit GEMM of one channel has the taps as its columns."""
-    net = Net(np.float16)
-    DY, W = net.integers((3, 16, 4), channels_last), net.integers((16, 1, 3), packed((16, 1, 3), [1, 2, 0]))
-    DX = net.dgrad(DY, W, convolution_mode=fe.ConvolutionMode_t.CONVOLUTION)
-    dy, w = net.exact(DY, W)
-    check(net, "explicit_gemm", DX, torch.nn.functional.conv_transpose1d(dy, w.flip(2)))
