@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .enums import NumericalNote_t
@@ -41,11 +41,15 @@ class Candidate:
 
     def between(self, before: Sequence[Candidate], after: Sequence[Candidate] = ()) -> Candidate:
         """The same, with the work that prepares its operands and finishes its result."""
-        parts = [*before, self, *after]
+        parts = (*before, self, *after)
         if len(parts) == 1:
             return self
         total = sum(part.microseconds for part in parts)
-        return Candidate(self.engines, self.config, total, lambda: [s for p in parts for s in p.steps], self.notes)
+        return Candidate(self.engines, self.config, total, partial(_steps_of, *parts), self.notes)
+
+
+def _steps_of(*parts: Candidate) -> list[Any]:
+    return [step for part in parts for step in part.steps]
 
 
 Engine = Callable[[Group], list[Candidate]]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 from math import prod
 
 
@@ -34,7 +35,11 @@ class Affine:
         return replace(self, divisor=divisor)
 
     def step(self, loop: Loop) -> int:
-        return sum(step for name, step in self.steps if name == loop.name)
+        total = 0
+        for name, step in self.steps:  # planning asks so often that a generator would show
+            if name == loop.name:
+                total += step
+        return total
 
     def extremes(self, loops: Iterable[Loop]) -> tuple[int, int]:
         """The least and the greatest value, before the division."""
@@ -133,7 +138,7 @@ class Nest:
     def sides(self) -> tuple[Loops, ...]:
         return (self.inputs or [self.output])[0].sides
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         return tuple(map(count, self.sides))
 

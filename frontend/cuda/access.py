@@ -24,7 +24,7 @@ class Digit(NamedTuple):
     moves: Dims  # of one step: the offset, then each tracked position
 
 
-def digits(loops: Loops, tracked: Sequence[Affine]) -> list[Digit]:
+def digits(loops: Loops, tracked: Sequence[Affine]) -> tuple[Digit, ...]:
     """From the innermost outwards."""
     result: list[Digit] = []
     for loop in reversed([loop for loop in loops if loop.extent > 1]):
@@ -33,7 +33,7 @@ def digits(loops: Loops, tracked: Sequence[Affine]) -> list[Digit]:
             result[-1] = Digit((loop, *result[-1].loops), result[-1].moves)
         else:
             result.append(Digit((loop,), moves))
-    return result
+    return tuple(result)
 
 
 def place_functions(source: Source, name: str, walk: Walk, tracked: Sequence[Affine], along: Side) -> list[str]:
@@ -72,7 +72,7 @@ def struct(name: str, members: Iterable[str]) -> str:
 class _Path(NamedTuple):
     checked_axes: list[int]
     tracked: list[Affine]
-    digits: list[list[Digit]]
+    digits: list[tuple[Digit, ...]]
 
 
 @lru_cache(maxsize=4096)  # Every engine asks about the same walks, and networks repeat their layers.
@@ -124,7 +124,7 @@ class Access:
         return self._path.tracked
 
     @property
-    def digits(self) -> list[list[Digit]]:
+    def digits(self) -> list[tuple[Digit, ...]]:
         return self._path.digits
 
     def stride(self, loop: Loop) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, product
 from math import gcd, prod
 
@@ -103,7 +104,7 @@ class Convolution(Product):
 class Fprop(Convolution):
     label = "conv_fprop"
 
-    @property
+    @cached_property
     def nest(self) -> Nest:
         conv = self.geometry
         n, g, c, k = conv.loops
@@ -122,7 +123,7 @@ class Fprop(Convolution):
 class Wgrad(Convolution):
     label = "conv_wgrad"
 
-    @property
+    @cached_property
     def nest(self) -> Nest:
         conv = self.geometry
         n, g, c, k = conv.loops
@@ -141,7 +142,7 @@ class Wgrad(Convolution):
 class Dgrad(Convolution):
     label = "conv_dgrad"
 
-    @property
+    @cached_property
     def nest(self) -> Nest:
         conv = self.geometry
         n, g, c, k = conv.loops

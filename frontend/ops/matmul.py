@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Matmul(Product):
 
     label = "matmul"
 
-    @property
+    @cached_property
     def nest(self) -> Nest:
         batch = axis_loops(self.dims[:-2])
         m, n, k = Loop("m", self.dims[-2], is_dynamic=True), Loop("n", self.dims[-1]), Loop("k", self.a[-1])

@@ -110,6 +110,8 @@ def is_pixels(loops: Loops) -> bool:
 def with_depth_padded(nest: Nest, multiple: int) -> Nest:
     """Lengthens the innermost sum, if both operands read as zero past its end. Between groups they do not."""
     *outer, inner = nest.sides[Side.DEPTH]
+    if inner.extent % multiple == 0:
+        return nest
     for walk in nest.inputs:
         if any(loop.extent > 1 and loop != inner and walk.axes(loop) == walk.axes(inner) for loop in walk.loops):
             return nest

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from ...backend import Candidate, Declined
@@ -166,15 +166,15 @@ def candidates(
     if route.group.reductions and (not works or works[0].needs_partials or not gemms[0].results.can_reduce):
         raise Declined("it reduces only down an even number of whole columns")
 
+    def kernels(tile: Tile, schedules: tuple[Schedule, ...]) -> list[Kernel]:
+        launches = zip(gemms, works, schedules, strict=True)
+        return [kernel for launch in launches for kernel in _kernels(engine, tile, *launch, target)]
+
     def candidate(microseconds: float, tile: Tile, schedules: tuple[Schedule, ...]) -> Candidate:
         splits = max((schedule.splits for schedule in schedules), default=1)
         config = ", ".join(filter(None, [tile.name, f"split {splits}" if splits > 1 else "", route.label]))
-
-        def kernels() -> list[Kernel]:
-            launches = zip(gemms, works, schedules, strict=True)
-            return [kernel for launch in launches for kernel in _kernels(engine, tile, *launch, target)]
-
-        return Candidate((engine,), config, microseconds, kernels, notes).between(route.before, empty)
+        product = Candidate((engine,), config, microseconds, partial(kernels, tile, schedules), notes)
+        return product.between(route.before, empty)
 
     if not (options := _ranked(works, tuple(tiles), target)):
         raise Declined("it has no tile for so few rows, or none that fits on an SM")

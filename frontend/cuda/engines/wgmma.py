@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -184,7 +184,7 @@ class WgmmaTile(Tile):
         lines = self.rows + self.slide.reach
         return round_up(ceil_div(lines, ceil_div(lines, MAX_BOX)), 8)
 
-    @property
+    @cached_property
     def _lines(self) -> tuple[int, int]:
         """Of each operand, in a stage."""
         return round_up(self.rows + self.slide.reach, self._row_box), self.slide.taps * self.columns
@@ -198,11 +198,12 @@ class WgmmaTile(Tile):
 
     def _best_memory(self, work: Work, schedule: Schedule, target: Target) -> _Memory:
         """B is kept where each thread block stays with one column of tiles, and enough stages remain."""
-        streamed, kept = (self._memory(work, target, blocks) for blocks in (0, schedule.blocks))
-        if not work.is_depth_fixed or kept.stages < min(streamed.stages, MIN_STAGES + 1):
+        streamed, is_single = self._memory(work, target), schedule.splits == schedule.batches == 1
+        stays = is_single and target.sms % schedule.column_tiles == 0 and self.band(schedule) == schedule.column_tiles
+        if not (stays and work.is_depth_fixed):
             return streamed
-        stays = target.sms % schedule.column_tiles == 0 and self.band(schedule) == schedule.column_tiles
-        return kept if stays and schedule.splits == schedule.batches == 1 else streamed
+        kept = self._memory(work, target, schedule.blocks)
+        return kept if kept.stages >= min(streamed.stages, MIN_STAGES + 1) else streamed
 
     def part_rows(self) -> int:
         return 16 * self.slabs
