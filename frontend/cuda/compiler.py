@@ -38,7 +38,7 @@ def compile_source(source: str, target: Target) -> tuple[bytes, str]:
     names, texts = (list(map(str.encode, part)) for part in (_headers().keys(), _headers().values()))
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
     try:
-        options = [option.encode() for option in (f"-arch={target.name}", *OPTIONS)]
+        options = [option.encode() for option in (f"-arch={target.name}", *_options())]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
@@ -70,6 +70,11 @@ def _fresh(source: str, target: Target) -> bytes:
 
 def _entry(source: str, target: Target) -> str:
     return f"kernels/{disk_cache.digest(source, target.name, _toolchain())}"
+
+
+def _options() -> tuple[str, ...]:
+    """Newer versions have a cache of their own, which would outlive clearing ours and gives no report."""
+    return (*OPTIONS, "--no-cache") if nvrtc.nvrtcVersion()[1:] >= (12, 9) else OPTIONS
 
 
 @cache
