@@ -42,10 +42,10 @@ def tf32(net):
 
 def rows(net):
     outputs = []
-    for length in (333, 8192, 50257):
-        x, scale = declare(net, (2048, length)), declare(net, (1, length))
+    for shape in [(2048, 333), (2047, 4097), (2048, 8192), (2047, 50257)]:  # an odd count ends inside a vector
+        x, scale = declare(net, shape), declare(net, (1, shape[1]))
         outputs.append(net.graph.layernorm(x, scale, scale, fe.Layernorm_attributes())[0])
-        outputs.append(net.graph.softmax(declare(net, (2048, length)), fe.Softmax_attributes()))
+        outputs.append(net.graph.softmax(declare(net, shape), fe.Softmax_attributes()))
     return outputs
 
 

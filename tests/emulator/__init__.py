@@ -22,7 +22,7 @@ import frontend as fe
 from frontend import disk_cache, memory
 from frontend.cuda import backend, program, target
 from frontend.dtypes import TYPES
-from frontend.ir import Role
+from frontend.ir import Role, Value
 
 KERNELS = Path(backend.__file__).with_name("kernels")
 GUARD_BYTES, POISON = 4096, 0xFF  # which is NaN in every floating type
@@ -79,6 +79,15 @@ def _guarded(size, misalignment=0):
     return block[(misalignment - block.ctypes.data) % 256 :][: size + 2 * GUARD_BYTES]
 
 
+def _input_ends(kernel, packed):
+    ends, start = [], 0
+    for argument in kernel.arguments:
+        if isinstance(argument, Value) and argument.role is Role.INPUT and not argument.is_by_value:
+            ends.append(struct.unpack_from("Q", packed, start)[0] - argument.offset + argument.storage.nbytes)
+        start += len(argument) if isinstance(argument, bytes) else 8 if isinstance(argument, Value) else 128
+    return (ctypes.c_uint64 * (len(ends) + 1))(*ends)
+
+
 class Emulator(program.Device):
     model, ordinal = "emulator", None
 
@@ -132,7 +141,7 @@ class Emulator(program.Device):
                 shape = *kernel.grid, *kernel.block, kernel.shared_bytes
                 library = self._libraries[kernel.source]
                 library.launch.restype = ctypes.c_char_p
-                failure = library.launch(packed, len(packed), *shape)
+                failure = library.launch(packed, len(packed), _input_ends(kernel, packed), *shape)
                 assert not failure, f"{kernel.name}: {failure.decode()}"
 
         return launch

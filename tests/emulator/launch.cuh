@@ -50,10 +50,10 @@ static void run_cluster() {
 
 // Returns what went wrong, if anything did.
 extern "C" __attribute__((visibility("default")))
-const char* launch(const char* packed, int size, int blocks, int threads, int shared_bytes) {
+const char* launch(const char* packed, int size, const u64* input_ends, int blocks, int threads, int shared_bytes) {
   if (ceil_div(size, alignof(Params)) * alignof(Params) != sizeof(Params)) return "its arguments have the wrong size";
   memcpy(&parameters, packed, size);
-  state.threads = threads, state.blocks = blocks, state.shared_bytes = shared_bytes;
+  state.input_ends = input_ends, state.threads = threads, state.blocks = blocks, state.shared_bytes = shared_bytes;
   create_fibers();
   for (state.block = 0; state.block < blocks; state.block += CLUSTER_SIZE) run_cluster();
   return state.failure;

@@ -5,7 +5,9 @@
 #define KERNEL(threads, blocks_per_sm) void kernel(const Params& p)
 #define memcpy __builtin_memcpy
 
+#define read unchecked_read
 #include "types.cuh"
+#undef read
 
 #define UNARY(name) \
   inline float name(float x) { return __builtin_##name##f(x); } \
@@ -34,6 +36,7 @@ inline struct State {
   int thread, threads, block, blocks, shared_bytes;  // `thread` counts through a cluster, whose first block is `block`
   bool has_progressed;
   const char* failure;
+  const u64* input_ends;  // up to a 0
   Barrier cluster_barrier, block_barriers[CLUSTER_SIZE], warp_barriers[MAX_THREADS / 32];
   u32 exchange[MAX_THREADS][6];
   Thread each[MAX_THREADS];
@@ -99,6 +102,15 @@ inline i64 nearest_i64(double x) { return x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p6
 inline int nearest_int(float x) { return x != x ? 0 : x >= 0x1p31 ? ~0u >> 1 : x <= -0x1p31 ? 1u << 31 : nearest_i64(x); }
 inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }
 
+// Guard bands do not notice a vector that hangs over the end of an input, if its last elements go unused.
+
+inline void check_read(const void* address, int bytes) {
+  for (const u64* end = state.input_ends; *end; ++end)
+    if (u64(address) < *end && u64(address) + bytes > *end) state.failure = "it read past the end of an input";
+}
+
+template <class T> T read(const void* address) { return check_read(address, sizeof(T)), unchecked_read<T>(address); }
+
 // Shared memory. A background copy lands only when it is awaited, so that a missing wait shows.
 
 inline char* shared(u32 offset) {
@@ -110,6 +122,7 @@ inline u32 shared_address(u32 offset) { return offset; }
 template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {
   Thread& self = state.each[state.thread];
   if (to % BYTES || (is_valid && u64(from) % BYTES)) state.failure = "a copy was misaligned";
+  if (is_valid) check_read(from, BYTES);
   self.copies[self.issued++ % MAX_COPIES] = {to, BYTES, self.groups, is_valid ? from : nullptr};
 }
 inline void commit_copies() { ++state.each[state.thread].groups; }

@@ -9,7 +9,7 @@ from functools import cached_property
 from ...dtypes import TYPES
 from ...enums import DataType_t
 from ...ir import Node, Value
-from ...layout import Dims, round_up
+from ...layout import Dims
 from ...loops import Affine, Loop, Side, Walk, affine, axis_loops, count
 from ...ops.nested import temporary
 from ...ops.reduce import Reduce
@@ -184,6 +184,7 @@ class Rows:
         source.reaches(3 * team.tiles(load) * team.threads * team.width)
         is_shifted = team.is_shifted(load)
         shifted.define_lead(source, Access(self._largest, self.walk) if is_shifted else None)
+        shifted.define_end(source, self.streamed if is_shifted else (), team.width)
         before, copies = shifted.copies(self.cached, team.width, target) if is_shifted and self.cached else ([], {})
         _Generator(self, team, source, copies).define()
         kernel = source.kernel("rows.cuh", team.teams * team.blocks, team.threads, shared_bytes)
@@ -218,9 +219,6 @@ class _Generator:
         """STAGED_AFTER counts the bytes that earlier operands stage for each element; it is -1 if this one does not."""
         after = sum(a.size for a in self._staged[: self._staged.index(access)]) if access in self._staged else -1
         traits = f"static constexpr int PER_ROW = 0, BY_LEAD = {int(copies is not None)}, STAGED_AFTER = {after};"
-        value, is_shifted = access.value, self._team.is_shifted(self._rows.load)
-        reach = round_up(value.offset + value.nbytes, access.size * self._team.width)
-        traits += f" static constexpr int ENDS_SHORT = {int(is_shifted and reach > value.storage.nbytes)};"
         access = copies or access
         pointer = self._source.pointer(name.lower(), access.value, is_elementwise=True)
         access.define(self._source, name, self._rows.along, VECTOR_BYTES, pointer, traits)

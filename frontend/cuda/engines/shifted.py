@@ -7,7 +7,7 @@ An operand that all the rows share is then misaligned for most of them, and so i
 from collections.abc import Sequence
 
 from ...ir import Role, Value
-from ...layout import round_up
+from ...layout import round_up, span
 from ...loops import Loop, Nest, Side, count
 from ...ops.nested import remap, temporary
 from ..access import VECTOR_BYTES, Access
@@ -52,3 +52,13 @@ def define_lead(source: Source, largest: Access | None) -> None:
         largest.define(source, "Largest", Side.DEPTH, 1, None)
     lead = "u32(Largest::row(p, row).offset) % LEAD_UNIT" if largest else "0"
     source.define(f"DEVICE Index lead(const Params& p, Index row) {{ return {lead}; }}\n")
+
+
+def define_end(source: Source, streamed: Sequence[Access], width: int) -> None:
+    """Defines `is_near_end(p, row)`: whether the row's last vector may reach past the memory of one of these."""
+    test = "false"
+    if any(round_up(a.value.offset + a.value.nbytes, a.size * width) > a.value.storage.nbytes for a in streamed):
+        value, depth = streamed[0].value, count(streamed[0].walk.sides[Side.DEPTH])
+        last_safe = source.integer("last_safe_row", span(value.dims, value.strides) - depth - (width - 1))
+        test = f"Largest::row(p, row).offset > {last_safe}"
+    source.define(f"DEVICE bool is_near_end(const Params& p, Index row) {{ return {test}; }}\n")

@@ -67,26 +67,24 @@ struct Site : Memory<WIDTH> {
 
   DEVICE bool hangs_over() const { return SHIFTED && (at[DEPTH] < 0 || at[DEPTH] + WIDTH > p.depth); }
 
-  // A tensor that ENDS_SHORT has less than a whole vector at the end of its memory.
-  template <class T> DEVICE bool is_cut_short() const { return T::ENDS_SHORT && is_wanted && at[DEPTH] + WIDTH > p.depth; }
-
-  template <class T> DEVICE auto up_to_the_end() const {
-    Vec<typename T::Type, WIDTH> values{};
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
-      if (at[DEPTH] + i < p.depth) values[i] = T::address(p, locate<T>(p, at))[i];
-    return values;
-  }
-
   template <class T> DEVICE auto get() const {
     if constexpr (!SHIFTED) return Memory::get<T>();
     else if constexpr (T::BY_LEAD) return load<T, WIDTH>(p, {0, lead, 0, at[DEPTH] + lead}, is_wanted);
-    else return is_cut_short<T>() ? up_to_the_end<T>() : read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
+    else return read_if<typename T::Type, WIDTH>(T::address(p, locate<T>(p, at)), is_wanted);
+  }
+
+  // For a row whose last vector would reach past the end of the tensor's memory.
+  template <class T> DEVICE auto get_one_by_one() const {
+    Vec<typename T::Type, WIDTH> values{};
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i)
+      if (is_wanted && at[DEPTH] + i < p.depth) values[i] = T::address(p, locate<T>(p, at))[i];
+    auto bits = reinterpret<Bits<sizeof(values)>>(values);
+    return kept_packed<typename T::Type>(bits);
   }
 
   template <class T> DEVICE void copy_to(u32 offset) const {
-    if (is_cut_short<T>()) write(shared(offset), up_to_the_end<T>());
-    else copy_async<sizeof(typename T::Type) * WIDTH>(offset, T::address(p, locate<T>(p, at)), is_wanted);
+    copy_async<sizeof(typename T::Type) * WIDTH>(offset, T::address(p, locate<T>(p, at)), is_wanted);
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
@@ -162,9 +160,15 @@ struct Team {
   }
 
   template <class... T> DEVICE void stage(Index chunk) const {
-    if (is_before_end(site(tile, chunk, 0).at))
+    if (is_before_end(site(tile, chunk, 0).at)) {
+      if (is_near_end(p, row(tile)))
+#pragma unroll 1
+        for (int item = 0; item < ITEMS; ++item)
+          (write(shared(staged<T>(chunk, item)), site(tile, chunk, item).template get_one_by_one<T>()), ...);
+      else
 #pragma unroll
-      for (int item = 0; item < ITEMS; ++item) (site(tile, chunk, item).template copy_to<T>(staged<T>(chunk, item)), ...);
+        for (int item = 0; item < ITEMS; ++item) (site(tile, chunk, item).template copy_to<T>(staged<T>(chunk, item)), ...);
+    }
     commit_copies();
   }
 
@@ -179,6 +183,9 @@ struct Team {
   template <class T> DEVICE void fetch(auto& items, Index tile, Index chunk) const {
     if constexpr (T::PER_ROW) {
       items[0] = load<T, OWN>(p, {0, row(tile), 0, 0}, row(tile) < p.rows);
+    } else if (T::STAGED_AFTER < 0 && !T::BY_LEAD && is_near_end(p, row(tile))) {
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) items[item] = site(tile, chunk, item).template get_one_by_one<T>();
     } else {
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item) {
