@@ -129,10 +129,16 @@ def test_the_command(tmp_path, device):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("x", "NAME=FILE.npy"), ("x={}/absent", "absent"), ("x={}/model.onnx", "not a .npy"), ("z={}/x.npy", "no input")],
+    [
+        (["x"], "NAME=FILE.npy"),
+        (["x={}/absent"], "absent"),
+        (["x={}/model.onnx"], "not a .npy"),
+        (["z={}/x.npy"], "no input"),
+        (["x={}/x.npy"] * 2, "'x' twice"),
+    ],
 )
 def test_the_command_names_mistakes(tmp_path, given, message):
-    result = run(tmp_path, "--input", given.format(tmp_path), "--output", str(tmp_path / "out"))
+    result = run(tmp_path, *(f"--input={each.format(tmp_path)}" for each in given), "--output", str(tmp_path / "out"))
     assert result.exit_code
     assert message in result.stderr
     assert not (tmp_path / "out").exists()

@@ -39,7 +39,7 @@ def run(
         raise FrontendError(f"this needs the package onnx ({error}); install opgraph-frontend[onnx]") from error
     handle = create_handle(device)
     network = load(model, DataType_t[dtype.name], handle)
-    results = network.execute(dict(map(_named_array, inputs or ())))
+    results = network.execute(_arrays(inputs or []))
 
     typer.echo(f"Device: {describe_device(handle)}")
     typer.echo(network._latest_graph().profile())
@@ -61,12 +61,21 @@ def _as_npy(array: Any) -> bytes:
     return saved.getvalue()
 
 
-def _named_array(argument: str) -> tuple[str, Any]:
-    name, is_split, path = argument.partition("=")
-    if not is_split:
-        raise FrontendError(f"--input takes NAME=FILE.npy, not {argument!r}")
+def _arrays(arguments: list[str]) -> dict[str, Any]:
+    arrays = {}
+    for argument in arguments:
+        name, is_split, path = argument.partition("=")
+        if not is_split:
+            raise FrontendError(f"--input takes NAME=FILE.npy, not {argument!r}")
+        if name in arrays:
+            raise FrontendError(f"--input gives {name!r} twice")
+        arrays[name] = _load(path)
+    return arrays
+
+
+def _load(path: str) -> Any:
     try:
         array = np.load(path)
-        return name, array.astype(array.dtype.newbyteorder("="))
+        return array.astype(array.dtype.newbyteorder("="))
     except (ValueError, EOFError, AttributeError) as error:
         raise FrontendError(f"{path} is not a .npy file of numbers: {error}") from error
