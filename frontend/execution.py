@@ -44,13 +44,8 @@ class Runner:
         workspace = workspace if self.workspace_size else None
         try:
             call = self._calls.get(_mark(pack, workspace))
-        except (
-            KeyError,
-            AttributeError,
-            TypeError,
-            RuntimeError,
-        ):  # a new type, or something that the checks will name
-            call = None
+        except (KeyError, AttributeError, TypeError, RuntimeError):
+            call = None  # a new type, or something that the checks will name
         if call is None:
             return self._execute_anew(pack, workspace, stream)
         addresses, scratch, current_stream = call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from math import gcd
@@ -165,3 +165,13 @@ class Node:
         """The same, with other tensors for some of its own."""
         inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (self.inputs, self.outputs))
         return replace(self, inputs=inputs, outputs=outputs)
+
+
+def leading_to(nodes: Sequence[Node], targets: Iterable[Value], given: Collection[Value] = ()) -> tuple[Node, ...]:
+    """Those of the nodes that it takes to compute some values, once others are known."""
+    needed, found = set(targets), []
+    for node in reversed(nodes):
+        if any(value in needed and value not in given for value in node.outputs):
+            needed.update(node.inputs)
+            found.append(node)
+    return tuple(found[::-1])

@@ -23,6 +23,11 @@ class Target:
         """As NVRTC takes it."""
         return f"sm_{self.architecture}{'a' if self.architecture == 90 else ''}"
 
+    @property
+    def mma_rate(self) -> int:
+        """The tensor rate through mma.sync, which reaches only part of Hopper's."""
+        return min(self.tensor_rate, 1280)
+
     def shortlist(self, length: int) -> slice:
         return slice(None if self.lists_all else length)
 

@@ -1,1 +1,1 @@
-"""The files that users keep: graphs as JSON, and built plans. docs/serving.md has the formats."""
+"""The files that users keep: graphs as JSON, and built plans. docs/formats.md has the formats."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import TypeVar
 
+from ..attributes import broadcast_dims
 from ..enums import ResampleMode_t
 from ..errors import GraphNotSupportedError, bad_shape, not_set
 from ..layout import ceil_div
@@ -11,7 +12,7 @@ from ..ops.conv import Conv_attributes
 from ..ops.resample import Resample_attributes
 from .operators import choice, operator
 from .shapes import flatten, pad
-from .symbols import Symbol, broadcast
+from .symbols import Symbol
 
 A = TypeVar("A", Conv_attributes, Resample_attributes)
 _Sizes = Sequence[int] | None
@@ -22,7 +23,7 @@ _AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 def matmul(a: Symbol, b: Symbol) -> Symbol:
     if not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(2, b.rank)]:
         raise bad_shape(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
-    shape = (*broadcast([a.shape[:-2], b.shape[:-2]]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
+    shape = (*broadcast_dims(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
     if not (a.size and b.size):
         return a.scope.filled(shape, 0, a.dtype)
     left = a.stored().reshaped([1, *a.shape] if a.rank == 1 else a.shape)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..attributes import broadcast_dims
 from ..dtypes import FLOATING, TYPES, Array, cast, from_library, promote, to_numpy
 from ..enums import DataType_t
 from ..errors import GraphNotSupportedError, bad_shape
@@ -193,7 +194,7 @@ class Symbol:
         operands = [self, *map(self.lift, others)]
         is_test = method.startswith(("cmp_", "logical_"))
         held = DataType_t.BOOLEAN if is_test else TYPES[promote(x.held for x in operands)].arithmetic
-        shape = broadcast(operand.shape for operand in operands)
+        shape = broadcast_dims(*(operand.shape for operand in operands))
         if self.unreshaped and shape == self.shape:
             row = shape[-1:] if shape[-1:] == self.unreshaped.shape[-1:] else ()
             if all(operand.shape in ((), row) for operand in operands[1:]):
@@ -301,7 +302,7 @@ class Symbol:
         )
 
     def expanded(self, shape: Dims) -> Symbol:
-        shape = broadcast([self.shape, shape])
+        shape = broadcast_dims(self.shape, shape)
         x = self.reshaped((1,) * (len(shape) - self.rank) + self.shape)
         for axis, size in enumerate(shape):
             if x.shape[axis] != size:
@@ -322,10 +323,3 @@ def _split_axes(old: Dims, new: Dims) -> list[range] | None:
     if not set(before) <= set(sizes):
         return None
     return [range(*ends) for ends in pairwise([*map(sizes.index, before), len(new)])]
-
-
-def broadcast(shapes: Iterable[Dims]) -> Dims:
-    try:
-        return np.broadcast_shapes(*(shapes := list(shapes)))
-    except ValueError:
-        raise bad_shape(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None

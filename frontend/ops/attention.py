@@ -58,14 +58,6 @@ class Scoring:
     def placeholders(self, kind: str) -> list[Value]:
         return [node.outputs[0] for node in self.nodes if isinstance(node.op, Placeholder) and node.op.kind == kind]
 
-    def leading_to(self, *targets: Value) -> list[Node]:
-        needed, found = set(targets), []
-        for node in reversed(self.nodes):
-            if node.outputs[0] in needed:
-                needed.update(node.inputs)
-                found.append(node)
-        return found[::-1]
-
 
 class Band(NamedTuple):
     """A query sees the keys whose distance past the diagonal is from `low` to `high`."""

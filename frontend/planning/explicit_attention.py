@@ -7,7 +7,7 @@ from math import inf
 
 from ..enums import DataType_t
 from ..enums import PointwiseMode_t as Mode
-from ..ir import Node
+from ..ir import Node, leading_to
 from ..ops.attention import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention
 from ..ops.composite import Composite, Term
 from ..ops.lookup import Lookup
@@ -94,7 +94,7 @@ class _Steps:
         """A result of the scoring, once this kind of placeholder is known."""
         self._scoring = self._scoring.given(dict.fromkeys(self._scoring.placeholders(kind), given.value))
         result = self._scoring.results[name]
-        parts = self._scoring.leading_to(result)
+        parts = leading_to(self._scoring.nodes, [result])
         given.nodes.extend(parts)
         self._scoring = self._scoring.given({part.outputs[0]: part.outputs[0] for part in parts})
         return replace(given, value=result).broadcast(self._op.scores)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -77,12 +76,3 @@ class Group:
         own = {value for node in (self.anchor, *self.epilogue) if node for value in node.outputs}
         inputs = (value for node in self.epilogue for value in node.inputs)
         return tuple(dict.fromkeys(value for value in inputs if value not in own and not value.is_scalar))
-
-    def leading_to(self, targets: Iterable[Value], given: Collection[Value] = ()) -> tuple[Node, ...]:
-        """The nodes of the epilogue that it takes to compute some values, once others are known."""
-        needed, found = set(targets), []
-        for node in reversed(self.epilogue):
-            if any(value in needed and value not in given for value in node.outputs):
-                needed.update(node.inputs)
-                found.append(node)
-        return tuple(found[::-1])

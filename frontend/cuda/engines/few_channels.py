@@ -29,7 +29,6 @@ SPARE_REGISTERS, MAX_REGISTERS = 56, 248
 class Model:
     """In cycles. These are estimates, checked against the times of some candidates on Hopper."""
 
-    TENSOR_RATE = 1280  # that mma.sync reaches there
     LATENCY = 1500.0  # of a patch
     SERIAL = 2.0  # between two instructions of one warp
     WEIGHT = 60.0  # for each that a thread stages
@@ -75,7 +74,7 @@ class _Tiling:
         target, products = self.target, self._steps * self.slabs * self._columns // 8
         epilogue = instructions(self.group.epilogue) + self._results.access_instructions + 2
         issued = products + 6 * self._steps * self.slabs + 6 * self._share + epilogue * self.slabs * self._columns / 2
-        tensor = products * 2048 / min(Model.TENSOR_RATE, target.tensor_rate)
+        tensor = products * 2048 / target.mma_rate
         turns, blocks = ceil_div(count(self._patches), self._teams), ceil_div(self._teams * self._slices, target.sms)
         busy = blocks * self.warps * (tensor + issued / 4)
         main = turns * threads.soft_maximum(busy, Model.LATENCY + Model.SERIAL * issued) / target.megahertz

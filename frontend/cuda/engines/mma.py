@@ -83,9 +83,8 @@ class MmaTile(MultistageTile):
     def product_cycles(self, work: Work, target: Target) -> tuple[float, float]:
         steps, warps = self.depth * work.element_bytes // tensor_cores.STEP_BYTES, self.threads // 32
         products, loads = self.rows * self.columns // 128, warps * (self.warp_rows + self.warp_columns) // 16
-        rate = min(target.tensor_rate, 1280)  # mma.sync reaches only this much of Hopper's
         rounding = 4 * loads if work.element_bytes == 4 else 0
-        return steps * max(products * 2048 / rate, 5 * loads), 32 * steps * (products + loads + rounding)
+        return steps * max(products * 2048 / target.mma_rate, 5 * loads), 32 * steps * (products + loads + rounding)
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         types, slabs = tensor_cores.spell(source, gemm.anchor.inputs, gemm.sum_type), self.warp_rows // 16

@@ -29,7 +29,7 @@ class Model:
     """Fitted to the times of many candidates on Hopper, in cycles."""
 
     MMA, PIXEL = 1.36, 0.75  # that an SM spends on an instruction, and on an octet of the input
-    TENSOR_RATE = 1024  # that mma.sync reaches there
+    TENSOR_RATE = 1024  # above which MMA gets no smaller
     LATENCY = 2200.0  # of a patch
     SERIAL = 5.4  # how much slower one warp works than a full SM
     WEIGHT = 30.0  # for each that a lane loads at the start

@@ -6,7 +6,7 @@ from itertools import chain
 
 from ... import layout
 from ...backend import Candidate
-from ...ir import Node, Value
+from ...ir import Node, Value, leading_to
 from ...ops.reduce import Reduce
 from ...planning.group import Group
 from ..kernel import Kernel
@@ -39,9 +39,9 @@ def apart(group: Group) -> tuple[Group, Group]:
     early = [value for value in group.stores if value.dims == group.dims]
     late = tuple(value for value in group.stores if value not in early)
     known = {*group.anchor.outputs, *early}
-    after = Group(None, group.leading_to(late, known), late)
+    after = Group(None, leading_to(group.epilogue, late, known), late)
     stores = tuple(dict.fromkeys([*early, *(value for value in after.loads if value in known)]))
-    return replace(group, epilogue=group.leading_to(stores), stores=stores), after
+    return replace(group, epilogue=leading_to(group.epilogue, stores), stores=stores), after
 
 
 def in_parts(group: Group, reductions: Sequence[Node], dims: layout.Dims) -> tuple[Group, Group]:
@@ -101,7 +101,8 @@ def _stages(group: Group) -> list[Rows]:
         made = [value for node in step for value in node.outputs]
         later = {value for node in group.epilogue if node not in step for value in node.inputs}
         stores = tuple(value for value in made if value in later or value in group.stores)
-        stages.append(Rows(Group(None, group.leading_to(stores, reduced - set(made)), stores), step[0].op.dims))
+        nodes = leading_to(group.epilogue, stores, reduced - set(made))
+        stages.append(Rows(Group(None, nodes, stores), step[0].op.dims))
     if elements:
-        stages.append(Rows(Group(None, group.leading_to(elements, reduced), elements), main))
+        stages.append(Rows(Group(None, leading_to(group.epilogue, elements, reduced), elements), main))
     return stages

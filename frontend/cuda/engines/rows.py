@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...dtypes import TYPES
 from ...enums import DataType_t
-from ...ir import Node, Value
+from ...ir import Node, Value, leading_to
 from ...layout import Dims
 from ...loops import Affine, Loop, Side, Walk, affine, axis_loops, count
 from ...ops.nested import temporary
@@ -68,7 +68,7 @@ class Rows:
     @cached_property
     def has_last_sweep(self) -> bool:
         """Whether anything full-size has to wait for a reduction."""
-        needed = self.group.leading_to(self.element_stores)
+        needed = leading_to(self.group.epilogue, self.element_stores)
         return bool(self.across) or not self.levels or any(isinstance(node.op, Reduce) for node in needed)
 
     @cached_property
@@ -79,7 +79,8 @@ class Rows:
         return [*((reductions, []) for reductions in early), (last, self.element_stores)]
 
     def swept_nodes(self, reductions: Sequence[Node], stores: Sequence[Value]) -> tuple[Node, ...]:
-        return self.group.leading_to([*(v for node in reductions for v in node.inputs), *stores], self.reduced)
+        summed = [value for node in reductions for value in node.inputs]
+        return leading_to(self.group.epilogue, [*summed, *stores], self.reduced)
 
     @cached_property
     def _largest(self) -> Value:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import itemgetter
 
 from ....backend import Candidate, Declined
 from ....dtypes import SIXTEEN_BIT
@@ -34,7 +35,8 @@ def _on_tensor_cores(
     node, copies = _with_aligned_operands(group.anchor)
     copied = [value for copy in copies for value in copy.outputs]
     passes = Pass.all_for(node, {n: v for n, v in op.named_outputs(node.outputs).items() if v in group.stores})
-    ranked = [sorted(((t.microseconds(work, target), t) for t in tiles(work, target)), key=_time) for work in passes]
+    timed = [[(tile.microseconds(work, target), tile) for tile in tiles(work, target)] for work in passes]
+    ranked = [sorted(options, key=itemgetter(0)) for options in timed]
 
     def kernels(picks: Sequence[Tile]) -> list[Kernel]:
         main = (kernel for work, tile in zip(passes, picks, strict=True) for kernel in tile.kernels(work, target))
@@ -46,10 +48,6 @@ def _on_tensor_cores(
         total = sum(times) + 2 * threads.memory_microseconds(copied, target)
         found.append(Candidate((name,), "; ".join(tile.name for tile in picks), total, partial(kernels, picks), notes))
     return found
-
-
-def _time(option: tuple[float, Tile]) -> float:
-    return option[0]
 
 
 def _check(node: Node) -> None:

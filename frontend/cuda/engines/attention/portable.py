@@ -82,7 +82,7 @@ class PortableTile(Tile):
         fetches = work.stage_bytes(self.columns) / 512 / warps
         issued = 3 * loads + self.columns / 2 * (work.instructions + 1) + sum(work.sum_widths) / 2
         issued += 6 * fetches + Model.STEP_INSTRUCTIONS
-        products = loads * max(Model.MATRICES, 4096 / min(target.tensor_rate, 1280))
+        products = loads * max(Model.MATRICES, 4096 / target.mma_rate)
         busy = ceil_div(jobs, target.sms) * warps * steps * threads.soft_maximum(products, issued / Model.ISSUE_RATE)
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
         waiting = ceil_div(jobs, resident * target.sms) * (steps * step + Model.LATENCY)

@@ -2,7 +2,7 @@
 
 from ....dtypes import TYPES
 from ....enums import DataType_t, PointwiseMode_t
-from ....ir import Node, Value
+from ....ir import Node, Value, leading_to
 from ....loops import Side, Walk, affine, axis_loops
 from ....ops.attention import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Scoring
 from ....ops.pointwise import Iota, Pointwise
@@ -58,7 +58,7 @@ def _plain_scale(scoring: Scoring) -> float | None:
 
 
 def _without_factor(scoring: Scoring, value: Value) -> tuple[Value, float]:
-    for node in scoring.leading_to(value)[-1:]:
+    for node in leading_to(scoring.nodes, [value])[-1:]:
         if isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode_t.MUL and value.dtype is DataType_t.FLOAT:
             rest, factor = node.inputs
             if factor.is_scalar and factor.data is not None:
@@ -70,7 +70,7 @@ def _body(source: Source, scoring: Scoring, result: Value, loads: dict[Value, st
     names = {value: f"site.get<{name}>()[0]" for value, name in loads.items()}
     names |= {value: kind for kind in (PRODUCTS, SCORE_GRADIENT) for value in scoring.placeholders(kind)}
     statements = Statements(source, names)
-    for node in scoring.leading_to(result):
+    for node in leading_to(scoring.nodes, [result]):
         if isinstance(node.op, Iota):
             side = _SIDES[node.op.axis - len(node.op.dims)]
             statements.define(node.outputs[0], f"site.at[{side.name}]" if node.op.dims[node.op.axis] > 1 else "0")
