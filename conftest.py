@@ -76,6 +76,11 @@ def real_handle(request):
     return fe.create_handle(request.param)
 
 
+@pytest.fixture
+def cpu_handle():
+    return fe.create_handle("cpu")
+
+
 @pytest.fixture(params=[CUDA])
 def gpu_handle(request):
     return fe.create_handle(request.param)

@@ -33,9 +33,8 @@ def convolution(rng: random.Random) -> tuple[Workload, float]:
     w = [size(rng, 16, 1024, 8), x[1], window, window]
     name = f"{'x'.join(map(str, x))} to {w[0]}, {window}x{window}/{stride}"
     geometry = {"stride": [stride] * 2, "padding": [window // 2] * 2, "dilation": [1, 1]}
-    return {"name": name, "layout": "channels_last", "x": x, "w": w, **geometry}, 2 * prod(x) * w[0] * (
-        window / stride
-    ) ** 2
+    flops = 2 * prod(x) * w[0] * (window / stride) ** 2
+    return {"name": name, "layout": "channels_last", "x": x, "w": w, **geometry}, flops
 
 
 def matmul(rng: random.Random) -> tuple[Workload, float]:

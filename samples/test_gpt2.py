@@ -4,17 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import frontend as fe
 from samples.gpt2 import HEAD_SIZE, MODEL, generate
 
 
-def test_the_pretrained_model_agrees_with_transformers():
+def test_the_pretrained_model_agrees_with_transformers(cpu_handle):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL).eval(), AutoTokenizer.from_pretrained(MODEL)
     prompt = tokenizer.encode("One, two, three, four,")
 
-    tokens, logits = generate(model.transformer.state_dict(), prompt, 4, fe.create_handle("cpu"))
+    tokens, logits = generate(model.transformer.state_dict(), prompt, 4, cpu_handle)
 
     assert tokenizer.decode(tokens[len(prompt) :]) == " five, six,"
     torch.testing.assert_close(logits, model(torch.tensor([tokens[:-1]])).logits[0], rtol=0, atol=1e-3)

@@ -12,6 +12,7 @@ bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, bfloat16, np.float32, np.float64]
 TYPE_NAMES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "bool": "BOOLEAN"}
 TYPE_NAMES |= {"float8_e4m3fn": "FP8_E4M3", "float8_e5m2": "FP8_E5M2"}
+WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify rounding errors
 MAX, AVG_INCLUDE, AVG_EXCLUDE = POOLING_MODES = ["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING"]
 
 
@@ -188,6 +189,12 @@ def pad(x, pre, post, value=0.0):
     return F.pad(x, [size for pair in zip(pre[::-1], post[::-1], strict=True) for size in pair], value=value)
 
 
+def edge_padded(x, pre, post):
+    for axis, (before, after) in enumerate(zip(pre, post, strict=True), x.ndim - len(pre)):
+        x = x.index_select(axis, torch.arange(-before, x.shape[axis] + after).clamp(0, x.shape[axis] - 1))
+    return x
+
+
 def conv_reference(x, w, stride=1, dilation=1, padding=None, pre_padding=None, post_padding=None):
     rank = x.ndim - 2
     padding = padding or [0] * rank
@@ -196,17 +203,29 @@ def conv_reference(x, w, stride=1, dilation=1, padding=None, pre_padding=None, p
     return convolve(x, w, stride=stride, dilation=dilation, groups=x.shape[1] // w.shape[1])
 
 
-def pool_reference(x, mode, window, stride=None, dilation=None, pre_padding=None, post_padding=None):
+def pool_reference(
+    x, mode, window, stride=None, dilation=None, pre_padding=None, post_padding=None, ceil_mode=False, padding_mode=None
+):
     """Values and index, from explicit windows: PyTorch's pooling has no unequal padding or dilated average."""
-    rank = x.ndim - 2
+    stride, dilation = stride or window, dilation or [1] * len(window)
+    pre_padding, post_padding = pre_padding or [0] * len(window), post_padding or [0] * len(window)
+    overhangs = []
+    for size, cells, step, gap, pre, post in zip(
+        x.shape[2:], window, stride, dilation, pre_padding, post_padding, strict=True
+    ):
+        room = pre + size + post - gap * (cells - 1) - 1
+        overhangs.append(-room % step if ceil_mode and room + -room % step < pre + size else 0)
 
-    def windows(values, fill):
-        values = pad(values, pre_padding or [0] * rank, post_padding or [0] * rank, fill)
-        for axis, (size, step, gap) in enumerate(zip(window, stride or window, dilation or [1] * rank, strict=True)):
-            values = values.unfold(2 + axis, gap * (size - 1) + 1, step)[..., ::gap]
-        return values.flatten(2 + rank)
+    def seen(values, fill):
+        values = pad(values, [0] * len(window), overhangs, fill)
+        for axis, (cells, step, gap) in enumerate(zip(window, stride, dilation, strict=True), 2):
+            values = values.unfold(axis, gap * (cells - 1) + 1, step)[..., ::gap]
+        return values.flatten(x.ndim)
 
+    fill = -torch.inf if mode == MAX and padding_mode is not fe.PaddingMode_t.ZERO_PAD else 0.0
+    is_edge = padding_mode is fe.PaddingMode_t.EDGE_VAL_PAD and mode in (MAX, AVG_INCLUDE)
+    whole = edge_padded(x, pre_padding, post_padding) if is_edge else pad(x, pre_padding, post_padding, fill)
     if mode == MAX:
-        return tuple(windows(x, -torch.inf).max(-1))
-    cells = windows(torch.ones_like(x), float(mode == AVG_INCLUDE)).sum(-1)
-    return windows(x, 0.0).sum(-1) / cells.clamp(min=1), None
+        return seen(whole, -torch.inf).max(-1)
+    counts = seen(pad(torch.ones_like(x), pre_padding, post_padding, float(mode == AVG_INCLUDE)), 0.0).sum(-1)
+    return seen(whole, 0.0).sum(-1) / counts.clamp(min=1), None

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import frontend as fe
+from benchmarks.builds import plan_a_tower
 from tests.helpers import Net, channels_last
 
 ROWS, IMAGE, CHANNELS = (4096, 1024), (32, 64, 28, 28), (1, 64, 1, 1)
@@ -103,16 +104,6 @@ def test_kernel_count(outputs):
     explanation = net.graph.build(fe.create_handle("sm_90")).explain()
     assert f" {KERNELS[outputs]} kernel" in explanation.splitlines()[0], explanation
     assert "apart" not in explanation
-
-
-def plan_a_tower(nodes):
-    net = Net(np.float16)
-    x, w, scale = declare(net, (1, 256, 64)), declare(net, (1, 64, 64)), declare(net, [64])
-    for _ in range(nodes // 5):
-        normalized = net.graph.layernorm(x, scale, scale, fe.Layernorm_attributes())[0]
-        x = x + net.graph.relu(normalized @ w) * 0.5
-    x.set_output(True)
-    net.graph.build_operation_graph(fe.create_handle("sm_90")).create_plans().get_workspace_size()
 
 
 def test_planning_is_linear_and_does_not_recurse():

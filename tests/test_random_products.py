@@ -12,6 +12,7 @@ import torch
 
 import frontend as fe
 from tests.helpers import (
+    WINOGRAD_EPSILONS,
     Net,
     assert_equal,
     bfloat16,
@@ -26,7 +27,6 @@ from tests.helpers import (
 TF32 = "tf32"
 TYPES = [np.float16] * 4 + [bfloat16] * 2 + [np.float32, np.float32, TF32, np.float64]
 TYPES += [np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
-WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify rounding errors
 QUICK_SEEDS, MORE_SEEDS = range(24), range(24, 200)  # the emulator builds each kernel with g++
 
 

@@ -60,7 +60,7 @@ class Worker:
     def outcome(self):
         """Counts, or what went wrong."""
         try:
-            return self.connection.recv() if self.connection.poll() else "it hung"
+            return self.connection.recv() if self.connection.poll() else "it hung, or needs more --patience"
         except (EOFError, ConnectionError):
             self.process.join()
             return f"the process ended with the status {self.process.exitcode}"

@@ -11,9 +11,9 @@ import torch
 
 import frontend as fe
 from frontend.dtypes import to_numpy
+from tests.emulator import GUARD_BYTES, POISON
 from tests.fuzz.generate import ELEMENTS, generate
 
-GUARD_BYTES, POISON = 4096, 0xFF  # which is NaN in every floating type
 UNFUSED = "unfused"
 
 

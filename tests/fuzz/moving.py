@@ -9,7 +9,7 @@ import frontend as fe
 from frontend import DataType_t as Type
 from frontend.layout import resized
 from tests.fuzz.bounds import Bound, monotone, summed
-from tests.helpers import AVG_INCLUDE, MAX, POOLING_MODES, configure, pad
+from tests.helpers import MAX, POOLING_MODES, configure, edge_padded, pad, pool_reference
 
 
 def moved(case, tensor, function, *operands):
@@ -63,12 +63,6 @@ def concatenate(case):
     case.rng.shuffle(parts)
     y = case.graph.concatenate([part.tensor for part in parts], fe.Concatenate_attributes(axis=axis))
     moved(case, y, lambda *values: torch.cat(values, axis), *parts)
-
-
-def edge_padded(x, pre, post):
-    for axis, (before, after) in enumerate(zip(pre, post, strict=True), x.ndim - len(pre)):
-        x = x.index_select(axis, torch.arange(-before, x.shape[axis] + after).clamp(0, x.shape[axis] - 1))
-    return x
 
 
 def padded(case):
@@ -125,30 +119,6 @@ def windows(case, sizes):
     return dict(zip(names, map(list, zip(*map(along, sizes), strict=True)), strict=True))
 
 
-def pooled(x, mode, window, stride, dilation, pre_padding, post_padding, ceil_mode, padding_mode):
-    """The values and the index."""
-    overhangs = []
-    for size, cells, step, gap, pre, post in zip(
-        x.shape[2:], window, stride, dilation, pre_padding, post_padding, strict=True
-    ):
-        room = pre + size + post - gap * (cells - 1) - 1
-        overhangs.append(-room % step if ceil_mode and room + -room % step < pre + size else 0)
-
-    def seen(values, fill):
-        values = pad(values, [0] * len(window), overhangs, fill)
-        for axis, (cells, step, gap) in enumerate(zip(window, stride, dilation, strict=True), 2):
-            values = values.unfold(axis, gap * (cells - 1) + 1, step)[..., ::gap]
-        return values.flatten(x.ndim)
-
-    fill = -math.inf if mode == MAX and padding_mode is not fe.PaddingMode_t.ZERO_PAD else 0.0
-    is_edge = padding_mode is fe.PaddingMode_t.EDGE_VAL_PAD and mode in (MAX, AVG_INCLUDE)
-    whole = edge_padded(x, pre_padding, post_padding) if is_edge else pad(x, pre_padding, post_padding, fill)
-    if mode == MAX:
-        return seen(whole, -math.inf).max(-1)
-    counts = seen(pad(torch.ones_like(x), pre_padding, post_padding, float(mode == AVG_INCLUDE)), 0.0).sum(-1)
-    return seen(whole, 0.0).sum(-1) / counts.clamp(min=1), None
-
-
 def pool(case):
     mode, is_backward = case.pick(MAX, *POOLING_MODES), case.chance(0.35)
     has_index = mode == MAX and case.chance(0.5)
@@ -160,9 +130,9 @@ def pool(case):
     index_type = case.pick(index_type, Type.INT8) if math.prod(settings["window"]) <= 128 else index_type
 
     def forward(x):
-        return pooled(x, mode, **settings)[0]
+        return pool_reference(x, mode, **settings)[0]
 
-    values, positions = pooled(x.bound.value, mode, **settings)
+    values, positions = pool_reference(x.bound.value, mode, **settings)
     if is_backward:
         x.is_read = False
         dy, index = case.shaped(values.shape), case.input(positions, index_type).tensor if has_index else None

@@ -8,10 +8,9 @@ import frontend as fe
 from frontend import DataType_t as Type
 from tests.fuzz.bounds import FLOATS, FP8, TORCH_TYPES, Bound, summed
 from tests.fuzz.moving import transposed, windows
-from tests.helpers import channels_last, column_major, configure, conv_reference, row_major
+from tests.helpers import WINOGRAD_EPSILONS, channels_last, column_major, configure, conv_reference, row_major
 
 FP8_EPSILON, TF32_EPSILON = 2.0**-12, 2.0**-10  # of the tensor cores' sums, and of their operands
-WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify rounding errors
 IMAGES, MATRICES = [channels_last] * 3 + [row_major], [row_major, row_major, column_major]
 
 
