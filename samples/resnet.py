@@ -35,7 +35,7 @@ class ResNet:
             .set_dim([batch, 3, SIZE, SIZE])
             .set_stride([SIZE * SIZE * 3, 1, SIZE * 3, 3])
         )
-        x = self.relu(self.conv_norm(self.images, "conv1", "bn1", stride=2))
+        x = self.graph.relu(self.conv_norm(self.images, "conv1", "bn1", stride=2))
         x = self.pool(x, fe.ResampleMode_t.MAXPOOL, window=[3, 3], stride=2, padding=1)
         for stage in range(1, 5):
             index = 0
@@ -53,8 +53,8 @@ class ResNet:
         for i, conv_stride in enumerate(strides, start=1):
             x = self.conv_norm(x, f"{name}.conv{i}", f"{name}.bn{i}", conv_stride)
             if i == len(strides):
-                x = self.add(x, shortcut)
-            x = self.relu(x)
+                x = x + shortcut
+            x = self.graph.relu(x)
         return x
 
     def conv_norm(self, x: fe.Tensor_attributes, conv: str, norm: str, stride: int) -> fe.Tensor_attributes:
@@ -67,8 +67,7 @@ class ResNet:
             for key in ("weight", "bias", "running_mean", "running_var")
         )
         scale = gamma / np.sqrt(variance + BATCH_NORM_EPSILON)
-        x = self.pointwise(fe.PointwiseMode_t.MUL, x, self.graph.constant(scale))
-        return self.add(x, self.graph.constant(beta - mean * scale))
+        return x * self.graph.constant(scale) + self.graph.constant(beta - mean * scale)
 
     def classifier(self, x: fe.Tensor_attributes) -> fe.Tensor_attributes:
         batch, channels, *window = x.get_dim()
@@ -76,7 +75,7 @@ class ResNet:
         x = self.graph.reshape(x, fe.Reshape_attributes().set_dim([batch, channels]))
         w = self.graph.constant(self.weights["fc.weight"].astype(np.float16).T)
         bias = self.graph.constant(self.weights["fc.bias"].astype(np.float32).reshape(1, -1))
-        return self.add(self.graph.matmul(x, w, fe.Matmul_attributes().set_name("fc")), bias)
+        return self.graph.matmul(x, w, fe.Matmul_attributes().set_name("fc")) + bias
 
     def pool(
         self, x: fe.Tensor_attributes, mode: fe.ResampleMode_t, window: list[int], stride: int, padding: int
@@ -91,15 +90,6 @@ class ResNet:
             .set_post_padding([padding] * 2),
         )
         return y
-
-    def add(self, a: fe.Tensor_attributes, b: fe.Tensor_attributes) -> fe.Tensor_attributes:
-        return self.pointwise(fe.PointwiseMode_t.ADD, a, b)
-
-    def relu(self, x: fe.Tensor_attributes) -> fe.Tensor_attributes:
-        return self.pointwise(fe.PointwiseMode_t.RELU_FWD, x)
-
-    def pointwise(self, mode: fe.PointwiseMode_t, *inputs: fe.Tensor_attributes) -> fe.Tensor_attributes:
-        return self.graph.pointwise(*inputs, fe.Pointwise_attributes().set_mode(mode))
 
 
 def pretrained_resnet18() -> Weights:

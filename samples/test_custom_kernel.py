@@ -27,9 +27,8 @@ def sum_patches(patches):
     """The kernel's twin, which runs where there is no GPU."""
     y = np.zeros((BATCH, FILTERS, 6, 6), np.float32)
     for row, column in np.ndindex(2, 2):
-        y[..., 2 * row : 2 * row + 4, 2 * column : 2 * column + 4] += patches[:, 2 * row + column].reshape(
-            BATCH, FILTERS, 4, 4
-        )
+        patch = patches[:, 2 * row + column].reshape(BATCH, FILTERS, 4, 4)
+        y[..., 2 * row : 2 * row + 4, 2 * column : 2 * column + 4] += patch
     return y[..., 1:5, 1:5]
 
 
