@@ -2,7 +2,7 @@
 
 import reprlib
 from numbers import Integral
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -29,6 +29,8 @@ Real = Annotated[float, Field(strict=True)]
 Finite = Annotated[Real, Field(allow_inf_nan=False)]
 Axes = Annotated[tuple[Integer, ...], Field(min_length=1, max_length=MAX_RANK)]
 Flag = Annotated[bool, Field(strict=True)]
+# What an inherited setter returns. Jedi, which completes in notebooks, would take Self for the base class.
+Same = TypeVar("Same", bound="Attributes")
 
 
 class Attributes(BaseModel):
@@ -64,7 +66,7 @@ class Attributes(BaseModel):
             setattr(self, field, value)
         return self
 
-    def set_name(self, name: str) -> Self:
+    def set_name(self: Same, name: str) -> Same:
         """Sets the name by which errors, tables and variant packs know it."""
         return self._set(name=name)
 
@@ -83,7 +85,7 @@ class Ports(NamedTuple):
 class NodeAttributes(Attributes):
     compute_data_type: DataType_t = DataType_t.NOT_SET
 
-    def set_compute_data_type(self, data_type: DataType_t) -> Self:
+    def set_compute_data_type(self: Same, data_type: DataType_t) -> Same:
         """Sets the type of this node's arithmetic, in place of the graph's."""
         return self._set(compute_data_type=data_type)
 

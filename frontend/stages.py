@@ -25,6 +25,7 @@ from .planning.kernel_cache import KernelCache
 from .planning.passes import operation_nodes
 
 T = TypeVar("T")
+Same = TypeVar("Same", bound="Stages")  # see attributes.Same
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,17 @@ class Stages(Builder):
 
     # Stages
 
-    def validate(self) -> Self:
+    def validate(self: Same) -> Same:
         """Infers every shape, type and stride, and checks them."""
         self._lowered()
         return self
 
-    def build_operation_graph(self, handle: Handle | None = None) -> Self:
+    def build_operation_graph(self: Same, handle: Handle | None = None) -> Same:
         """Fixes the device, assigns uids, drops unused nodes and folds constants."""
         self._operation_graph(handle)
         return self
 
-    def create_plans(self, modes: Sequence[HeurMode_t] = (HeurMode_t.A,)) -> Self:
+    def create_plans(self: Same, modes: Sequence[HeurMode_t] = (HeurMode_t.A,)) -> Same:
         """Fuses the nodes into kernels, and lists candidate plans, the best first."""
         if not _listed(modes, HeurMode_t, "create_plans"):
             raise FrontendError("create_plans takes a list of one or more HeurMode_t")
@@ -76,24 +77,24 @@ class Stages(Builder):
 
     create_execution_plans = create_plans
 
-    def check_support(self) -> Self:
+    def check_support(self: Same) -> Same:
         """Checks that the device can hold and compile the best plan."""
         self._operation_graph().handle._backend.check_support(self._plans()[0])
         return self
 
-    def build_plans(self, policy: BuildPlanPolicy_t = BuildPlanPolicy_t.HEURISTICS_CHOICE) -> Self:
+    def build_plans(self: Same, policy: BuildPlanPolicy_t = BuildPlanPolicy_t.HEURISTICS_CHOICE) -> Same:
         """Compiles and loads the best plan, or all of them."""
         expect(policy, BuildPlanPolicy_t, "build_plans")
         self._build(range(len(self._plans())) if policy is BuildPlanPolicy_t.ALL else [self._progress.chosen])
         return self
 
-    def build(self, handle: Handle | None = None, modes: Sequence[HeurMode_t] | None = None) -> Self:
+    def build(self: Same, handle: Handle | None = None, modes: Sequence[HeurMode_t] | None = None) -> Same:
         """Runs every stage that is missing."""
         with self._building:
             self.build_operation_graph(handle)
             return (self if modes is None else self.create_plans(modes)).build_plans()
 
-    def autotune(self, handle: Handle | None = None) -> Self:
+    def autotune(self: Same, handle: Handle | None = None) -> Same:
         """Builds the plan of the kernels that were timed fastest on this device, and makes it the plan that runs."""
         from .planning.autotune import autotune
 
@@ -122,7 +123,7 @@ class Stages(Builder):
         """The ways in which a plan's arithmetic differs from a plain sum of products."""
         return self._plan_at(index).notes
 
-    def build_plan_at_index(self, index: int) -> Self:
+    def build_plan_at_index(self: Same, index: int) -> Same:
         """Compiles one candidate, and makes it the plan that runs."""
         self._plan_at(index)
         self._build([index])
@@ -135,26 +136,26 @@ class Stages(Builder):
         """Every engine, with what it needs for this graph, or why it declined."""
         return self._choices().engines()
 
-    def select_engines(self, names: Sequence[str]) -> Self:
+    def select_engines(self: Same, names: Sequence[str]) -> Same:
         """Keeps only these engines. "implicit_gemm" names all three that begin so."""
         return self._select(engines=engines_named(_listed(names, str, "select_engines")))
 
-    def deselect_engines(self, names: Sequence[str]) -> Self:
+    def deselect_engines(self: Same, names: Sequence[str]) -> Same:
         """Drops these engines."""
         more = engines_named(_listed(names, str, "deselect_engines"))
         return self._select(without_engines=self._selection.without_engines | more)
 
-    def select_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+    def select_numeric_notes(self: Same, notes: Sequence[NumericalNote_t]) -> Same:
         """Keeps only the candidates that have all of these notes."""
         more = _listed(notes, NumericalNote_t, "select_numeric_notes")
         return self._select(notes=self._selection.notes.union(more))
 
-    def deselect_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+    def deselect_numeric_notes(self: Same, notes: Sequence[NumericalNote_t]) -> Same:
         """Drops the candidates that have any of these notes."""
         more = _listed(notes, NumericalNote_t, "deselect_numeric_notes")
         return self._select(without_notes=self._selection.without_notes.union(more))
 
-    def deselect_workspace_greater_than(self, size: int) -> Self:
+    def deselect_workspace_greater_than(self: Same, size: int) -> Same:
         """Drops the plans that need more than so many bytes of workspace."""
         if not isinstance(size, Integral) or size < 0:
             raise FrontendError(f"a workspace limit is a number of bytes, not {size!r}")

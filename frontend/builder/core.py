@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..tensor import Tensor_attributes as Tensor
 
 # An output that the attributes may turn into None. The user knows which, so a type checker should not insist on asking.
 MaybeTensor = Tensor | Any
+Same = TypeVar("Same", bound="Core")  # see attributes.Same
 
 
 class Core:
@@ -29,27 +30,27 @@ class Core:
 
     # Settings
 
-    def set_name(self, name: str) -> Self:
+    def set_name(self: Same, name: str) -> Same:
         """Sets the name that heads the graph's table and its drawing."""
         return self._set(name=name)
 
-    def set_io_data_type(self, data_type: DataType_t) -> Self:
+    def set_io_data_type(self: Same, data_type: DataType_t) -> Same:
         """Sets the type of the inputs and outputs that have none of their own."""
         return self._set(io_data_type=data_type)
 
-    def set_intermediate_data_type(self, data_type: DataType_t) -> Self:
+    def set_intermediate_data_type(self: Same, data_type: DataType_t) -> Same:
         """Sets the type of the virtual tensors that have none of their own, and feed no product."""
         return self._set(intermediate_data_type=data_type)
 
-    def set_compute_data_type(self, data_type: DataType_t) -> Self:
+    def set_compute_data_type(self: Same, data_type: DataType_t) -> Same:
         """Sets the type of the arithmetic. The default is the inputs' promoted type, at least FLOAT for floats."""
         return self._set(compute_data_type=data_type)
 
-    def set_allow_tf32(self, allow: bool) -> Self:
+    def set_allow_tf32(self: Same, allow: bool) -> Same:
         """Lets convolutions and matmuls of FLOAT round their operands to TF32, and so use tensor cores."""
         return self._set(allow_tf32=allow)
 
-    def set_dynamic_shape_enabled(self, is_enabled: bool) -> Self:
+    def set_dynamic_shape_enabled(self: Same, is_enabled: bool) -> Same:
         """Lets the built graph run on other shapes, with the kernels that it already has where those can serve."""
         return self._set(is_dynamic_shape_enabled=is_enabled)
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, InstanceOf
 
-from ..attributes import Axes, Finite, Flag, NodeAttributes, Ports, Positive
+from ..attributes import Axes, Finite, Flag, NodeAttributes, Ports, Positive, Same
 from ..enums import NormFwdPhase_t
 from ..enums import PointwiseMode_t as Mode
 from ..errors import bad_shape, not_set
@@ -47,7 +47,7 @@ def operation(attributes: NormAttributes, inputs: Sequence[Dims], output: Dims |
 class _WithEpsilon(NormAttributes):
     epsilon: Annotated[Finite, Field(ge=0)] | _Tensor = 1e-5
 
-    def set_epsilon(self, epsilon: Tensor | float) -> Self:
+    def set_epsilon(self: Same, epsilon: Tensor | float) -> Same:
         """Takes a number, or a tensor of one element. The default is 1e-5."""
         return self._set(epsilon=epsilon)
 
@@ -64,7 +64,7 @@ class _WithEpsilon(NormAttributes):
 class _Layer(_WithEpsilon):
     axes: Axes | None = None
 
-    def set_axes(self, axes: Sequence[int]) -> Self:
+    def set_axes(self: Same, axes: Sequence[int]) -> Same:
         """The default is the axes along which the scale varies, or else the last."""
         return self._set(axes=axes)
 
@@ -99,7 +99,7 @@ class _Instance(_WithEpsilon):
 class _Group(_Instance):
     groups: Positive | None = None
 
-    def set_groups(self, groups: int) -> Self:
+    def set_groups(self: Same, groups: int) -> Same:
         """Sets the number of equal groups that the channels form."""
         return self._set(groups=groups)
 
@@ -129,7 +129,7 @@ class Forward(_WithEpsilon):
     _outputs = "Y MEAN INV_VARIANCE"
     forward_phase: NormFwdPhase_t = NormFwdPhase_t.NOT_SET
 
-    def set_forward_phase(self, phase: NormFwdPhase_t) -> Self:
+    def set_forward_phase(self: Same, phase: NormFwdPhase_t) -> Same:
         """With INFERENCE, the norm returns None for its statistics."""
         return self._set(forward_phase=phase)
 
@@ -145,7 +145,7 @@ class Backward(_WithEpsilon):
     mean: _Tensor | None = None
     inv_variance: _Tensor | None = None
 
-    def set_saved_mean_and_inv_variance(self, mean: Tensor, inv_variance: Tensor) -> Self:
+    def set_saved_mean_and_inv_variance(self: Same, mean: Tensor, inv_variance: Tensor) -> Same:
         """Takes the forward pass's statistics. Without them they are computed again, with the epsilon set here."""
         return self._set(mean=mean, inv_variance=inv_variance)
 
@@ -167,7 +167,7 @@ class Running(NormAttributes):
     running_variance: _Tensor | None = None
     momentum: Finite | _Tensor | None = None
 
-    def set_previous_running_stats(self, mean: Tensor, variance: Tensor, momentum: Tensor | float) -> Self:
+    def set_previous_running_stats(self: Same, mean: Tensor, variance: Tensor, momentum: Tensor | float) -> Same:
         """The momentum is the weight of the new batch, as in PyTorch. The running variance is unbiased."""
         return self._set(running_mean=mean, running_variance=variance, momentum=momentum)
 

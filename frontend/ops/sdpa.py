@@ -1,7 +1,7 @@
 """The attributes of scaled dot-product attention. `sdpa_formulas.py` says what they mean."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, InstanceOf
 
@@ -13,6 +13,7 @@ from ..tensor import Tensor_attributes as Tensor
 ScoreMod = Callable[[Any, Tensor], Tensor]  # takes the graph first
 _Tensor = InstanceOf[Tensor]
 _Seed = Annotated[int, Field(strict=True)] | _Tensor
+Same = TypeVar("Same", bound="AttentionAttributes")  # see attributes.Same
 
 
 class AttentionAttributes(NodeAttributes):
@@ -34,57 +35,57 @@ class AttentionAttributes(NodeAttributes):
     rng_dump: _Tensor | None = None
     sink_token: _Tensor | None = None
 
-    def set_attn_scale(self, scale: Tensor | float) -> Self:
+    def set_attn_scale(self: Same, scale: Tensor | float) -> Same:
         """Takes a number, or a tensor of one element. The default is 1, so most models need 1 / sqrt(head size)."""
         return self._set(attn_scale=scale)
 
-    def set_score_mod(self, score_mod: ScoreMod) -> Self:
+    def set_score_mod(self: Same, score_mod: ScoreMod) -> Same:
         """Takes a function of the graph and the scaled scores, which returns new scores by pointwise operations."""
         return self._set(score_mod=score_mod)
 
-    def set_bias(self, bias: Tensor) -> Self:
+    def set_bias(self: Same, bias: Tensor) -> Same:
         """Takes a tensor that broadcasts to (batch, heads, queries, keys), and is added after score_mod."""
         return self._set(bias=bias)
 
-    def set_alibi_mask(self, is_on: bool) -> Self:
+    def set_alibi_mask(self: Same, is_on: bool) -> Same:
         """Adds each head's ALiBi slope times (key - query)."""
         return self._set(alibi_mask=is_on)
 
-    def set_padding_mask(self, is_on: bool) -> Self:
+    def set_padding_mask(self: Same, is_on: bool) -> Same:
         """Insists on sequence lengths. Those that are set apply in any case."""
         return self._set(padding_mask=is_on)
 
-    def set_seq_len_q(self, lengths: Tensor) -> Self:
+    def set_seq_len_q(self: Same, lengths: Tensor) -> Same:
         """Takes an integer for each sequence. Later queries see nothing."""
         return self._set(seq_len_q=lengths)
 
-    def set_seq_len_kv(self, lengths: Tensor) -> Self:
+    def set_seq_len_kv(self: Same, lengths: Tensor) -> Same:
         """Takes an integer for each sequence. Later keys are masked."""
         return self._set(seq_len_kv=lengths)
 
-    def set_diagonal_alignment(self, alignment: DiagonalAlignment_t) -> Self:
+    def set_diagonal_alignment(self: Same, alignment: DiagonalAlignment_t) -> Same:
         """Sets the diagonal from which the bounds count. The default is TOP_LEFT."""
         return self._set(diagonal_alignment=alignment)
 
-    def set_diagonal_band_left_bound(self, keys: int) -> Self:
+    def set_diagonal_band_left_bound(self: Same, keys: int) -> Same:
         """A query sees so many keys up to the diagonal, that on the diagonal included."""
         return self._set(left_bound=keys)
 
     set_sliding_window_length = set_diagonal_band_left_bound
 
-    def set_diagonal_band_right_bound(self, keys: int) -> Self:
+    def set_diagonal_band_right_bound(self: Same, keys: int) -> Same:
         """A query sees so many keys past the diagonal."""
         return self._set(right_bound=keys)
 
-    def set_causal_mask(self, is_on: bool) -> Self:
+    def set_causal_mask(self: Same, is_on: bool) -> Same:
         """True sets a right bound of 0 on the top-left diagonal. False changes nothing."""
         return self._causal(is_on, DiagonalAlignment_t.TOP_LEFT)
 
-    def set_causal_mask_bottom_right(self, is_on: bool) -> Self:
+    def set_causal_mask_bottom_right(self: Same, is_on: bool) -> Same:
         """True sets a right bound of 0 on the bottom-right diagonal. False changes nothing."""
         return self._causal(is_on, DiagonalAlignment_t.BOTTOM_RIGHT)
 
-    def set_dropout(self, *arguments: Tensor | float) -> Self:
+    def set_dropout(self: Same, *arguments: Tensor | float) -> Same:
         """Takes the probability of dropping, a seed and an offset; or a mask of the weights to keep, and a scale."""
         if len(arguments) not in (2, 3):
             raise FrontendError("set_dropout takes a probability, a seed and an offset, or a mask and a scale")
@@ -94,11 +95,11 @@ class AttentionAttributes(NodeAttributes):
         self._set(dropout_probability=probability, dropout_seed=seed, dropout_offset=offset)
         return self._set(dropout_mask=mask, dropout_scale=scale)
 
-    def set_rng_dump(self, dump: Tensor) -> Self:
+    def set_rng_dump(self: Same, dump: Tensor) -> Same:
         """Makes a declared tensor an output: 1 where dropout keeps a weight, and 0 elsewhere."""
         return self._set(rng_dump=dump)
 
-    def set_sink_token(self, sink: Tensor) -> Self:
+    def set_sink_token(self: Same, sink: Tensor) -> Same:
         """Takes a score for each head, as (1, heads, 1, 1), which joins every softmax and has no value."""
         return self._set(sink_token=sink)
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Self
 
 import numpy as np
 
-from ..attributes import NodeAttributes, Offsets, Sizes
+from ..attributes import NodeAttributes, Offsets, Same, Sizes
 from ..dtypes import Array
 from ..errors import bad_shape
 from ..layout import Dims, ceil_div
@@ -53,19 +52,19 @@ class WindowAttributes(NodeAttributes):
     pre_padding: Offsets | None = None
     post_padding: Offsets | None = None
 
-    def set_stride(self, stride: Sequence[int]) -> Self:
+    def set_stride(self: Same, stride: Sequence[int]) -> Same:
         """Sets the step between windows, along each spatial axis."""
         return self._set(stride=stride)
 
-    def set_dilation(self, dilation: Sequence[int]) -> Self:
+    def set_dilation(self: Same, dilation: Sequence[int]) -> Same:
         """Sets the step between the cells of a window, along each spatial axis."""
         return self._set(dilation=dilation)
 
-    def set_pre_padding(self, padding: Sequence[int]) -> Self:
+    def set_pre_padding(self: Same, padding: Sequence[int]) -> Same:
         """Sets the padding before each spatial axis."""
         return self._set(pre_padding=padding)
 
-    def set_post_padding(self, padding: Sequence[int]) -> Self:
+    def set_post_padding(self: Same, padding: Sequence[int]) -> Same:
         """Sets the padding after each spatial axis."""
         return self._set(post_padding=padding)
 
