@@ -10,6 +10,7 @@ import torch
 
 MIN_CALLS = 16  # In one graph, to spread the cost of launching it.
 REPLAYS = 5
+HEAD_START = 2_000_000  # The GPU's cycles, about a millisecond.
 REST, MAX_REST = 3, 0.5  # As a multiple of the time to be measured, and in seconds.
 
 
@@ -35,6 +36,7 @@ def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]]) 
     time.sleep(rest)
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    torch.cuda._sleep(HEAD_START)  # Or a short replay would end before the host had launched the next.
     for event in events:  # The replay before the first event is a warm-up.
         graph.replay()
         event.record()
