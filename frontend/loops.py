@@ -96,6 +96,7 @@ class Walk:
 
     sides: tuple[Loops, ...]  # by Side
     indices: tuple[Affine, ...]  # by axis
+    has_tail: bool = False  # the columns after the last whole vector are visited one by one
 
     @property
     def loops(self) -> Loops:
@@ -146,6 +147,10 @@ class Nest:
         """Deals the loops that are not summed over to the batch, the rows and the columns."""
         walks = (*self.inputs, self.output)
         *inputs, output = (replace(walk, sides=(*map(tuple, sides), walk.sides[Side.DEPTH])) for walk in walks)
+        return Nest(tuple(inputs), output)
+
+    def with_tail(self) -> Nest:
+        *inputs, output = (replace(walk, has_tail=True) for walk in (*self.inputs, self.output))
         return Nest(tuple(inputs), output)
 
     def with_input_side(self, side: Side, loops: Sequence[Loop]) -> Nest:

@@ -7,6 +7,7 @@ import frontend as fe
 from tests.helpers import Net, assert_equal, gapped, row_major
 
 CASES = [((9, 16), (4, 5), 0), ((3, 7, 4), (6,), 1), ((2, 3, 11), (2, 1, 3), -1), ((5,), (700,), 0), ((4, 8), (1,), 0)]
+CASES += [((9, 13), (3, 11), 0), ((3, 5, 6), (21,), 1)]  # vectors of the result span rows, and leave a tail
 
 
 @pytest.mark.parametrize(("layout", "index_type"), [(row_major, np.int64), (gapped, np.int32)])

@@ -215,3 +215,11 @@ def test_subnormals_are_kept(handle):
     net = Net()
     Y = net.op("MUL", net.input([2.0**-126, 2.0**-140]), net.input([0.5]))
     assert net.run(handle, Y).tolist() == [2.0**-127, 2.0**-141]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+def test_a_count_that_ends_inside_a_vector(handle, dtype):
+    net = Net(dtype)
+    X, Row, Column = (net.integers(shape) for shape in [(3, 7, 13), (1, 1, 13), (3, 7, 1)])
+    x, row, column = net.exact(X, Row, Column)
+    assert_equal(net.run(handle, X * Row + Column), x * row + column)

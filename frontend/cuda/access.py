@@ -136,11 +136,18 @@ class Access:
 
     def run(self, side: Side, most: int) -> int:
         """How many neighbours along a side step evenly: a power of two, like `most`."""
+        if self.walk.has_tail and side is Side.COLUMN and len(self.digits[side]) == 1:
+            return most
         return gcd(count(self.digits[side][0].loops), most) if self.digits[side] else 1
+
+    def adjacent(self, side: Side) -> int:
+        """How many neighbours along a side follow each other in memory."""
+        found = self.digits[side]
+        return count(found[0].loops) if found and found[0].moves[0] == 1 else 1
 
     def contiguous(self, side: Side, most: int) -> int:
         """How many neighbours along a side are adjacent in memory, aligned, and all inside or all outside."""
-        if not self.digits[side] or self.digits[side][0].moves[0] != 1:
+        if self.adjacent(side) == 1:
             return 1
         inner = self.digits[side][0]
         others = [digit for found in self.digits for digit in found if digit is not inner]

@@ -57,6 +57,8 @@ def lookup(group: Group, target: Target) -> Candidate:
         x_at.append(sought[op.axes.index(axis)] if axis in op.axes else remaining.pop(0))
     walks = [_walk(free, sought, x_at), *(_walk(free, taps, at) for at in tables_at * (1 + op.is_weighted))]
     work = Work("lookup", group, Nest(tuple(walks), _walk(free, (), free)), follows_input=True, steps=taps)
+    if not op.is_weighted and Access(x, work.arranged.inputs[0]).adjacent(Side.COLUMN) > 1:
+        work = replace(work, follows_input=False)  # Rows of any length then make whole vectors of the result.
 
     def configure(source: Source) -> None:
         positions, weights = work.names[1 : 1 + len(op.axes)], work.names[1 + len(op.axes) :]
@@ -101,7 +103,7 @@ def random(group: Group, target: Target) -> Candidate:
     def configure(source: Source) -> None:
         counter = _counter(work, packed(op.dims))
         counter.define(source, "Counter", Side.COLUMN, 1, None)
-        source.constants(IS_NORMAL=op.is_normal, SHARES_BLOCKS=min(work.width, counter.contiguous(Side.COLUMN, 4)) >= 4)
+        source.constants(IS_NORMAL=op.is_normal, SHARES_BLOCKS=counter.contiguous(Side.COLUMN, 4) == 4)
 
     return work.candidate(target, configure)
 

@@ -122,7 +122,8 @@ class Work:
         free = [loop for loop in (column if self.owns_rows else (*batch, *row, *column)) if loop.extent > 1]
         free.sort(key=lambda loop: -store.stride(loop))
         cut = 0 if self.owns_rows else self._input_loop(free)
-        return self.nest.with_free_sides((), row if self.owns_rows else free[:cut], free[cut:])
+        nest = self.nest.with_free_sides((), row if self.owns_rows else free[:cut], free[cut:])
+        return nest.with_tail() if nest.sizes[Side.ROW] == 1 and nest.sizes[Side.COLUMN] > THREADS else nest
 
     def _input_loop(self, free: list[Loop]) -> int:
         """How many of the loops lead up to the input's contiguous one, or 0 if that is also the result's."""
@@ -145,6 +146,13 @@ class Work:
         while width > 1 and count(self.depth) > PARTIAL_UNROLL and prod(self.group.dims) < width * ENOUGH_THREADS:
             width //= 2
         return width
+
+    @property
+    def _block(self) -> int:
+        """A GPU starts about one block in a nanosecond, which is too few if each has little to do."""
+        tensors = (*self.operands[:1], *self.group.loads, *self.group.stores)
+        is_narrow = self.width * max(TYPES[value.dtype].size for value in tensors) < VECTOR_BYTES
+        return 2 * THREADS if is_narrow and count(self.depth) <= 2 * PARTIAL_UNROLL and not self.owns_rows else THREADS
 
     @property
     def _inputs(self) -> list[Access]:
@@ -173,15 +181,17 @@ class Work:
         nest, width, anchor = self.arranged, self.width, self.group.anchor
         source = Source(anchor.op.label if anchor else "pointwise")
         rows, depth = () if self.owns_rows else nest.sides[Side.ROW], count(self.depth)
-        vectors = nest.sizes[Side.COLUMN] // width
+        whole, tail = divmod(nest.sizes[Side.COLUMN], width)
+        vectors, block = whole + tail, self._block
         sector = max(1, SECTOR_BYTES // (width * TYPES[self.group.stores[0].dtype].size))
         lanes = min(vectors, sector) if rows else 1
         total = count(rows) * round_up(vectors, lanes)
         is_short = 0 < depth <= FULL_UNROLL // (4 if len(self.operands) > 1 else 1)
-        source.constants(THREADS=THREADS, WIDTH=width, LANES=lanes)
+        source.constants(THREADS=block, WIDEST=width, HAS_TAIL=tail > 0, LANES=lanes)
         source.constants(UNROLL=depth if is_short else PARTIAL_UNROLL)
         source.integer("threads", total)
         source.integer("vectors", vectors)
+        source.integer("whole", whole)
         source.size("rows", rows)
         source.size("depth", self.depth)
         if anchor:
@@ -194,4 +204,4 @@ class Work:
                 access.define_input(source, name, Side.COLUMN, width)
         configure(source)
         define_epilogue(source, self.group, nest.output)
-        return source.kernel(f"{self.header}.cuh", ceil_div(total, THREADS), THREADS)
+        return source.kernel(f"{self.header}.cuh", ceil_div(total, block), block)

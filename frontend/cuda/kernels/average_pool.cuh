@@ -1,7 +1,7 @@
 // The mean of each window. The cells that count are those inside B, which is the input with or without its padding.
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   Vec<Sum, WIDTH> sum{};
   Index cells = 0;

@@ -1,8 +1,8 @@
 // Reads A through tables; see ops/lookup.py. A's depth runs over the axes that are looked up, and theirs over the taps.
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
-  const Memory<WIDTH> memory{p, at};
+// Of columns that share their entries in the tables.
+template <int WIDTH> DEVICE Vec<Sum, WIDTH> look_up(const Params& p, Point at) {
   Vec<Sum, WIDTH> sum{};
 #pragma unroll UNROLL
   for (Index tap = 0; tap < p.depth; ++tap) {
@@ -21,5 +21,14 @@ DEVICE void compute(const Params& p, Point at) {
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) sum[i] = IS_WEIGHTED ? sum[i] + weight * x[i] : is_inside ? x[i] : FILL;
   }
-  epilogue(memory, sum);
+  return sum;
+}
+
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
+  constexpr int RUN = smaller(WIDTH, A::RUN);
+  const Memory<WIDTH> memory{p, at};
+  Vec<Vec<Sum, RUN>, WIDTH / RUN> runs;
+#pragma unroll
+  for (int i = 0; i < WIDTH / RUN; ++i, at[COLUMN] += RUN) runs[i] = look_up<RUN>(p, at);
+  epilogue(memory, reinterpret<Vec<Sum, WIDTH>>(runs));
 }

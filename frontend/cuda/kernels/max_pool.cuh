@@ -1,7 +1,7 @@
 // The maximum of each window, and its position there. The first real cell wins a tie, and NaN is the greatest.
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   Vec<Sum, WIDTH> best;
   Vec<int, WIDTH> index{};

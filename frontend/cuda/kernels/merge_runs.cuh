@@ -2,7 +2,7 @@
 #include "search.cuh"
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const auto key = load<A, 1>(p, at);
   const i64 first = at[COLUMN] / p.run / MERGED_RUNS * MERGED_RUNS * i64(p.run);
   at[COLUMN] = first;

@@ -11,7 +11,7 @@ DEVICE Vec<float, 4> distributed(Vec<float, 4> numbers) {
   return numbers;
 }
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   const i64 seed = load<A, 1>(p, at)[0], offset = load<B, 1>(p, at)[0];
   Vec<float, WIDTH> result;
@@ -19,8 +19,9 @@ DEVICE void compute(const Params& p, Point at) {
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i, ++at[COLUMN]) {
     const Unsigned element = locate<Counter>(p, at).offset;
-    const int word = SHARES_BLOCKS ? i % 4 : element % 4;
-    if (!SHARES_BLOCKS || word == 0) block = distributed(philox(seed, element / 4, offset));
+    constexpr bool IS_SHARED = SHARES_BLOCKS && WIDTH >= 4;
+    const int word = IS_SHARED ? i % 4 : element % 4;
+    if (!IS_SHARED || word == 0) block = distributed(philox(seed, element / 4, offset));
     result[i] = pick(block, word);
   }
   epilogue(memory, result);

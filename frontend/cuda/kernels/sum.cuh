@@ -1,7 +1,7 @@
 // Sums A, or the product of A and B, over the depth. With no depth to speak of, it is a copy.
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   Vec<Sum, WIDTH> sum{};
 #pragma unroll UNROLL

@@ -2,7 +2,7 @@
 #include "search.cuh"
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   const i64 least = i64(locate<Counter>(p, at).offset) * Index(p.depth);
   const Index first = first_at_least<B, DEPTH>(p, least, 0, p.depth);

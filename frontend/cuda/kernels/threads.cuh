@@ -1,7 +1,8 @@
-// The kernel in which each thread computes WIDTH neighbouring columns of one row, by itself.
+// The kernel in which each thread computes WIDEST neighbouring columns of one row, by itself. Where the row HAS_TAIL,
+// each column after the whole vectors has a thread of its own.
 #pragma once
 
-DEVICE void compute(const Params& p, Point at);
+template <int WIDTH> DEVICE void compute(const Params& p, Point at);
 
 // As `load`, for an input that a prologue may compute.
 template <class T, int N> DEVICE auto input(const Params& p, const Point& at, bool is_wanted = true) {
@@ -21,5 +22,8 @@ KERNEL(THREADS, 1) {
   // Where the input is contiguous along the rows, a warp covers a patch, so that reads and writes both coalesce.
   const Index lane = take(i, LANES), row = take(i, p.rows);
   const Index vector = i * LANES + lane;
-  if (LANES == 1 || vector < p.vectors) compute(p, {0, row, vector * WIDTH, 0});
+  if (LANES > 1 && vector >= p.vectors) return;
+  if constexpr (HAS_TAIL)
+    if (vector >= p.whole) return compute<1>(p, {0, row, p.whole * (WIDEST - 1) + vector, 0});
+  compute<WIDEST>(p, {0, row, vector * WIDEST, 0});
 }

@@ -12,7 +12,7 @@ template <class Line> DEVICE Vec<Sum, NEW_SIZE> transformed(Line line) {
   return result;
 }
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   Sum x[SIZE * SIZE];
 #pragma unroll
   for (int cell = 0; cell < SIZE * SIZE; ++cell) x[cell] = cast<Sum>(load<A, 1>(p, {0, 0, at[COLUMN], cell})[0]);

@@ -1,7 +1,7 @@
 // Sums the gradients A of the windows whose index B names the cell through which they see this pixel.
 #include "threads.cuh"
 
-DEVICE void compute(const Params& p, Point at) {
+template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   const Memory<WIDTH> memory{p, at};
   Vec<Sum, WIDTH> sum{};
 #pragma unroll UNROLL
