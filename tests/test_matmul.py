@@ -71,3 +71,17 @@ def test_one_tensor_as_both_operands(handle):
     A = net.random((2, 4, 4))
     (a,) = net.exact(A)
     assert_close(net.run(handle, net.matmul(A, A)), a @ a)
+
+
+@pytest.mark.parametrize("engine", ["implicit_gemm_wgmma", "implicit_gemm_mma"])
+@pytest.mark.parametrize("columns", [7, 33, 70, 100, 131])
+def test_results_whose_rows_start_anywhere(device_handle, engine, columns):
+    net = Net(np.float16)
+    net.graph.select_engines([engine])
+    A, B = net.integers((2, 37, 16)), net.integers((2, 16, columns), column_major)
+    Bias, Residual = net.integers((1, 1, columns)), net.integers((2, 37, columns))
+    a, b, bias, residual = net.exact(A, B, Bias, Residual)
+    Wide = (net.matmul(A, B) + Bias).set_data_type(fe.DataType_t.FLOAT)
+    wide, y = net.run(device_handle, Wide, net.graph.relu(Wide + Residual))
+    assert_equal(wide, a @ b + bias)
+    assert_equal(y, (a @ b + bias + residual).relu())

@@ -15,6 +15,7 @@ from ..source import Source
 CHUNK_COLUMNS, CHUNK_BYTES = 64, 2048
 COLUMN_REGISTERS, MAX_STAGED_INPUTS = 16, 3
 DIRECT_ACCESS_INSTRUCTIONS = 8  # a guess that includes the wait for half-used sectors
+STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 
 
 def staging_bytes(staged_inputs: int, slabs: int, columns: int) -> int:
@@ -28,15 +29,15 @@ class Results:
     walk: Walk
 
     @property
-    def width(self) -> int:
-        return 2 - count(self.walk.sides[Side.COLUMN]) % 2
+    def is_odd(self) -> bool:
+        return count(self.walk.sides[Side.COLUMN]) % 2 == 1
 
     @property
     def can_reduce(self) -> bool:
         """Whether its reductions take in all the rows."""
         rows = self._row_axes
         return (
-            self.width == 2
+            not self.is_odd
             and bool(rows)
             and all(node.op.dims[axis] == 1 for node in self.group.reductions for axis in rows)
         )
@@ -67,35 +68,36 @@ class Results:
 
     @cached_property
     def per_column(self) -> list[Access]:
-        return [access for access in self.loads if self.width == 2 and not access.moves_with(Side.ROW)]
+        return [access for access in self.loads if not access.moves_with(Side.ROW)]
 
     @cached_property
-    def staged_inputs(self) -> list[Value]:
+    def staged_inputs(self) -> list[Access]:
         return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED_INPUTS]
 
     @cached_property
-    def staged_outputs(self) -> list[Value]:
+    def staged_outputs(self) -> list[Access]:
         return _stageable(self.stores)[:1]
 
     @property
     def access_instructions(self) -> float:
         """For each result."""
-        staged = len(self.staged_inputs) + len(self.staged_outputs)
-        direct = len(self.loads) + len(self.stores) - len(self.per_column) - staged
-        return len(self.per_column) + 1.5 * staged + DIRECT_ACCESS_INSTRUCTIONS * direct
+        staged = [*self.staged_inputs, *self.staged_outputs]
+        direct = len(self.loads) + len(self.stores) - len(self.per_column) - len(staged)
+        staging = sum(0.5 + STAGED_ACCESS_INSTRUCTIONS / access.vector(Side.COLUMN) for access in staged)
+        return len(self.per_column) + staging + DIRECT_ACCESS_INSTRUCTIONS * direct
 
     def define(self, source: Source, slabs: int, slab_step: int, columns: int) -> None:
         assert self.group.anchor
         kinds = dict.fromkeys([*self.group.loads, *self.group.stores], _kind("DIRECT"))
-        for slot, value in (*enumerate(self.staged_inputs), *enumerate(self.staged_outputs)):
-            kinds[value] = f"{_kind('STAGED')} static constexpr int SLOT = {slot};"
+        for slot, access in (*enumerate(self.staged_inputs), *enumerate(self.staged_outputs)):
+            kinds[access.value] = f"{_kind('STAGED')} static constexpr int SLOT = {slot};"
         words = 0
         for access in self.per_column:
             needed = ceil_div(2 * access.size, 4)
             if (words + needed) * ceil_div(columns, CHUNK_COLUMNS) <= COLUMN_REGISTERS:
                 kinds[access.value] = f"{_kind('PER_COLUMN')} static constexpr int WORD = {words};"
                 words += needed
-        source.constants(SLABS=slabs, SLAB_STEP=slab_step, WARP_COLUMNS=columns, WIDTH=self.width)
+        source.constants(SLABS=slabs, SLAB_STEP=slab_step, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
         source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
         source.constants(HAS_TOTALS=bool(self._parts))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
@@ -117,5 +119,6 @@ def _kind(name: str) -> str:
     return f"static constexpr Kind KIND = {name};"
 
 
-def _stageable(accesses: Iterable[Access]) -> list[Value]:
-    return [access.value for access in accesses if access.size == 2 and access.vector(Side.COLUMN) == 8]
+def _stageable(accesses: Iterable[Access]) -> list[Access]:
+    """Narrow vectors pay only where a stretch of memory fills a warp."""
+    return [a for a in accesses if a.size == 2 and (a.vector(Side.COLUMN) == 8 or a.adjacent(Side.COLUMN) >= 32)]

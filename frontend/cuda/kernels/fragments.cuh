@@ -17,33 +17,38 @@ constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES :
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
 using Square = Vec<Vec<u32, 4>, STAGED_INPUTS ? STAGED_INPUTS : 1>;  // a lane's pairs of 16 staged columns
 
-struct Fragment : Memory<WIDTH> {
+// A lane's pair. Where the number of columns IS_ODD, the edge can run between its halves.
+struct Fragment : Memory<2> {
+  Memory<1> second;
   const ColumnWords& columns;
   Square& square;
   int pair;
   Vec<Totals, 2>& totals;
 
-  DEVICE void fold(const Vec<Totals, WIDTH>& terms) const {
+  DEVICE void fold(const Vec<Totals, 2>& terms) const {
 #pragma unroll
-    for (int i = 0; i < WIDTH; ++i)
+    for (int i = 0; i < 2; ++i)
       if (is_wanted) totals[i] = totals[i].with(terms[i]);
   }
 
   template <class T> DEVICE auto get() const {
-    using Values = Vec<typename T::Type, WIDTH>;
+    using Values = Vec<typename T::Type, 2>;
     if constexpr (T::KIND == PER_COLUMN) {
       Values values;
       memcpy(&values, &columns[T::WORD], sizeof(values));
       return values;
     } else if constexpr (T::KIND == STAGED) {
       return reinterpret<Values>(square[T::SLOT][pair]);
+    } else if constexpr (IS_ODD) {
+      return Values{load<T, 1>(p, at, is_wanted)[0], second.get<T>()[0]};
     } else {
       return Memory::get<T>();
     }
   }
 
-  template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
+  template <class T> DEVICE void put(const Vec<typename T::Type, 2>& values) const {
     if constexpr (T::KIND == STAGED) square[0][pair] = reinterpret<u32>(values);
+    else if constexpr (IS_ODD) store<T, 1>(p, at, {values[0]}, is_wanted), second.put<T>({values[1]});
     else Memory::put<T>(values);
   }
 };
@@ -64,16 +69,19 @@ struct WarpEpilogue {
     return at[ROW] < p.rows && at[COLUMN] < p.columns && Result::contains(p, locate<Result>(p, at));
   }
 
-  // Visits this lane's pieces of a chunk. Eight lanes make a line of 128 bytes.
-  template <class T, class Visit> DEVICE void each_line(int slab, int chunk, Visit visit) const {
-    const int piece = lane % 8, column = chunk * 64 + piece * 8;
+  // Visits this lane's vectors of a chunk. Neighbouring lanes follow a row, however narrow the vectors are.
+  template <class T, class Visit> DEVICE void each_vector(int slab, int chunk, Visit visit) const {
+    constexpr int ACROSS = smaller(32, 64 / T::VECTOR);
+    const int lane = T::VECTOR < 8 ? opaque(this->lane) : this->lane;  // or their many addresses would all be kept
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 4 * i + lane / 8;
-      const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
-      const u32 line = piece_at(slab, chunk, row, piece) + T::SLOT * INPUT_BYTES;
-      visit(line, T::address(p, locate<T>(p, at)), column < WARP_COLUMNS && contains(at));
-    }
+    for (int down = 0; down < 16; down += 32 / ACROSS)
+#pragma unroll
+      for (int across = 0; across < smaller(64, WARP_COLUMNS - chunk * 64); across += ACROSS * T::VECTOR) {
+        const int row = down + lane / ACROSS, inner = across + lane % ACROSS * T::VECTOR, column = chunk * 64 + inner;
+        const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
+        const u32 staged = piece_at(slab, chunk, row, inner / 8) + inner % 8 * 2 + T::SLOT * INPUT_BYTES;
+        visit(staged, T::address(p, locate<T>(p, at)), column < WARP_COLUMNS && contains(at));
+      }
   }
 
   // Visits each 16 columns of a chunk, with the line that this lane names when they move as matrices.
@@ -83,18 +91,28 @@ struct WarpEpilogue {
       visit(n, piece_at(slab, chunk, lane % 16, 2 * n + lane / 16));
   }
 
+  // Past the edge, any columns serve.
+  template <class T> DEVICE Vec<typename T::Type, 2> column_pair(Index column) const {
+    const auto at = [&](Index wanted, int width) { return Point{batch, 0, smaller<Index>(wanted, p.columns - width), 0}; };
+    if constexpr (IS_ODD) return {load<T, 1>(p, at(column, 1))[0], load<T, 1>(p, at(column + 1, 1))[0]};
+    else return load<T, 2>(p, at(column, 2));
+  }
+
   // Starts the loads, which can then overlap the products.
   DEVICE void fetch() {
     each_input([&]<class T>(T) {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         if constexpr (T::KIND == PER_COLUMN) {
-          const Index column = smaller<Index>(first_column + chunk * 64 + 2 * lane, p.columns - 2);
-          const auto pair = load<T, 2>(p, {batch, 0, column, 0});
+          const auto pair = column_pair<T>(first_column + chunk * 64 + 2 * lane);
           memcpy(&columns[chunk][T::WORD], &pair, sizeof(pair));
         } else if constexpr (T::KIND == STAGED) {
 #pragma unroll
-          for (int slab = 0; slab < SLABS; ++slab) each_line<T>(slab, chunk, copy_async<16>);
+          for (int slab = 0; slab < SLABS; ++slab)
+            each_vector<T>(slab, chunk, [](u32 to, const void* from, bool is_inside) {
+              if constexpr (T::VECTOR > 1) copy_async<2 * T::VECTOR>(to, from, is_inside);
+              else write(shared(to), read_if<u16, 1>(from, is_inside));  // too narrow to copy in the background
+            });
         }
       }
     });
@@ -150,22 +168,21 @@ struct WarpEpilogue {
 #pragma unroll
     for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[chunk][word], piece * 4 + lane % 4);
 #pragma unroll
-    for (int i = 0; i < 4; i += WIDTH) {
-      const int row = lane / 4 + i / 2 * 8, column = chunk * 64 + piece * 8 + lane % 4 * 2 + i % 2;
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane / 4 + half * 8, column = chunk * 64 + piece * 8 + lane % 4 * 2;
       const Point at{batch, first_row + slab * SLAB_STEP + row, first_column + column, 0};
-      Vec<Sum, WIDTH> values;
-#pragma unroll
-      for (int j = 0; j < WIDTH; ++j) values[j] = sums[i + j];
-      epilogue(Fragment{{p, at, contains(at)}, own, square, piece % 2 * 2 + i / 2, totals}, values);
+      const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
+      const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, square, piece % 2 * 2 + half, totals};
+      epilogue(site, Vec<Sum, 2>{sums[2 * half], sums[2 * half + 1]});
     }
   }
 
   template <class T> DEVICE void drain(int slab, int chunk, const Square (&squares)[4]) const {
     each_square(slab, chunk, [&](int n, u32 line) { store_matrices(line, squares[n][0]); });
     sync_warp();
-    each_line<T>(slab, chunk, [](u32 from, void* to, bool is_inside) {
-      const auto line = read<Bits<16>>(shared(from));
-      if (is_inside) write(to, line);
+    each_vector<T>(slab, chunk, [](u32 from, void* to, bool is_inside) {
+      const auto vector = read<Bits<2 * T::VECTOR>>(shared(from));
+      if (is_inside) write(to, vector);
     });
     if (!STAGED_INPUTS) sync_warp();
   }
