@@ -50,6 +50,18 @@ def test_geometry(handle, name, mode):
     check_pooling(handle, net, net.random(shape, layout), mode, settings)
 
 
+@pytest.mark.parametrize("mode", [MAX, AVG_INCLUDE])
+@pytest.mark.parametrize(
+    ("shape", "window", "dtype"), [((2, 8, 9, 11), [9, 11], np.float16), ((1, 3, 70, 5), [70, 1], np.int8)]
+)
+def test_a_large_global_window_is_a_reduction(handle, mode, shape, window, dtype):
+    net = Net(dtype)
+    X = net.integers(shape, channels_last)
+    Y = net.pool(X, mode, window=window)[0].set_data_type(fe.DataType_t.FLOAT)
+    assert_close(net.run(handle, Y), pool_reference(*net.exact(X), mode, window=window)[0])
+    assert handle.device == "cpu" or "reduction" in net.graph.explain()
+
+
 @pytest.mark.parametrize("mode", [MAX, AVG_EXCLUDE])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_types(handle, dtype, mode):

@@ -32,6 +32,12 @@ class Pool(Operation):
         return "maxpool" if self.is_max else "avgpool"
 
     @property
+    def whole_axes(self) -> list[int]:
+        """Those that one window covers exactly, if it leaves the others as they are."""
+        is_plain = all(a.padded == a.size == a.window * a.positions and a.window in (1, a.size) for a in self.axes)
+        return [number for number, axis in enumerate(self.axes, 2) if is_plain and axis.window > 1]
+
+    @property
     def nest(self) -> Nest:
         image, channel, *positions = free = axis_loops(self.dims, fixed=[1])
         cells = axis_loops([axis.window for axis in self.axes], "cell", fixed=range(len(self.axes)))

@@ -2,18 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from .. import layout, memory
 from ..ir import Node, Role, Value
 from ..ops.attention import Attention
-from ..ops.composite import Composite
+from ..ops.composite import Composite, Term
 from ..ops.pointwise import Iota, Pointwise, copy_node
+from ..ops.pool import Pool
 from ..ops.ragged import Repack
+from ..ops.reduce import Monoid
+
+MAX_WALKED_CELLS = 64
 
 
 def decompose(nodes: Sequence[Node]) -> list[Node]:
-    parts = (step for node in nodes for part in _parts(node) for step in _with_inputs_in_memory(part))
+    parts = (step for node in nodes for part in _parts(_as_reduction(node)) for step in _with_inputs_in_memory(part))
     return [step for part in parts for step in _with_padded_tensors(part)]
+
+
+def _as_reduction(node: Node) -> Node:
+    """One thread walks through a pooling window, while many share a reduction. Global pooling is both."""
+    if not isinstance(pool := node.op, Pool) or pool.has_index:
+        return node
+    if not pool.whole_axes or prod(axis.window for axis in pool.axes) <= MAX_WALKED_CELLS:
+        return node
+
+    def formula(x: Term) -> list[Term]:
+        axes = pool.whole_axes
+        return [x.reduce(Monoid.MAX, axes) if pool.is_max else x.sum(axes) / x.count(axes)]
+
+    return replace(node, op=Composite.of(pool.label, formula, [node.inputs[0].dims]))
 
 
 def _parts(node: Node) -> list[Node]:
