@@ -30,6 +30,16 @@ def gradients(net):
     return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
 
 
+def depthwise_wgrad(net):
+    dy, x = (declare(net, (32, 96, 56, 56), channels_last) for _ in range(2))
+    return [net.wgrad(dy, x, padding=[1, 1]).set_dim((96, 1, 3, 3))]
+
+
+def odd_matmul(net):
+    product = declare(net, (1, 2048, 512)) @ declare(net, (1, 512, 3071), column_major)
+    return [product + declare(net, (1, 1, 3071)) + declare(net, (1, 2048, 3071))]
+
+
 def matmul(net):
     product = declare(net, (1, 2048, 512)) @ declare(net, (1, 512, 3072), column_major)
     return [net.graph.gelu(product * 0.01)]
@@ -83,6 +93,8 @@ CASES = {
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
     "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),
     "gradients": (np.float16, gradients, None),
+    "depthwise wgrad": (np.float16, depthwise_wgrad, "narrow_groups"),
+    "odd matmul": (np.float16, odd_matmul, None),
     "matmul": (bfloat16, matmul, None),
     "tf32": (np.float32, tf32, None),
     "int8": (np.int8, matmul, None),

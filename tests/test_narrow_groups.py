@@ -1,4 +1,4 @@
-"""Narrow groups on tensor cores. The data are small integers, so every answer is exact."""
+"""Narrow groups. The data are small integers, so every answer is exact."""
 
 import numpy as np
 import pytest
@@ -48,6 +48,31 @@ def test_dgrad(device_handle, name):
     DY = net.integers(y.shape, channels_last)
     DX = net.dgrad(DY, W, **settings).set_dim(x_shape)
     assert_equal(net.run(device_handle, DX), torch.autograd.grad(y, x, net.exact(DY))[0])
+
+
+def check_wgrad(handle, net, DY, X, w_shape, **settings):
+    w = torch.zeros(w_shape, dtype=torch.float64, requires_grad=True)
+    expected = torch.autograd.grad(conv_reference(*net.exact(X), w, **settings), w, net.exact(DY))[0]
+    net.graph.select_engines(["narrow_groups"])
+    DW = net.wgrad(DY, X, **settings).set_dim(w_shape).set_data_type(fe.DataType_t.FLOAT)
+    assert_equal(net.run(handle, DW), expected)
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_wgrad(device_handle, name):
+    x_shape, w_shape, settings = GEOMETRIES[name]
+    net = Net(np.float16)
+    y = conv_reference(torch.zeros(x_shape), torch.zeros(w_shape), **settings)
+    DY, X = (net.integers(shape, channels_last) for shape in (y.shape, x_shape))
+    check_wgrad(device_handle, net, DY, X, w_shape, **settings)
+
+
+def test_wgrad_takes_many_strips_and_nothing_past_a_line(device_handle, monkeypatch):
+    monkeypatch.setattr("frontend.cuda.engines.strip_sums.SIZES", [(1, 4)])
+    net = Net()
+    DY, X = net.integers((7, 40, 25, 5), channels_last), net.integers((7, 40, 52, 11), channels_last)
+    net.feeds[X][..., -1] = np.inf  # which only a sixth window would see
+    check_wgrad(device_handle, net, DY, X, (40, 1, 4, 2), stride=[2, 2])
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.name)

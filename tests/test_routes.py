@@ -100,3 +100,16 @@ def test_odd_channels_are_padded_to_whole_lines(check, operation):
 def test_phases_share_a_launch(check, name):
     net = Net(np.float16)
     check(net, "in one launch", *dgrad(net, *STRIDED[name]))
+
+
+@pytest.mark.parametrize("pattern", ["wgmma[^,]*, groups merged", "split.*groups merged", "_mma.*groups merged"])
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(16, 8, 8), (8, 2, 3), (2, 16, 4)])
+def test_wgrad_with_groups_merged(check, pattern, groups, channels, filters):
+    net, settings = Net(np.float16), dict(stride=[1, 2], padding=[1, 0])
+    w = torch.zeros((groups * filters, channels, 3, 2), dtype=torch.float64, requires_grad=True)
+    X = net.integers((11, groups * channels, 13, 18), channels_last)
+    net.feeds[X][0, channels, 5, 5] = np.inf  # It must stay in its group.
+    y = conv_reference(*net.exact(X), w, **settings)
+    DY = net.integers(y.shape, channels_last)
+    DW = net.wgrad(DY, X, **settings).set_dim(w.shape)
+    check(net, pattern, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]))

@@ -49,6 +49,11 @@ def gradients(net):
     return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
 
 
+def depthwise_wgrad(net):
+    dy, x = (net.integers((2, 24, 9, 11), channels_last) for _ in range(2))
+    return [net.wgrad(dy, x, padding=[1, 1]).set_dim((24, 1, 3, 3))]
+
+
 def matmul(m=130, n=72, k=208, layout=column_major):
     return lambda net: [net.graph.relu(net.integers((1, m, k))) @ net.integers((1, k, n), layout)]
 
@@ -116,6 +121,7 @@ SPECIMENS = {
     "wgmma gradients": Specimen(gradients, "^implicit_gemm_wgmma"),
     "wgmma sliding": Specimen(conv(), "sliding"),
     "wgmma matmul": Specimen(matmul(layout=row_major), "^implicit_gemm_wgmma"),
+    "wgmma odd rows": Specimen(conv(filters=71), "^implicit_gemm_wgmma"),
     "wgmma fp8": Specimen(matmul(), "^implicit_gemm_wgmma", ml_dtypes.float8_e4m3fn),
     "mma convolution": Specimen(conv(has_statistics=True), "^implicit_gemm_mma(?!.*apart)"),
     "mma matmul": Specimen(matmul(33, 35, 37), "^implicit_gemm_mma(?!.*apart)"),
@@ -123,6 +129,7 @@ SPECIMENS = {
     "fma": Specimen(conv(5, 33), "^implicit_gemm_fma", np.float32),
     "patches": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
     "strips": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
+    "strip sums": Specimen(depthwise_wgrad, "^narrow_groups"),
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
     "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
@@ -141,6 +148,7 @@ SPECIMENS = {
     "columns": Specimen(batchnorm),
     "pooling": Specimen(pooling),
     "gather": Specimen(gather),
+    "tail": Specimen(lambda net: [net.integers((7, 33)) + net.integers((1, 33))]),
     "random": Specimen(random),
     "ragged": Specimen(ragged),
     "custom": Specimen(custom),

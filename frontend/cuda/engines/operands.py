@@ -12,7 +12,7 @@ from ...backend import Candidate, Declined
 from ...dtypes import TYPES
 from ...ir import Node, Value
 from ...layout import channels_last, reshaped_strides, round_up
-from ...loops import Loop, Loops, Nest, Side, Walk, axis_loops
+from ...loops import Loop, Loops, Nest, Side, Walk, axis_loops, flat
 from ...ops.conv_passes import Fprop, Indices, Wgrad
 from ...ops.matmul import Matmul
 from ...ops.nested import Contract, remap, temporary
@@ -76,10 +76,8 @@ def as_given(group: Group) -> Route:
 
 def aligned_routes(group: Group, target: Target) -> list[Route]:
     """The routes on which both operands come in whole 16-byte pieces."""
-    routes = [_aligned(as_given(group), target)]
-    if folded := _with_taps_as_channels(group, target):
-        routes.append(_aligned(folded, target))
-    return routes
+    routes = as_given(group), _with_taps_as_channels(group, target), _with_groups_merged(group)
+    return [_aligned(route, target) for route in routes if route]
 
 
 def whole_line_routes(group: Group, target: Target) -> list[Route]:
@@ -179,6 +177,25 @@ def _with_batch_as_rows(anchor: Node) -> Node:
     tall = Matmul((dims[0], op.b[-1]), dims, op.b[-2:]).nest
     inputs = (a.viewed(dims, strides), b.viewed(b.dims[-2:], b.strides[-2:]))
     return replace(anchor, op=Contract(op.dims, replace(tall, output=output)), inputs=inputs)
+
+
+def _with_groups_merged(group: Group) -> Route | None:
+    """For the filter's gradient. Neighbouring groups that fill a line act as one. What a group's filters make of
+    another's channels falls outside the result."""
+    anchor = group.anchor
+    if not anchor or not isinstance(op := anchor.op, Wgrad) or group.reductions:
+        return None
+    conv, size = op.geometry, TYPES[anchor.inputs[1].dtype].size
+    merged = gcd(conv.groups, LINE_BYTES[0] // (conv.channels * size) or 1)
+    # Kernels keep or drop two neighbouring columns together, so a group needs that many channels.
+    if size != 2 or merged == 1 or conv.channels == 1 or merged * conv.channels * size not in LINE_BYTES:
+        return None
+    wide = replace(conv, groups=conv.groups // merged, channels=merged * conv.channels, filters=merged * conv.filters)
+    (_, _, c, k), g, own, other = conv.loops, wide.loops[1], Loop("own", merged), Loop("other", merged)
+    w_at: Indices = [flat([g, own, k]), flat([other, c]) + own * -conv.channels, *conv.w_at(conv.taps)[2:]]
+    output = Nest.of([], w_at, [g], [own, k], [*conv.taps, other, c]).output
+    anchor = replace(anchor, op=Contract(op.dims, replace(Wgrad(wide.w, wide).nest, output=output)))
+    return replace(as_given(replace(group, anchor=anchor)), label="groups merged")
 
 
 def _with_taps_as_channels(group: Group, target: Target) -> Route | None:

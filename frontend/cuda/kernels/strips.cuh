@@ -1,10 +1,6 @@
-// Convolution with few channels in a group, depthwise above all. A thread computes WIDTH output channels for a strip
-// of STRIP pixels along an image row, so that each input that it reads serves several outputs.
-// The rows of A are the pixels of an image row, and those of B the taps along it with the channels of a group.
-// The batch counts image rows, and the depth the remaining taps.
-
-constexpr int SPAN = (STRIP - 1) * STRIDE + (TAPS - 1) * DILATION + 1;
-constexpr int INPUTS = ceil_div(WIDTH, FILTERS) * CHANNELS;
+// Convolution with few channels in a group, depthwise above all. A thread computes one strip.
+// The rows of the filter B are the taps along a line with the channels of a group.
+#include "strip.cuh"
 
 KERNEL(THREADS, 1) {
   await_previous_kernel();
@@ -15,10 +11,7 @@ KERNEL(THREADS, 1) {
   Vec<Sum, WIDTH> sum[STRIP]{};
 #pragma unroll UNROLL
   for (Index depth = 0; depth < p.depth; ++depth) {
-    Vec<Sum, INPUTS> x[SPAN];
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i)
-      x[i] = cast<Sum>(load<A, INPUTS>(p, {line, first * STRIDE + i, column / FILTERS * CHANNELS, depth}));
+    const Seen seen(p, line, first, column, depth);
 #pragma unroll
     for (int tap = 0; tap < TAPS; ++tap)
 #pragma unroll
@@ -27,8 +20,7 @@ KERNEL(THREADS, 1) {
 #pragma unroll
         for (int i = 0; i < STRIP; ++i)
 #pragma unroll
-          for (int j = 0; j < WIDTH; ++j)
-            sum[i][j] += x[i * STRIDE + tap * DILATION][j / FILTERS * CHANNELS + channel] * w[j];
+          for (int j = 0; j < WIDTH; ++j) sum[i][j] += seen.at(i, j, tap, channel) * w[j];
       }
   }
 #pragma unroll
