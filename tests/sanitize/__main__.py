@@ -45,7 +45,8 @@ def sanitize(tool, names, folder, seconds):
     ended = [name for name in names if f"ended: {name}\n" in result.stdout]
     if result.returncode or ended != names:
         print(f"FAILED: {tool} of {', '.join(names)}, with status {result.returncode}\n{result.stdout}", flush=True)
-        return 0
+        silent = sum(f"begun: {name}\nended: {name}\n" in result.stdout for name in names)
+        return silent if silent < len(names) else 0  # a report at the end could be about any of them
     print(f"clean: {tool} of {', '.join(names)}", flush=True)
     return len(names)
 
