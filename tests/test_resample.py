@@ -62,6 +62,12 @@ def test_a_large_global_window_is_a_reduction(handle, mode, shape, window, dtype
     assert handle.device == "cpu" or "reduction" in net.graph.explain()
 
 
+def test_a_dilated_window_of_the_input_s_size_is_not_global(cpu_handle):
+    net = Net()
+    Y, _ = net.pool(net.input([[np.arange(70)]]), window=[70], dilation=[2], ceil_mode=True)
+    assert_equal(net.run(cpu_handle, Y), [[[68]]])
+
+
 @pytest.mark.parametrize("mode", [MAX, AVG_EXCLUDE])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_types(handle, dtype, mode):

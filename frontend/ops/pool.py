@@ -34,7 +34,9 @@ class Pool(Operation):
     @property
     def whole_axes(self) -> list[int]:
         """Those that one window covers exactly, if it leaves the others as they are."""
-        is_plain = all(a.padded == a.size == a.window * a.positions and a.window in (1, a.size) for a in self.axes)
+        is_plain = all(
+            a.padded == a.size == a.window * a.positions and a.reach == a.window in (1, a.size) for a in self.axes
+        )
         return [number for number, axis in enumerate(self.axes, 2) if is_plain and axis.window > 1]
 
     @property
