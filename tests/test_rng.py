@@ -19,7 +19,9 @@ def test_the_generator_is_philox(handle):
     assert_equal(draw(handle, "UNIFORM", [4], seed=0), (words >> 8) / 2**24)
 
 
-@pytest.mark.parametrize(("shape", "layout"), [([6, 32], row_major), ([5, 31], row_major), ([8, 12], column_major)])
+@pytest.mark.parametrize(
+    ("shape", "layout"), [([6, 32], row_major), ([5, 7], row_major), ([5, 31], row_major), ([8, 12], column_major)]
+)
 def test_every_back_end_and_layout_has_one_stream(handle, shape, layout):
     cpu, count, start = fe.create_handle("cpu"), int(np.prod(shape)), {"seed": -(2**40) - 3, "offset": 2**33 + 1}
     for distribution, check in (("UNIFORM", assert_equal), ("NORMAL", assert_close)):
