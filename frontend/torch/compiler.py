@@ -98,7 +98,7 @@ def _variant(module: fx.GraphModule, traced: Traced[Partition]) -> Variant[Parti
 
     def at(point: Point) -> _Function:
         report(traced.result.fallbacks)  # only now, as a class that was planned ahead may never be used
-        return partial(forward(), *point)
+        return partial(forward(), {}, *point)
 
     return Variant(traced.region, traced.result, at)
 

@@ -42,11 +42,11 @@ def reason_of(error: Exception) -> str:
 
 
 class Partition:
-    """Its `graph` takes the named sizes, then the original's arguments. A run of supported operators is one call."""
+    """Its `graph` takes a dict for `Run`, the named sizes and the original arguments. Each of our runs is a call."""
 
     def __init__(self, graph: fx.Graph, names: Sequence[str], settings: Settings, captured: Captured) -> None:
         self.graph, self.runs, self.fallbacks = fx.Graph(), list[Run](), dict[str, str]()
-        point = tuple(map(self.graph.placeholder, names))
+        ready, point = self.graph.placeholder("ready"), tuple(map(self.graph.placeholder, names))
         supported, inlined = _classified(graph, settings, self.fallbacks)
         copies = dict[fx.Node, fx.Node]()
 
@@ -76,7 +76,9 @@ class Partition:
                 except Exception as error:  # PyTorch can run whatever we fail to plan
                     self.fallbacks |= dict.fromkeys(_operators(run), reason_of(error))
                 else:
-                    call = self.graph.call_function(self.runs[-1].function, (point, *map(copy_of, translation.inputs)))
+                    call = self.graph.call_function(
+                        self.runs[-1].function, (ready, point, *map(copy_of, translation.inputs))
+                    )
                     copies |= {node: self.graph.call_function(getitem, (call, n)) for n, node in enumerate(outputs)}
                     continue
             for node in run:

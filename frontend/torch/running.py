@@ -1,7 +1,7 @@
 """Plans a translated graph, and runs it on PyTorch's tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from frontend.planner.dynamic import plan_traced
 from frontend.runtime.arrays import PYTORCH
 from frontend.runtime.binding import bits_of
 from frontend.runtime.capture import Captured
-from frontend.runtime.dispatch import MAX_SIZES, Point, SizedRunners
+from frontend.runtime.dispatch import Point, SizedRunners
 
 from .translation import Translation
 
 ALIGNMENT = 16  # bytes; what a graph assumes of its tensors by default
+_Function = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 handle_for = cache(create_handle)
 
 
@@ -35,10 +36,10 @@ class Run:
         self._messages = [message for _, message in translation.checks]
         declaration, backend = translation.graph.declaration, handle_for(str(self._device)).backend
         self.compilation = plan_traced(declaration, backend, captured, preference=None if autotune else BEST)
-        function_at = lru_cache(MAX_SIZES)(self._function_at)
 
-        def frontend_graph(point: Point, *inputs: torch.Tensor) -> list[torch.Tensor]:
-            return function_at(point)(inputs)
+        def frontend_graph(ready: dict[object, _Function], point: Point, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            """`ready` belongs to these sizes, so what is made for them goes when the dispatcher drops them."""
+            return (ready.get(self) or ready.setdefault(self, self._function_at(point)))(inputs)
 
         self.function = frontend_graph
 
@@ -58,7 +59,7 @@ class Run:
         positions |= {tensor.uid: position for tensor, position in self._updates}
         return [positions[runner.signature.tensors[value].uid] for value in runner.bound]
 
-    def _function_at(self, point: Point) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
+    def _function_at(self, point: Point) -> _Function:
         runner, layouts, device, positions = (
             self._runners.at(point),
             self._layouts(*point),

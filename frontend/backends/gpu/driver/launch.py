@@ -61,7 +61,7 @@ def launcher(calls: Sequence[Call], functions: Sequence[Function], stream: int, 
     return launch
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _config(grid: Dims, block: Dims, shared_bytes: int, is_cooperative: bool, is_dependent: bool, stream: int) -> bytes:
     attribute = ctypes.addressof(_COOPERATIVE if is_cooperative else _DEPENDENT)
     shape = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes
