@@ -18,10 +18,11 @@ from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import Dispatcher, Point, Region, Variant, volume_of
 
 from .aten import ATEN
+from .classification import reason_of
 from .decompositions import decompositions
 from .mutation import guarded_against_aliases, save_old_values
 from .paired_attention import pair_attention
-from .partition import Partition, reason_of, report
+from .partition import Partition, report
 from .settings import Settings, wants_autotuning
 from .support import name_of
 from .symbols import SymbolicGraph

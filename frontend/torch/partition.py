@@ -13,16 +13,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from frontend.errors import FrontendError
 from frontend.ir.size_text import evaluator
-from frontend.ir.sizes import Size, is_fixed
+from frontend.ir.sizes import Size
 from frontend.runtime.capture import Captured
 
-from .aten import MAX_FOLDED
+from .classification import classified, reason_of
 from .running import Run
 from .settings import Settings
-from .support import device_of, is_mutation, is_view, refusal, results_of
-from .symbols import meta_of
+from .support import device_of, is_mutation
 from .translation import Translation, dependencies
 
 _fallbacks: dict[str, str] = {}
@@ -37,17 +35,13 @@ def report(reasons: Mapping[str, str]) -> None:
     _fallbacks.update(reasons)
 
 
-def reason_of(error: Exception) -> str:
-    return str(error) if isinstance(error, FrontendError) else f"its translation failed with {error!r}"
-
-
 class Partition:
     """Its `graph` takes a dict for `Run`, the named sizes and the original arguments. Each of our runs is a call."""
 
     def __init__(self, graph: fx.Graph, names: Sequence[str], settings: Settings, captured: Captured) -> None:
         self.graph, self.runs, self.fallbacks = fx.Graph(), list[Run](), dict[str, str]()
         ready, point = self.graph.placeholder("ready"), tuple(map(self.graph.placeholder, names))
-        supported, inlined = _classified(graph, settings, self.fallbacks)
+        supported, inlined = classified(graph, settings, self.fallbacks)
         copies = dict[fx.Node, fx.Node]()
 
         @cache
@@ -87,44 +81,6 @@ class Partition:
 
 def _operators(nodes: Iterable[fx.Node]) -> set[str]:
     return {str(node.target) for node in nodes if node.target is not getitem}
-
-
-def _classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> tuple[set[fx.Node], set[fx.Node]]:
-    """The nodes that we can run, and those of them that are inlined.
-
-    Views and small constants are inlined: they belong to no run, and each run that reads one makes it again.
-    So they are never copied between runs, and PyTorch sees the aliasing that it expects.
-    """
-    supported, inlined, constants = set[fx.Node](), set[fx.Node](), set[fx.Node]()
-    for node in graph.nodes:
-        if node.op != "call_function" or node.target is getitem:
-            continue
-        if reason := refusal(node, constants) or ("" if is_view(node) else _translation_failure(node, settings)):
-            reasons[str(node.target)] = reason
-            continue
-        nodes = [node, *results_of(node)]
-        is_constant = constants.issuperset(node.all_input_nodes) and not _computes_much(node)
-        supported.update(nodes)
-        inlined.update(nodes if is_constant or is_view(node) else ())
-        constants.update(nodes if is_constant else ())
-    return supported, inlined
-
-
-def _computes_much(node: fx.Node) -> bool:
-    """Whether it gives too many elements to fold. A factory or a view is cheap to make again at any size."""
-    sizes = [meta_of(result).size for result in results_of(node) if node.all_input_nodes and not is_view(node)]
-    return any(is_fixed(size) and size > MAX_FOLDED for size in sizes)
-
-
-def _translation_failure(node: fx.Node, settings: Settings) -> str:
-    """Translates one operator alone, so that a failure costs only that operator."""
-    try:
-        results = results_of(node)
-        run, outputs = list(dict.fromkeys([node, *results])), [] if is_mutation(node) else results
-        Translation(run, outputs, (), settings).graph.declaration.validated()
-    except Exception as error:
-        return reason_of(error)
-    return ""
 
 
 def _runs(graph: fx.Graph, supported: Collection[fx.Node], inlined: Collection[fx.Node]) -> list[list[fx.Node]]:

@@ -1,0 +1,56 @@
+"""Decides which nodes of an FX graph we run, and gives the reason for each that is left to PyTorch."""
+
+from operator import getitem
+
+from torch import fx
+
+from frontend.errors import FrontendError
+from frontend.ir.sizes import is_fixed
+
+from .aten import MAX_FOLDED
+from .settings import Settings
+from .support import is_mutation, is_view, refusal, results_of
+from .symbols import meta_of
+from .translation import Translation
+
+
+def reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, FrontendError) else f"its translation failed with {error!r}"
+
+
+def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> tuple[set[fx.Node], set[fx.Node]]:
+    """The nodes that we can run, and those of them that are inlined.
+
+    Views and small constants are inlined: they belong to no run, and each run that reads one makes it again.
+    So they are never copied between runs, and PyTorch sees the aliasing that it expects.
+    """
+    supported, inlined, constants = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+    for node in graph.nodes:
+        if node.op != "call_function" or node.target is getitem:
+            continue
+        if reason := refusal(node, constants) or ("" if is_view(node) else _translation_failure(node, settings)):
+            reasons[str(node.target)] = reason
+            continue
+        nodes = [node, *results_of(node)]
+        is_constant = constants.issuperset(node.all_input_nodes) and not _computes_much(node)
+        supported.update(nodes)
+        inlined.update(nodes if is_constant or is_view(node) else ())
+        constants.update(nodes if is_constant else ())
+    return supported, inlined
+
+
+def _computes_much(node: fx.Node) -> bool:
+    """Whether it gives too many elements to fold. A factory or a view is cheap to make again at any size."""
+    sizes = [meta_of(result).size for result in results_of(node) if node.all_input_nodes and not is_view(node)]
+    return any(is_fixed(size) and size > MAX_FOLDED for size in sizes)
+
+
+def _translation_failure(node: fx.Node, settings: Settings) -> str:
+    """Translates one operator alone, so that a failure costs only that operator."""
+    try:
+        results = results_of(node)
+        run, outputs = list(dict.fromkeys([node, *results])), [] if is_mutation(node) else results
+        Translation(run, outputs, (), settings).graph.declaration.validated()
+    except Exception as error:
+        return reason_of(error)
+    return ""
