@@ -8,7 +8,6 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from frontend.errors import GraphNotSupportedError
 from frontend.ir.variables import Bounds
@@ -20,12 +19,12 @@ from frontend.runtime.dispatch import Dispatcher, Point, Region, Variant, volume
 from .aten import ATEN
 from .classification import reason_of
 from .decompositions import decompositions
-from .mutation import guarded_against_aliases, save_old_values
-from .paired_attention import pair_attention
+from .mutation import guarded_against_aliases
 from .partition import Partition, report
 from .settings import Settings, wants_autotuning
 from .support import name_of
 from .symbols import SymbolicGraph
+from .training import split_step
 
 _Function = Callable[..., Any]
 
@@ -40,17 +39,12 @@ def backend(
     """What the name "frontend" stands for. The "max-autotune" modes, or the option "max_autotune", autotune."""
     compiler = partial(_compiled, autotune=wants_autotuning(mode, options or {}))
     compiled = aot_autograd(
-        fw_compiler=compiler, decompositions=decompositions(), partition_fn=_passes, keep_inference_input_mutations=True
+        fw_compiler=compiler,
+        decompositions=decompositions(),
+        partition_fn=split_step,
+        keep_inference_input_mutations=True,
     )(module, example_inputs)
     return guarded_against_aliases(compiled, module, example_inputs)
-
-
-def _passes(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
-    """Splits a training step into its two passes. The backward one recomputes what is cheaper than saving."""
-    pair_attention(joint)
-    forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
-    save_old_values(joint, forward, backward, keywords["num_fwd_outputs"])
-    return forward, backward
 
 
 def _compiled(module: fx.GraphModule, example_inputs: Sequence[Any], *, autotune: bool) -> Any:
