@@ -21,6 +21,7 @@ from .classification import reason_of
 from .decompositions import decompositions
 from .mutation import guarded_against_aliases
 from .partition import Partition, report
+from .planning import Planner
 from .settings import Settings, wants_autotuning
 from .support import name_of
 from .symbols import SymbolicGraph
@@ -66,7 +67,7 @@ def _dispatcher(
 
     def partition(sizes: Mapping[str, int]) -> Partition:
         graph = symbolic.with_sizes(sizes, is_read=lambda node: name_of(node) in ATEN)
-        return Partition(graph, list(sizes), settings, captured)
+        return Partition(graph, Planner(list(sizes), settings, captured))
 
     def plan_near(point: Point) -> list[Variant[Partition | None, _Function]]:
         exact = {name: Bounds(size, size) for name, size in zip(symbolic.bounds, point, strict=True)}

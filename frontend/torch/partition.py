@@ -15,13 +15,12 @@ from torch import fx
 
 from frontend.ir.size_text import evaluator
 from frontend.ir.sizes import Size
-from frontend.runtime.capture import Captured
 
-from .classification import classified, reason_of
+from .classification import reason_of
+from .planning import Planner
 from .running import Run
-from .settings import Settings
 from .support import device_of, is_mutation
-from .translation import Translation, dependencies
+from .translation import dependencies
 
 _fallbacks: dict[str, str] = {}
 
@@ -38,10 +37,11 @@ def report(reasons: Mapping[str, str]) -> None:
 class Partition:
     """Its `graph` takes a dict for `Run`, the named sizes and the original arguments. Each of our runs is a call."""
 
-    def __init__(self, graph: fx.Graph, names: Sequence[str], settings: Settings, captured: Captured) -> None:
+    def __init__(self, graph: fx.Graph, planner: Planner) -> None:
+        names, nodes = planner.names, {node.name: node for node in graph.nodes}
         self.graph, self.runs, self.fallbacks = fx.Graph(), list[Run](), dict[str, str]()
         ready, point = self.graph.placeholder("ready"), tuple(map(self.graph.placeholder, names))
-        supported, inlined = classified(graph, settings, self.fallbacks)
+        supported, inlined = planner.classified(graph, self.fallbacks)
         copies = dict[fx.Node, fx.Node]()
 
         @cache
@@ -63,16 +63,15 @@ class Partition:
             if run[0] in supported:
                 outputs = [node for node in run if node in shared]
                 try:
-                    translation = Translation(run, outputs, inlined, settings)
-                    self.runs.append(Run(translation, names, settings.autotune, captured))
+                    planned = planner.planned(run, outputs, inlined)
+                    self.runs.append(Run(planned, names))
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # PyTorch can run whatever we fail to plan
                     self.fallbacks |= dict.fromkeys(_operators(run), reason_of(error))
                 else:
-                    call = self.graph.call_function(
-                        self.runs[-1].function, (ready, point, *map(copy_of, translation.inputs))
-                    )
+                    inputs = [copy_of(nodes[name]) for name in planned.interface.inputs]
+                    call = self.graph.call_function(self.runs[-1].function, (ready, point, *inputs))
                     copies |= {node: self.graph.call_function(getitem, (call, n)) for n, node in enumerate(outputs)}
                     continue
             for node in run:

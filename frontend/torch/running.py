@@ -1,41 +1,35 @@
-"""Plans a translated graph, and runs it on PyTorch's tensors."""
+"""Runs a plan on PyTorch's tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from frontend.api.handle import create_handle
 from frontend.ir.size_text import evaluator
-from frontend.planner.compilation import BEST
-from frontend.planner.dynamic import plan_traced
 from frontend.runtime.arrays import PYTORCH
 from frontend.runtime.binding import bits_of
-from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import Point, SizedRunners
 
-from .translation import Translation
+from .planning import PlannedRun
 
 ALIGNMENT = 16  # bytes; what a graph assumes of its tensors by default
 _Function = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
-handle_for = cache(create_handle)
 
 
 class Run:
-    """A function from the named sizes and a translation's inputs to new tensors for its outputs. It may update inputs.
+    """A function from the named sizes and a run's inputs to new tensors for its outputs. It may update inputs.
 
     PyTorch's guards have checked the inputs' shapes and types, so the plan gets only their addresses.
     """
 
-    def __init__(self, translation: Translation, names: Sequence[str], autotune: bool, captured: Captured) -> None:
-        self._names, self._device = names, translation.device
-        self._read = list(translation.inputs.values())
-        self._written = translation.outputs + [port for port, _ in translation.checks]
-        self._updates = translation.updates
-        self._messages = [message for _, message in translation.checks]
-        declaration, backend = translation.graph.declaration, handle_for(str(self._device)).backend
-        self.compilation = plan_traced(declaration, backend, captured, preference=None if autotune else BEST)
+    def __init__(self, planned: PlannedRun, names: Sequence[str]) -> None:
+        interface, self.compilation = planned
+        self._names, self._device = names, interface.device
+        self._read = list(interface.inputs.values())
+        self._written = interface.outputs + [port for port, _ in interface.checks]
+        self._updates = interface.updates
+        self._messages = [message for _, message in interface.checks]
 
         def frontend_graph(ready: dict[object, _Function], point: Point, *inputs: torch.Tensor) -> list[torch.Tensor]:
             """`ready` belongs to these sizes, so what is made for them goes when the dispatcher drops them."""
@@ -55,8 +49,7 @@ class Run:
     def _positions(self) -> list[int]:
         """Where each tensor that the runner binds stands among the inputs and the outputs."""
         runner, ports = self.compilation.runner(), self._read + self._written
-        positions = {tensor.uid: position for position, (tensor, _) in enumerate(ports) if tensor is not None}
-        positions |= {tensor.uid: position for tensor, position in self._updates}
+        positions = {uid: position for position, (uid, _) in enumerate(ports)} | dict(self._updates)
         return [positions[runner.signature.tensors[value].uid] for value in runner.bound]
 
     def _function_at(self, point: Point) -> _Function:

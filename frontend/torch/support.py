@@ -7,7 +7,6 @@ from operator import getitem
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from frontend.ir.layout import Dims, packed, same_strides
 
@@ -107,5 +106,5 @@ def _covers_in_order(node: fx.Node, source: fx.Node, shape: Dims, strides: Dims,
     if source.target is torch.ops.aten.as_strided.default or name_of(source) not in ATEN or is_view(source):
         return False
     old, layouts = meta_of(source), [meta_of(source)[:2], (tuple(shape), tuple(strides))]
-    is_at_start = statically_known_true(source.meta["val"].storage_offset() == 0)
-    return is_at_start and old.size == prod(shape) and all(same_strides(*each, packed(each[0])) for each in layouts)
+    is_packed = all(same_strides(*each, packed(each[0])) for each in layouts)
+    return old.starts_storage and old.size == prod(shape) and is_packed

@@ -38,6 +38,7 @@ class TensorMeta(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    starts_storage: bool = False  # whether its storage offset is known to be 0
 
     @property
     def size(self) -> int:
@@ -68,7 +69,8 @@ class SymbolicGraph:
                 from_data.add(node)
             if _is_plain(value := node.meta.get("val")):
                 shape, strides = (tuple(map(_expression, sizes)) for sizes in (value.shape, value.stride()))
-                self._tensors[node] = TensorMeta(shape, strides, value.dtype, value.device)
+                starts_storage = _expression(value.storage_offset()) == 0
+                self._tensors[node] = TensorMeta(shape, strides, value.dtype, value.device, starts_storage)
                 ranges = ranges or getattr(value.fake_mode.shape_env, "var_to_range", {})
             elif isinstance(value, _SYMBOLIC) and node not in from_data and not _is_ragged(value):
                 self._numbers[node] = _expression(value)
@@ -96,6 +98,7 @@ class SymbolicGraph:
                 number = _evaluated(self._numbers[node], known, may_pin=any(map(is_read, node.users)))
             if number is None or node.op == "placeholder":
                 copy = graph.node_copy(node, copies.__getitem__)
+                copy.meta = {}  # a graph from the disk cache has none of PyTorch's metadata, so no plan may rely on it
             copies[node] = copy if number is None else number
             if meta := self._tensors.get(node):
                 shape, strides = (tuple(_evaluated(size, known, True) for size in part) for part in meta[:2])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from frontend.torch import backend, fallbacks, partition, running
+from frontend.torch import backend, fallbacks, partition, planning
 from tests import emulator
 
 
@@ -14,7 +14,7 @@ def device(request, monkeypatch):
     """Where our kernels run. The emulator takes the CPU's tensors, and plans nothing ahead, as it compiles slowly."""
     if request.param == "cpu":
         handle = emulator.create_handle()
-        monkeypatch.setattr(running, "handle_for", lambda _: handle)
+        monkeypatch.setattr(planning, "handle_for", lambda _: handle)
         monkeypatch.setattr("frontend.planner.tracing.points_near", lambda *_: ())
     return request.param
 
