@@ -30,6 +30,10 @@ class Backend(ABC, Generic[P]):
     def model(self) -> str:
         """The kind of hardware, under which tuning records are kept."""
 
+    @property
+    def can_run(self) -> bool:
+        return True
+
     def check_support(self, plan: P) -> None:  # noqa: B027
         """Raises if the plan cannot be built or run here."""
 

@@ -35,6 +35,11 @@ class Plan(ABC):
         return []
 
     @property
+    def launched(self) -> list[str]:
+        """The names of the kernels that each call launches."""
+        return []
+
+    @property
     def traced_sizes(self) -> Mapping[str, int]:
         """The values at which it was planned of the named sizes, if its launches depend on any."""
         return {}

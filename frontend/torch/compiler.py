@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext
 
 from frontend.errors import GraphNotSupportedError
 from frontend.ir.variables import Bounds
@@ -39,13 +40,30 @@ def backend(
 ) -> Any:
     """What the name "frontend" stands for. The "max-autotune" modes, or the option "max_autotune", autotune."""
     compiler = partial(_compiled, autotune=wants_autotuning(mode, options or {}))
-    compiled = aot_autograd(
-        fw_compiler=compiler,
-        decompositions=decompositions(),
-        partition_fn=split_step,
-        keep_inference_input_mutations=True,
-    )(module, example_inputs)
-    return guarded_against_aliases(compiled, module, example_inputs)
+    return guarded_against_aliases(lowered(module, example_inputs, compiler), module, example_inputs)
+
+
+def lowered(module: fx.GraphModule, example_inputs: Sequence[Any], compiler: _Function) -> _Function:
+    """Has AOTAutograd give the compiler a graph of ATen operators for inference, or for each pass of training."""
+
+    def without_donation(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        """We never overwrite a saved tensor. If any counts as donated, AOTAutograd refuses `retain_graph=True`."""
+        if donated := getattr(TracingContext.get().fw_metadata, "bw_donated_idxs", None):
+            donated.clear()
+        return compiler(graph, inputs)
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        compiled: _Function = aot_autograd(
+            fw_compiler=without_donation,
+            decompositions=decompositions(),
+            partition_fn=split_step,
+            keep_inference_input_mutations=True,
+        )(module, example_inputs)
+    return compiled
+
+
+def is_translated(node: fx.Node) -> bool:
+    return name_of(node) in ATEN
 
 
 def _compiled(module: fx.GraphModule, example_inputs: Sequence[Any], *, autotune: bool) -> Any:
@@ -66,7 +84,7 @@ def _dispatcher(
     """No tensor of a call is passed in, so a plan depends on nothing but the sizes and the settings."""
 
     def partition(sizes: Mapping[str, int]) -> Partition:
-        graph = symbolic.with_sizes(sizes, is_read=lambda node: name_of(node) in ATEN)
+        graph = symbolic.with_sizes(sizes, is_read=is_translated)
         return Partition(graph, Planner(list(sizes), settings, captured))
 
     def plan_near(point: Point) -> list[Variant[Partition | None, _Function]]:
@@ -81,7 +99,7 @@ def _dispatcher(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # PyTorch can run whatever we fail to plan or build
-            report({str(node.target): reason_of(error) for node in module.graph.nodes if name_of(node) in ATEN})
+            report({str(node.target): reason_of(error) for node in module.graph.nodes if is_translated(node)})
             return [Variant(region, None, lambda _: module)]
         return [_variant(module, each) for each in traced]
 

@@ -85,6 +85,11 @@ class SymbolicGraph:
             for position, method, axis in self._sources.values()
         )
 
+    def point_given(self, symbols: Mapping[_Expression, int]) -> Point:
+        """The named sizes for some values of PyTorch's symbols. One that depends on data gets an example."""
+        sizes = [_evaluated(expression, symbols, may_pin=True) for expression in self._sources]
+        return tuple(b.example() if size is None else size for size, b in zip(sizes, self.bounds.values(), strict=True))
+
     def with_sizes(self, sizes: Mapping[str, int], is_read: Callable[[fx.Node], bool]) -> fx.Graph:
         """A copy in which numbers are literal ints or Sizes, and tensors have a `TensorMeta`.
 

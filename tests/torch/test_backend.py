@@ -223,3 +223,10 @@ def test_tf32_follows_the_newer_flags(monkeypatch):
         assert Settings.current(False) == (False, False, False)
     finally:
         conv.fp32_precision, matmul.fp32_precision = before
+
+
+def test_the_backward_pass_can_run_twice():
+    x = torch.randn(4, 4, requires_grad=True)
+    loss = torch.compile(lambda x: ((x @ x) @ (x @ x.T)).sum(), backend="frontend")(x)
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)

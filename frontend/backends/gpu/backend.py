@@ -52,6 +52,10 @@ class CudaBackend(Backend[CudaPlan]):
     def model(self) -> str:
         return self._device.model
 
+    @property
+    def can_run(self) -> bool:
+        return self.device is not None
+
     def check_support(self, plan: CudaPlan) -> None:
         if not isinstance(plan, SavedPlan):
             self._check_compiler()

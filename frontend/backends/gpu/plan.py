@@ -58,6 +58,10 @@ class CudaPlan(Plan):
     def sources(self) -> list[tuple[str, str]]:
         return [(kernel.name, kernel.source) for kernel in self.all_kernels]
 
+    @property
+    def launched(self) -> list[str]:
+        return [kernel.name for kernel in self.kernels]
+
     @cached_property
     def titles(self) -> list[str]:
         """For each kernel: its nodes' names; or, where those are unknown, the names of what it writes."""
