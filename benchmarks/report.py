@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import markdown
+from benchmarks.attention_options import tables as attention
 from benchmarks.families import family_table, ratios
 from benchmarks.markdown import cell, mean, table
 from benchmarks.records import FOLDER, Records, load, part_of
@@ -35,11 +36,11 @@ OUTLIERS = {
 
 def pages(folder: Path = FOLDER) -> dict[Path, str]:
     """The text that each page should have."""
-    kernels, models, changing, others = (
-        load(folder / f"{name}.json") for name in ("kernels", "zoo", "shapes", "tables")
+    kernels, models, changing, options, others = (
+        load(folder / f"{name}.json") for name in ("kernels", "zoo", "shapes", "attention", "tables")
     )
     summary = {"speed": "\n\n".join(filter(None, [_whole_steps(models, changing), _headlines(kernels)]))}
-    blocks = {"README.md": summary, "docs/performance.md": _details(kernels, models, changing, others)}
+    blocks = {"README.md": summary, "docs/performance.md": _details(kernels, models, changing, options, others)}
     return {ROOT / name: filled((ROOT / name).read_text("utf-8"), own) for name, own in blocks.items()}
 
 
@@ -52,13 +53,16 @@ def filled(page: str, blocks: dict[str, str]) -> str:
     )
 
 
-def _details(kernels: Records, models: Records, changing: Records, others: Records) -> dict[str, str]:
+def _details(kernels: Records, models: Records, changing: Records, options: Records, others: Records) -> dict[str, str]:
     families = {family: part_of(kernels, family) for family in {name.split("/")[0] for name in kernels}}
     sources = families | {name: {name: record} for name, record in others.items()}
     sources |= {"zoo": models} | {f"shapes {part}": part_of(changing, part) for part in shapes.PARTS}
     blocks = {family: family_table(records) for family, records in families.items()}
     blocks |= {name: markdown.stored_tables(record) for name, record in others.items()}
     blocks |= (zoo.blocks(models) if models else {}) | shapes.blocks(changing)
+    if options:
+        blocks |= attention.blocks(options)
+        sources["attention options"] = options
 
     usual = Counter(record["machine"] for record in kernels.values()).most_common(1)[0][0]
     for name, text in blocks.items():

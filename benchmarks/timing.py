@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -44,6 +45,32 @@ def microseconds(call: Callable[..., object], copies: list[list[torch.Tensor]], 
     time.sleep(rest)
     milliseconds = statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
     return 1000 * milliseconds / (rounds * len(copies))
+
+
+def rough_microseconds(call: Callable[[], object]) -> float:
+    """The GPU's time for one call, which is enough to choose among a few."""
+    call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(HEAD_START)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)
+
+
+def kernel_microseconds(calls: list[Callable[[], object]]) -> dict[str, float]:
+    """What each kernel adds to a call, on average. A kernel may start while the one before it still runs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times, finished = defaultdict[str, float](float), 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        times[kernel.name] += (kernel.time_range.end - max(kernel.time_range.start, finished)) / len(calls)
+        finished = kernel.time_range.end
+    return dict(times)
 
 
 def count_launches(call: Callable[..., object], operands: list[torch.Tensor]) -> int:

@@ -1,0 +1,1 @@
+"""Attention as models call it, against its peers: `python -m benchmarks.attention_options`."""
