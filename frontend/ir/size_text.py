@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .sizes import FUNCTIONS, Function, Size
+from .sizes import FUNCTIONS, Function, Size, sizes_in
 from .variables import Atom
 
 MAX_TEXT = 2**12  # the most characters in one expression
@@ -88,3 +88,12 @@ def evaluator(sizes: Iterable[Any], names: Sequence[str]) -> Callable[..., list[
     exec("\n".join([*lines, f"    return [{results}]"]), scope)
     function: Callable[..., list[Any]] = scope["evaluate"]
     return function
+
+
+def named_evaluator(sizes: Iterable[Any]) -> Callable[[Mapping[str, int]], list[Any]]:
+    """As `evaluator`, for values that are given by name. Plain numbers take no compiling."""
+    items = list(sizes)
+    if not (names := sorted({each.text for size in sizes_in(tuple(items)) for each in size.variables})):
+        return lambda _: items
+    evaluate = evaluator(items, names)
+    return lambda values: evaluate(*map(values.__getitem__, names))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -22,7 +22,7 @@ from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import Dispatcher, Point, Region, SizedRunners, Variant, volume_of
 from frontend.runtime.execution import Runner
 from frontend.runtime.named_sizes import SizeReader
-from frontend.runtime.shortcut import Shortcut
+from frontend.runtime.shortcut import Shortcuts
 
 from . import coverage, size_classes
 from .backend import Backend
@@ -33,7 +33,7 @@ from .selection import Selection
 from .tracing import Refused, Traced, Tracer
 
 MAX_SHAPES = 256  # sets of overrides whose runners are kept
-MAX_PATTERNS = 32  # ways in which overrides have differed from the declared shapes, or packs from each other
+MAX_PATTERNS = 32  # ways in which overrides have differed from the declared shapes
 MAX_SAVED = 256  # plans in one file
 _ANY = Selection()
 
@@ -89,7 +89,7 @@ class NamedCompilation(Compilation):
         self.reader = SizeReader(self.signature, self.bounds)
         self.dispatchers: dict[int, Dispatcher[Built, Runner]] = {}  # by the index of the plan
         self._preferences: dict[int, Preference | None] = {}  # of the plans that are built; None if autotuned
-        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._shortcuts = Shortcuts(self._symbolic_runner)
         self._largest_workspace = lru_cache(self._find_largest_workspace)
 
     @classmethod
@@ -161,17 +161,12 @@ class NamedCompilation(Compilation):
     ) -> None:
         if overrides or type(pack) is not dict:
             return super().execute(pack, workspace, overrides, index, stream)
-        key = (index := self.chosen if index is None else index), Shortcut.key_of(pack, workspace)
-        if (shortcut := self._shortcuts.get(key)) and shortcut.execute(pack, workspace, stream):
+        if self._shortcuts.execute(index := self.chosen if index is None else index, pack, workspace, stream):
             return None
         runner, given = self.fitting(pack, workspace, (), index, stream)
         runner.execute(pack, given, stream)
-        if not (shortcut and shortcut.is_like(pack, workspace)) and Shortcut.can_learn(
-            pack, given, runner, self.reader
-        ):
-            if len(self._shortcuts) >= MAX_PATTERNS:
-                self._shortcuts.clear()
-            self._shortcuts[key] = Shortcut(pack, given, runner, self.reader, partial(self._symbolic_runner, index))
+        if given is workspace:
+            self._shortcuts.learn(index, pack, workspace, runner, self.reader)
         return None
 
     def _symbolic_runner(self, index: int, point: Point) -> Runner | None:

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from .capture import relaxed_capture_mode
 
 # DLPack's device types: plain and pinned host memory; a GPU's own and managed memory.
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
+Mark = tuple[int, Dims, Dims, Any, int | None, bool | None]
 
 
 class Buffer(NamedTuple):
@@ -48,8 +49,8 @@ class Library(ABC):
 
     @staticmethod
     @abstractmethod
-    def mark(array: Any) -> Hashable:
-        """A cheap key that changes whenever `describe` would. It starts with the address, shape and strides."""
+    def mark(array: Any) -> Mark:
+        """A cheap key that changes whenever `describe` would: the address, shape, strides, type, GPU and a flag."""
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -79,8 +80,8 @@ def _in_elements(array: Any) -> Dims:
 
 class NumPy(Library):
     @staticmethod
-    def mark(array: Any) -> Hashable:
-        return array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable
+    def mark(array: Any) -> Mark:
+        return array.ctypes.data, array.shape, array.strides, array.dtype, None, array.flags.writeable
 
     def describe(self, array: Any) -> Buffer:
         if isinstance(array, np.ma.MaskedArray):
@@ -97,8 +98,8 @@ class NumPy(Library):
 
 class CuPy(Library):
     @staticmethod
-    def mark(array: Any) -> Hashable:
-        return array.data.ptr, array.shape, array.strides, array.dtype, array.data.device_id
+    def mark(array: Any) -> Mark:
+        return array.data.ptr, array.shape, array.strides, array.dtype, array.data.device_id, None
 
     def describe(self, array: Any) -> Buffer:
         return Buffer(array.data.ptr, array.shape, _in_elements(array), from_library(array.dtype), array.device.id)
@@ -142,8 +143,8 @@ class PyTorch(Library):
     reserves_captured_memory = True
 
     @staticmethod
-    def mark(array: Any) -> Hashable:
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg(), array.get_device()
+    def mark(array: Any) -> Mark:
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg()
 
     def describe(self, array: Any) -> Buffer:
         if not (array.is_cuda or array.is_cpu) or array.layout is not sys.modules["torch"].strided or array.is_nested:

@@ -1,7 +1,7 @@
 """Matches a variant pack to a graph's tensors, and refuses memory that does not fit them."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from copy import copy
 from math import prod
 from numbers import Integral, Real
@@ -12,7 +12,7 @@ import numpy as np
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, bad_buffer, error_code_t
-from frontend.ir import Role, Value, layout, memory
+from frontend.ir import Role, Value, layout
 from frontend.ir.dtypes import FLOATING, TYPES, cast, to_numpy
 from frontend.ir.memory import place_name
 from frontend.ir.sizes import Size
@@ -20,9 +20,7 @@ from frontend.ir.sizes import Size
 from .arrays import Buffer, adopt
 
 Pack = Mapping[Any, Any]  # keyed by tensor, uid or name
-MayShare = Callable[[Value, Value], bool]  # see Executable.may_share
 WORKSPACE_ALIGNMENT = 16
-MAX_ADDRESS = 2**63 - 1
 
 
 class Signature:
@@ -177,35 +175,3 @@ def check_workspace(buffer: Buffer, size: int, gpu: int | None) -> None:
 
 def workspace_value(size: int) -> Value:
     return Value("workspace", (size,), (1,), DataType_t.UINT8, alignment=WORKSPACE_ALIGNMENT)
-
-
-def check_addresses(may_share: MayShare, addresses: Mapping[Value, int], workspace: int, workspace_size: int) -> None:
-    """Checks alignment, and that nothing written overlaps anything else."""
-    regions = {value: address for value, address in addresses.items() if not value.is_by_value}
-    if workspace_size:
-        regions[workspace_value(workspace_size)] = workspace
-    for value, address in regions.items():
-        if not 0 < address <= MAX_ADDRESS:
-            raise bad_buffer(f"{address:#x} is not a valid address for {value.name!r}")
-        if address % value.alignment:
-            remedy = "" if value.role is Role.VIRTUAL else "; declare a smaller one with set_alignment"
-            raise bad_buffer(f"{value.name!r} is at {address:#x}, but its alignment is {value.alignment} bytes{remedy}")
-
-    open_regions: list[Value] = []
-    for value in sorted((value for value in regions if not value.ragged_offset), key=regions.__getitem__):
-        open_regions = [other for other in open_regions if regions[other] + other.nbytes > regions[value]]
-        for other in open_regions:
-            _check_apart(may_share, regions, *sorted((value, other), key=lambda v: v.role is not Role.INPUT))
-        open_regions.append(value)
-
-
-def _check_apart(may_share: MayShare, regions: Mapping[Value, int], other: Value, written: Value) -> None:
-    if written.role is Role.INPUT:
-        return
-    is_same_memory = (regions[other], other.dims, other.dtype) == (regions[written], written.dims, written.dtype)
-    is_in_place = is_same_memory and layout.same_strides(other.dims, other.strides, written.strides)
-    if is_in_place and (other.role, written.role) == (Role.INPUT, Role.OUTPUT) and may_share(other, written):
-        return
-    remedy = "give it a buffer of its own" + (", or declare this with set_in_place" if is_in_place else "")
-    if memory.overlap(memory.view(other, regions[other]), memory.view(written, regions[written])):
-        raise bad_buffer(f"the memory of {written.name!r} overlaps that of {other.name!r}; {remedy}")

@@ -128,7 +128,10 @@ class Dispatcher(Generic[T, R]):
 
     def find(self, point: Point) -> Variant[T, R] | None:
         volume = volume_of(point)
-        return next((variant for variant in self if variant.region.holds(point, volume)), None)
+        for variant in self:
+            if variant.region.holds(point, volume):
+                return variant
+        return None
 
     def variant_at(self, point: Point) -> Variant[T, R]:
         if variant := self.find(point):

@@ -14,6 +14,7 @@ from frontend.ir.dtypes import Array
 from frontend.ops import ragged
 
 from . import binding
+from .addresses import AddressCheck, picker
 from .arrays import PYTORCH, Examined, Library, examine, home_of, is_torch, shape_of
 from .binding import Pack, Signature
 from .capture import Captured
@@ -31,14 +32,14 @@ class _Memory(NamedTuple):
 
     addresses: tuple[int, ...]  # in the order of `Runner.bound`
     workspace: int
-    capacities: tuple[tuple[Value, int], ...]
+    capacities: tuple[tuple[Value, int], ...] = ()
 
 
 class _Call(NamedTuple):
     """The outcome of checking a variant pack, which holds for every pack with the same mark."""
 
     memory: _Memory
-    current_stream: Callable[[], int]
+    home: Library
     torch_outputs: tuple[Any, ...]  # the pack's keys for the PyTorch tensors that are written
 
 
@@ -49,6 +50,9 @@ class Runner:
         self.executable, self._captured = executable, captured
         self._replays = Replays()
         self._use(signature, executable.workspace_size, NO_SIZES)
+        self._check_addresses = AddressCheck(executable, self.bound)
+        # The executable's own values, in which the named sizes stay expressions. It gets no empty ones.
+        self._planned, self._filled = self.bound, picker([n for n, v in enumerate(self.bound) if not v.is_empty])
 
     def at(self, sizes: NamedSizes, sized: Mapping[Value, Value], workspace_size: int) -> "Runner":
         """The runner for one set of named sizes, given its tensors that depend on those."""
@@ -59,9 +63,8 @@ class Runner:
     def _use(self, signature: Signature, workspace_size: int, sizes: NamedSizes) -> None:
         self.signature, self.workspace_size, self._sizes = signature, workspace_size, sizes
         self.bound = (*signature.inputs, *signature.outputs)
-        self._planned = {new: old for old, new in signature.sized.items()}  # maps back to the executable's values
         self._ragged = {value: offsets for value in self.bound if (offsets := value.ragged_offset)}
-        self._prepared = lru_cache(maxsize=MAX_CALLS)(self._prepare)
+        self._prepared = lru_cache(maxsize=MAX_CALLS)(partial(self._repeatable, sizes))
         self._calls: dict[Hashable, _Call] = {}
 
     def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
@@ -72,40 +75,39 @@ class Runner:
             call = None  # a type not seen before, or a mistake that the checks will report
         if call is None:
             call, _alive = self._check_and_remember(pack, workspace, stream)
-        where, current_stream, torch_outputs = call
-        launch = self._prepared(where, current_stream() if stream is None else stream)
+        where, home, torch_outputs = call
+        stream = self.stream_of(home, stream)
+        if workspace is None and self.workspace_size:
+            where, workspace = self._with_workspace(where, home, stream)
+        launch = self._prepared(where, stream)
         if torch_outputs:
             PYTORCH.before_writing([pack[key] for key in torch_outputs])
         launch()
 
-    def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """Launches with no checks. The addresses, or by-value bits, are in the order of `bound`."""
-        self._prepared(_Memory(tuple(addresses), workspace, ()), stream)()
+    def prepare(self, sizes: NamedSizes, addresses: Sequence[int], workspace: int, stream: int) -> Launch:
+        """For a caller that vouches for its arrays' types and layouts, so that only their addresses are checked.
 
-    def unchecked(self, addresses: Mapping[Value, int], workspace: int, stream: int, sizes: NamedSizes) -> Launch:
-        """Prepares a launch with no checks of the arrays or their addresses. A by-value tensor takes its bits."""
-        launch = self._repeatable(partial(self.executable.prepare, addresses, workspace, sizes=sizes), stream)
-        launch.owners = (self.executable,)  # type: ignore[attr-defined]
-        return launch
+        The addresses, or by-value bits, are in the order of `bound`.
+        """
+        return self._repeatable(sizes, _Memory(tuple(addresses), workspace), stream)
 
     def bind(self, pack: Pack, workspace: Any, chosen_stream: Callable[[], int | None]) -> Launch:
-        call, owners = self._check_pack(pack, self.signature.match(pack, self.bound), workspace, chosen_stream())
-        written = [pack[key] for key in call.torch_outputs]
+        (where, home, torch_outputs), owners = self._check_pack(pack, workspace, chosen_stream())
+        written, stream = [pack[key] for key in torch_outputs], self.stream_of(home, chosen_stream())
+        if workspace is None and self.workspace_size:
+            where, workspace = self._with_workspace(where, home, stream)
 
         @lru_cache(maxsize=8)
         def recorded(stream: int) -> Launch:
-            return self._watched(self.executable.recorded(partial(self._launcher, call.memory), stream), stream)
-
-        def stream() -> int:
-            return call.current_stream() if (chosen := chosen_stream()) is None else chosen
+            return self._watched(self.executable.recorded(self._launcher(self._sizes, where), stream), stream)
 
         def launch() -> None:
             if written:
                 PYTORCH.before_writing(written)
-            recorded(stream())()
+            recorded(self.stream_of(home, chosen_stream()))()
 
-        recorded(stream())  # recording checks the addresses
-        launch.owners = (*pack.values(), *owners)  # type: ignore[attr-defined]
+        recorded(stream)  # which checks the addresses
+        launch.owners = (*pack.values(), *owners, workspace)  # type: ignore[attr-defined]
         return launch
 
     def shapes_in(self, pack: Pack, stream: int | None = None) -> tuple[Override, ...]:
@@ -133,7 +135,7 @@ class Runner:
         if not originals:  # An input whose shape alone is read still says which library's arrays to return.
             originals = {v: array for v, array in given.items() if hasattr(array, "__dlpack__") and not v.is_by_value}
         home = home_of(originals.values(), gpu)
-        stream = self._stream(home, stream)
+        stream = self.stream_of(home, stream)
         inputs = {value: examine(value.name, array, stream) for value, array in originals.items()}
         with home.working_on(gpu, stream):
             results = self._run(given, inputs, home, stream)
@@ -162,8 +164,9 @@ class Runner:
             value: staging.output(value, None if returns_to_host else home, is_zeroed, offsets.get(value))
             for value in self.signature.outputs
         }
-        workspace = self._new_workspace(home, stream, is_zeroed)
-        where, _ = self._check_arrays(given | copies | results, workspace, stream)
+        where, _ = self._check_arrays(given | copies | results, None, stream)
+        if self.workspace_size:
+            where, _alive = self._with_workspace(where, home, stream, is_zeroed)
         self._check_offsets(offsets, where)
         if staging.is_capturing:
             made = (copy for value, copy in copies.items() if copy is not inputs[value].array)
@@ -174,29 +177,24 @@ class Runner:
     # Checking
 
     def _check_and_remember(self, pack: Pack, workspace: Any, stream: int | None) -> tuple[_Call, list[Any]]:
+        call, owners = self._check_pack(pack, workspace, stream)
         arrays = self.signature.match(pack, self.bound)
-        call, owners = self._check_pack(pack, arrays, workspace, stream)
-        # A number in an array may change, and so may the address of a workspace that is not given.
-        has_plain_numbers = all(type(arrays[value]) in (int, float) for value in self.bound if value.is_by_value)
-        if has_plain_numbers and (workspace is not None or not self.workspace_size):
+        # A number in an array may change without its mark.
+        if all(type(arrays[value]) in (int, float) for value in self.bound if value.is_by_value):
             if len(self._calls) >= MAX_CALLS:
                 self._calls.clear()
             with suppress(KeyError):  # an array that came through DLPack
                 self._calls[_mark(pack, workspace)] = call
         return call, owners
 
-    def _check_pack(
-        self, pack: Pack, arrays: dict[Value, Any], workspace: Any, stream: int | None
-    ) -> tuple[_Call, list[Any]]:
-        """Checks a pack, and allocates a workspace if none is given. Also returns what must live until the launch."""
-        gpu = self.executable.gpu
-        home = home_of((arrays[value] for value in self.bound if not value.is_by_value), gpu)
-        stream = self._stream(home, stream)
-        workspace = self._new_workspace(home, stream) if workspace is None else workspace
-        where, owners = self._check_arrays(arrays, workspace, stream)
+    def _check_pack(self, pack: Pack, workspace: Any, stream: int | None) -> tuple[_Call, list[Any]]:
+        """Also returns what must live until the launch."""
+        arrays = self.signature.match(pack, self.bound)
+        home = home_of((arrays[value] for value in self.bound if not value.is_by_value), self.executable.gpu)
+        where, owners = self._check_arrays(arrays, workspace, self.stream_of(home, stream))
         written = {id(arrays[value]) for value in self.signature.outputs if is_torch(arrays[value])}
         torch_outputs = tuple(key for key, array in pack.items() if id(array) in written)
-        return _Call(where, int if gpu is None else partial(home.current_stream, gpu), torch_outputs), owners
+        return _Call(where, home, torch_outputs), owners
 
     def _check_arrays(self, arrays: dict[Value, Any], workspace: Any, stream: int) -> tuple[_Memory, list[Any]]:
         gpu, addresses, capacities, owners = self.executable.gpu, [], [], []
@@ -215,7 +213,7 @@ class Runner:
             owners.append(array)
             if value.ragged_offset:
                 capacities.append((value, layout.span(dims, strides)))
-        scratch = self._workspace_address(workspace, stream) if self.workspace_size else 0
+        scratch = self._workspace_address(workspace, stream) if self.workspace_size and workspace is not None else 0
         return _Memory(tuple(addresses), scratch, tuple(capacities)), [*owners, workspace]
 
     def _workspace_address(self, workspace: Any, stream: int) -> int:
@@ -233,25 +231,22 @@ class Runner:
 
     # Launching
 
-    def _prepare(self, where: _Memory, stream: int) -> Launch:
-        return self._repeatable(partial(self._launcher, where), stream)
-
-    def _repeatable(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
+    def _repeatable(self, sizes: NamedSizes, where: _Memory, stream: int) -> Launch:
+        prepare = self._launcher(sizes, where)
         launch = prepare(stream)
         if self.executable.repays_recording:
             launch = self._replays.of(launch, partial(self.executable.recorded, prepare, stream))
         return self._watched(launch, stream)
 
-    def _launcher(self, where: _Memory, stream: int) -> Launch:
-        addresses = {value: at for value, at in zip(self.bound, where.addresses, strict=True) if not value.is_empty}
-        binding.check_addresses(self._may_share, addresses, where.workspace, self.workspace_size)
-        self._check_offsets({value: o.data for value, o in self._ragged.items() if o.data is not None}, where)
-        capacities = {self._planned.get(value, value): count for value, count in where.capacities}
-        addresses |= {self._planned[value]: addresses.pop(value) for value in self._planned if value in addresses}
-        return self.executable.prepare(addresses, where.workspace, stream, capacities, self._sizes)
-
-    def _may_share(self, source: Value, output: Value) -> bool:
-        return self.executable.may_share(self._planned.get(source, source), self._planned.get(output, output))
+    def _launcher(self, sizes: NamedSizes, where: _Memory) -> Callable[[int], Launch]:
+        """Checks the addresses. The function returned prepares the launch for a stream."""
+        self._check_addresses(where.addresses, where.workspace, sizes)
+        addresses = dict(zip(self._filled(self._planned), self._filled(where.addresses), strict=True))
+        capacities = {}
+        if self._ragged:
+            self._check_offsets({value: o.data for value, o in self._ragged.items() if o.data is not None}, where)
+            capacities = {self._planned[self.bound.index(value)]: count for value, count in where.capacities}
+        return partial(self.executable.prepare, addresses, where.workspace, capacities=capacities, sizes=sizes)
 
     def _watched(self, launch: Launch, stream: int) -> Launch:
         """A launch that hands the plan to its `Captured` if the stream is being captured."""
@@ -265,12 +260,17 @@ class Runner:
 
         return watched_launch
 
-    def _new_workspace(self, home: Library, stream: int, is_zeroed: bool = False) -> Any:
-        if not self.workspace_size:
-            return None
+    def _with_workspace(
+        self, where: _Memory, home: Library, stream: int, is_zeroed: bool = False
+    ) -> tuple[_Memory, Any]:
+        """Also returns the new workspace, which must live until the launch."""
+        workspace = self.new_workspace(self.workspace_size, home, stream, is_zeroed)
+        return where._replace(workspace=home.mark(workspace)[0]), workspace
+
+    def new_workspace(self, size: int, home: Library, stream: int, is_zeroed: bool = False) -> Any:
         # The library's pool then reuses the memory only after our kernels.
         with home.working_on(self.executable.gpu, stream):
-            workspace = home.empty(binding.workspace_value(self.workspace_size), self.executable.gpu, is_zeroed)
+            workspace = home.empty(binding.workspace_value(size), self.executable.gpu, is_zeroed)
         if not home.reserves_captured_memory and self._is_capturing(stream):
             self._captured.keep(workspace)
         return workspace
@@ -279,7 +279,7 @@ class Runner:
         query = self.executable.capture_query(stream)
         return bool(query and query())
 
-    def _stream(self, home: Library, chosen: int | None) -> int:
+    def stream_of(self, home: Library, chosen: int | None) -> int:
         if self.executable.gpu is None:
             return 0
         return home.current_stream(self.executable.gpu) if chosen is None else chosen

@@ -12,6 +12,7 @@ from frontend.ir.dtypes import Array
 from frontend.ops import ragged
 
 from . import binding
+from .addresses import MAX_ADDRESS
 from .arrays import CUPY, Examined, Library
 
 
@@ -67,7 +68,7 @@ class Staging:
         if offsets is not None:  # a ragged output is flat
             size = max(layout.span(value.dims, value.strides), ragged.needed_capacity(value, offsets))
             value, is_zeroed = value.viewed((size,), (1,)), True
-            if value.nbytes > binding.MAX_ADDRESS:
+            if value.nbytes > MAX_ADDRESS:
                 raise bad_buffer(f"the offsets of ragged {value.name!r} ask for {value.nbytes:,} bytes")
         is_zeroed |= _has_gaps(value)
         if library is None:

@@ -7,6 +7,7 @@ GPU: the planner, the generated source and the packed arguments are the real one
 import contextvars
 import ctypes
 import functools
+import itertools
 import os
 import shutil
 import struct
@@ -23,7 +24,7 @@ import frontend as fe
 from frontend.backends.gpu import backend, program
 from frontend.backends.gpu.arch import target
 from frontend.backends.gpu.driver.device import Allocation, Device
-from frontend.backends.gpu.kernel import Number, TensorMap
+from frontend.backends.gpu.kernel import argument_bytes
 from frontend.ir import Role, Value, memory
 from frontend.ir.dtypes import TYPES
 from frontend.ir.sizes import at
@@ -110,8 +111,7 @@ def _input_ends(kernel, packed, sizes):
             ends.append(
                 struct.unpack_from("Q", packed, start)[0] + at(argument.storage.nbytes - argument.offset, sizes)
             )
-        argument = argument.packed(0) if isinstance(argument, Number) else argument
-        start += len(argument) if isinstance(argument, bytes) else 128 if isinstance(argument, TensorMap) else 8
+        start += argument_bytes(argument)
     return (ctypes.c_uint64 * (len(ends) + 1))(*ends)
 
 
@@ -170,20 +170,20 @@ class Emulator(Device):
         fields = (*filled(tensor_map.byte_strides, 4), size, *filled(tensor_map.dims, 5), *tensor_map.box[:2])
         return struct.pack("5q17i20x", address, *fields, *(number for part in window for number in part))
 
-    def prepare(self, calls, stream):
-        sizes = _SIZES.get({})
+    def launcher(self, kernels):
+        ends = list(itertools.accumulate(kernel.parameter_bytes for kernel in kernels))
 
-        def launch():
-            for kernel, grid, packed in calls:
-                assert kernel.shared_bytes <= self.target.shared_bytes
-                shape = *grid, *kernel.block, kernel.shared_bytes
-                library = self._libraries[kernel.source]
-                assert min(grid) > 0
+        def launch(sizes, grids, arguments):
+            for number, kernel in enumerate(kernels):
+                (blocks, *others), end = grids[3 * number :][:3], ends[number]
+                assert kernel.shared_bytes <= self.target.shared_bytes and min(blocks, *others) > 0
+                shape = *(blocks, *others)[: len(kernel.grid)], *kernel.block, kernel.shared_bytes
+                library, packed = self._libraries[kernel.source], arguments[end - kernel.parameter_bytes : end]
                 library.launch.restype = ctypes.c_char_p
                 failure = library.launch(packed, len(packed), _input_ends(kernel, packed, sizes), *shape)
                 assert not failure, f"{kernel.name}: {failure.decode()}"
 
-        return launch
+        return lambda grids, arguments, stream: functools.partial(launch, _SIZES.get({}), grids, arguments)
 
     def microseconds(self, launchers):
         start = time.perf_counter()

@@ -205,9 +205,11 @@ def test_a_cooperative_kernel_is_refused_on_too_few_sms(gpu_handle):
     green = checked(driver.cuGreenCtxCreate(description, device, flags))
     stream = checked(driver.cuGreenCtxStreamCreate(green, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0))
     try:
-        kernel = Kernel("wide", "", (gpu.target.sms,), (32,), 0, (), (), (), is_cooperative=True)
+        source = 'extern "C" __global__ void wide() {}'
+        kernel = Kernel("wide", source, (gpu.target.sms,), (32,), 0, (), (), (), is_cooperative=True)
+        gpu.load([kernel])
         with pytest.raises(fe.FrontendError, match=f"SMs at once, but the stream's context has {part.sm.smCount}"):
-            gpu.prepare([(kernel, kernel.grid, b"")], int(stream))
+            gpu.launcher([kernel])((*kernel.grid, 1, 1), b"", int(stream))
     finally:
         driver.cuStreamDestroy(stream)
         driver.cuGreenCtxDestroy(green)

@@ -1,91 +1,97 @@
 """Packs the arguments of a plan's kernels, for the addresses and the named sizes of one call."""
 
+import struct
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
+from operator import add
 from threading import Lock
 from typing import Any
 
 from frontend.ir import Value
-from frontend.ir.size_text import evaluator
-from frontend.ir.sizes import is_fixed, sizes_in
-from frontend.runtime.executable import Capacities, NamedSizes
+from frontend.ir.size_text import named_evaluator
+from frontend.runtime.addresses import picker
+from frontend.runtime.executable import NO_CAPACITIES, NO_SIZES, Capacities, Launch, NamedSizes
 
-from .driver.device import Call, Device
-from .kernel import Argument, Capacity, Kernel, Number, TensorMap
+from .driver.device import Device
+from .kernel import Argument, Capacity, Kernel, Number, TensorMap, argument_bytes
+
+ABSOLUTE, WORKSPACE = "absolute", "workspace"
+Places = Mapping[Value, tuple[str, int]]  # for each tensor that is not bound: one of those two, and an offset in it
+_INTEGERS = {4: "i", 8: "q"}  # the formats of `struct`, by width
 
 
 class Packer:
-    """Equal arguments of different kernels are computed once, into a table of bytes from which each kernel picks."""
+    """Equal arguments of different kernels are computed once, into a table from which one `struct` packs them all."""
 
-    def __init__(
-        self, device: Device, kernels: Sequence[Kernel], places: Mapping[Value, tuple[Value | None, int]]
-    ) -> None:
-        """`places` has, for each tensor that is not bound, what it lies in (None for absolute addresses) and where."""
-        self._device, self._kernels, self._encoding = device, kernels, Lock()
-        self._sizes: dict[Any, int] = {}  # each expression, with its position among their values
-        self._pointers: dict[tuple[Value | None, int], int] = {}
+    def __init__(self, device: Device, kernels: Sequence[Kernel], places: Places) -> None:
+        # Each of these gives its distinct items their positions.
+        bases: dict[Any, int] = {ABSOLUTE: 0, WORKSPACE: 1}
+        sizes, pointers, fixed, capacities, divisors, maps = (dict[Any, int]() for _ in range(6))
+        encoders = {}
 
         def position(table: dict[Any, int], item: Hashable) -> int:
             return table.setdefault(item, len(table))
 
         def pointer(value: Value) -> int:
             base, offset = places.get(value.storage, (value.storage, 0))
-            return position(self._pointers, (base, position(self._sizes, offset + value.offset)))
+            return position(pointers, (position(bases, base), position(sizes, offset + value.offset)))
 
-        def described(argument: Argument) -> Hashable:
-            if isinstance(argument, Value | TensorMap) and (packed := _packed_once(device, argument, places)):
-                return packed
+        def slot(argument: Argument) -> tuple[dict[Any, int], int, str]:
+            """The part of the table that has the argument, its position there, and its format."""
+            if isinstance(argument, Value):
+                return pointers, pointer(argument), "Q"
+            if isinstance(argument, Capacity):
+                return capacities, position(capacities, argument.value), "q"
+            if isinstance(argument, Number) and not argument.is_divisor:
+                return sizes, position(sizes, argument.size), _INTEGERS[argument.width]
+            raw = f"{argument_bytes(argument)}s"
+            if isinstance(argument, Number):
+                return divisors, position(divisors, (argument, position(sizes, argument.size))), raw
             if isinstance(argument, TensorMap):
                 layout = argument.value.dtype, argument.box, argument.steps, len(argument.dims)
-                maps.setdefault(
-                    key := (layout, position(self._sizes, argument.geometry), pointer(argument.value)), argument
-                )
-                return key
-            return pointer(argument) if isinstance(argument, Value) else argument
+                number = position(maps, (layout, position(sizes, argument.geometry), pointer(argument.value)))
+                if number not in encoders:  # the map of a weight stays the same from call to call
+                    encoders[number] = lru_cache(1)(device.encoder(argument))
+                return maps, number, raw
+            return fixed, position(fixed, argument), raw
 
-        maps: dict[tuple[Hashable, int, int], TensorMap] = {}
-        arguments = [list(map(described, kernel.arguments)) for kernel in kernels]
-        distinct = dict.fromkeys(argument for each in arguments for argument in each)
-        self._fixed = [argument for argument in distinct if isinstance(argument, bytes)]
-        self._capacities = [argument for argument in distinct if isinstance(argument, Capacity)]
-        numbers = [argument for argument in distinct if isinstance(argument, Number)]
-        self._numbers = [(number.packed, position(self._sizes, number.size)) for number in numbers]
-        # The map of a weight stays the same from call to call.
-        self._maps = [
-            (lru_cache(1)(device.encoder(each)), geometry, address) for (_, geometry, address), each in maps.items()
-        ]
-        self._grids = [position(self._sizes, kernel.grid) for kernel in kernels]
+        slots = [slot(argument) for kernel in kernels for argument in kernel.arguments]
+        self._grids = position(sizes, tuple(blocks for kernel in kernels for blocks in (*kernel.grid, 1, 1)[:3]))
+        starts, length = {}, 0
+        for part in (pointers, sizes, fixed, capacities, divisors, maps):
+            starts[id(part)], length = length, length + len(part)
+        self._arguments = picker([starts[id(part)] + number for part, number, _ in slots])
+        self._pack = struct.Struct("<" + "".join(code for _, _, code in slots)).pack
+        self._evaluate, self._bound = named_evaluator(sizes), picker(list(bases)[2:])
+        self._bases, self._offsets = (picker([each[side] for each in pointers]) for side in (0, 1))
+        self._fixed, self._capacities = list(fixed), list(capacities)
+        self._divisors = [(number.packed, size) for number, size in divisors]
+        self._encoded = device.within(_Maps([(encoders[n], *key[1:]) for key, n in maps.items()])) if maps else None
+        self._launcher = device.launcher(kernels)
 
-        order = [*range(len(self._pointers)), *self._fixed, *self._capacities, *numbers, *maps]
-        slots = {argument: slot for slot, argument in enumerate(order)}
-        self._picks = [itemgetter(len(order), *map(slots.__getitem__, each)) for each in arguments]
-        self.names = sorted({each.text for size in sizes_in(tuple(self._sizes)) for each in size.variables})
-        self._evaluate = evaluator(self._sizes, self.names) if self.names else list(self._sizes).copy
-
-    def calls(self, addresses: Mapping[Value | None, int], capacities: Capacities, sizes: NamedSizes) -> list[Call]:
-        values = self._evaluate(*map(sizes.__getitem__, self.names))
-        pointers = [addresses[base] + values[offset] for base, offset in self._pointers]
-        table = [pointer.to_bytes(8, "little") for pointer in pointers] + self._fixed
-        table += [capacities.get(each.value, -1).to_bytes(8, "little", signed=True) for each in self._capacities]
-        table += [packed(values[size]) for packed, size in self._numbers]
-        if self._maps:
-            with self._encoding, self._device.current():
-                table += [encode(values[geometry], pointers[address]) for encode, geometry, address in self._maps]
-        table.append(b"")  # which each kernel picks too, so that `itemgetter` always gives a tuple
-        each = zip(self._kernels, self._grids, self._picks, strict=True)
-        return [(kernel, values[grid], b"".join(pick(table))) for kernel, grid, pick in each]
+    def prepare(
+        self,
+        addresses: Mapping[Value, int],
+        workspace: int,
+        stream: int,
+        capacities: Capacities = NO_CAPACITIES,
+        sizes: NamedSizes = NO_SIZES,
+    ) -> Launch:
+        values, bases = self._evaluate(sizes), (0, workspace, *self._bound(addresses))
+        table = [*map(add, self._bases(bases), self._offsets(values)), *values, *self._fixed]
+        table += [capacities.get(value, -1) for value in self._capacities]
+        table += [packed(values[size]) for packed, size in self._divisors]
+        if self._encoded:
+            table += self._encoded(values, table)
+        return self._launcher(values[self._grids], self._pack(*self._arguments(table)), stream)
 
 
-def _packed_once(
-    device: Device, argument: Value | TensorMap, places: Mapping[Value, tuple[Value | None, int]]
-) -> bytes | None:
-    """The bytes of an argument that is the same in every call, as a constant's is."""
-    value = argument if isinstance(argument, Value) else argument.value
-    base, offset = places.get(value.storage, (value, 0))
-    if base is not None or not is_fixed(address := offset + value.offset):
-        return None
-    if isinstance(argument, Value):
-        return address.to_bytes(8, "little")
-    with device.current():
-        return device.encoder(argument)(argument.geometry, address) if is_fixed(*argument.geometry) else None
+class _Maps:
+    """Encodes tensor maps. Each has an encoder, and the positions of its geometry and of its pointer."""
+
+    def __init__(self, maps: Sequence[tuple[Any, ...]]) -> None:
+        self._maps, self._lock = maps, Lock()
+
+    def __call__(self, values: Sequence[Any], pointers: Sequence[int]) -> list[bytes]:
+        with self._lock:
+            return [encode(values[geometry], pointers[pointer]) for encode, geometry, pointer in self._maps]

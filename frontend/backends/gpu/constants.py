@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 
 from frontend.ir import Role, Value, memory
 from frontend.ir.constants import interned
-from frontend.runtime.executable import NO_CAPACITIES, NO_SIZES
 
-from .arguments import Packer
+from .arguments import ABSOLUTE, Packer
 from .driver.device import Allocation, Device
 from .kernel import Argument, Kernel, TensorMap
 from .plan import CudaPlan
@@ -56,7 +56,7 @@ def _derived(device: Device, kernel: Kernel, placed: dict[Value, Allocation]) ->
     for value in made:
         with memory.room_for(value, device.ordinal):
             found[value] = replace(device.allocate(value.nbytes), sources=sources)
-    places = {value: (None, (found.get(value) or placed[value]).address) for value in kernel.tensors}
-    device.run(Packer(device, [kernel], places).calls({None: 0}, NO_CAPACITIES, NO_SIZES))
+    places = {value: (ABSOLUTE, (found.get(value) or placed[value]).address) for value in kernel.tensors}
+    device.run(partial(Packer(device, [kernel], places).prepare, {}, 0))
     device.constants.update({(launch, number): found[value] for number, value in enumerate(made)})
     return found

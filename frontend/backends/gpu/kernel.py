@@ -54,6 +54,15 @@ class Number:
 
 
 Argument = Value | TensorMap | Capacity | Number | bytes
+POINTER_BYTES, TENSOR_MAP_BYTES = 8, 128
+
+
+def argument_bytes(argument: Argument) -> int:
+    if isinstance(argument, Number):
+        return len(argument.packed(0))
+    if isinstance(argument, bytes):
+        return len(argument)
+    return TENSOR_MAP_BYTES if isinstance(argument, TensorMap) else POINTER_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +82,10 @@ class Kernel:
     @property
     def is_custom(self) -> bool:
         return '#include "custom.cuh"' in self.source
+
+    @property
+    def parameter_bytes(self) -> int:
+        return sum(map(argument_bytes, self.arguments))
 
     @property
     def tensors(self) -> list[Value]:

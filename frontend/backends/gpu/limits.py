@@ -7,10 +7,9 @@ from frontend.errors import GraphNotSupportedError
 from frontend.ops.custom import MAX_GRID, MAX_THREADS
 
 from .arch.target import Target
-from .kernel import Argument, Kernel, Number, TensorMap
+from .kernel import Kernel
 
 MAX_PARAMETER_BYTES = 32764
-POINTER_BYTES, TENSOR_MAP_BYTES = 8, 128
 
 
 def check_limits(kernel: Kernel, target: Target) -> None:
@@ -20,7 +19,7 @@ def check_limits(kernel: Kernel, target: Target) -> None:
         *((blocks, most, "blocks") for blocks, most in zip(kernel.grid, MAX_GRID, strict=False)),
         (threads, MAX_THREADS, "threads in a block"),
         (kernel.shared_bytes, target.shared_bytes, "bytes of shared memory"),
-        (sum(map(_parameter_bytes, kernel.arguments)), MAX_PARAMETER_BYTES, "bytes of parameters"),
+        (kernel.parameter_bytes, MAX_PARAMETER_BYTES, "bytes of parameters"),
         (_cluster_size(kernel), target.max_cluster_size, "blocks in a cluster"),
     ]
     if kernel.is_cooperative:  # registers are no limit here, as the kernel's launch bounds make them fit
@@ -29,14 +28,6 @@ def check_limits(kernel: Kernel, target: Target) -> None:
     for needed, most, what in limits:
         if needed > most:
             raise GraphNotSupportedError(f"{kernel.name} needs {needed:,} {what}, but {target.name} allows {most:,}")
-
-
-def _parameter_bytes(argument: Argument) -> int:
-    if isinstance(argument, Number):
-        return len(argument.packed(0))
-    if isinstance(argument, bytes):
-        return len(argument)
-    return TENSOR_MAP_BYTES if isinstance(argument, TensorMap) else POINTER_BYTES
 
 
 def _cluster_size(kernel: Kernel) -> int:

@@ -8,17 +8,15 @@ from typing import NoReturn
 
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir import Value
-from frontend.runtime.binding import workspace_value
 from frontend.runtime.executable import NO_CAPACITIES, NO_SIZES, Capacities, Executable, Launch, NamedSizes
 
-from .arguments import Packer
+from .arguments import ABSOLUTE, WORKSPACE, Packer
 from .constants import place_constants
 from .driver import nvtx
 from .driver.device import Device
 from .plan import CudaPlan
 
 MIN_REPLAYED_KERNELS = 8
-_WORKSPACE = workspace_value(0)
 
 
 class Program(Executable):
@@ -27,9 +25,9 @@ class Program(Executable):
     def __init__(self, device: Device, plan: CudaPlan) -> None:
         self._device, self._plan, self._kernels = device, plan, device.load(plan.all_kernels)
         self._constants = place_constants(device, plan)
-        places: dict[Value, tuple[Value | None, int]] = {v: (_WORKSPACE, at) for v, at in plan.workspace[0].items()}
-        places |= {value: (None, allocation.address) for value, allocation in self._constants.items()}
-        self._packer = Packer(device, plan.kernels, places)
+        self._places = {value: (WORKSPACE, offset) for value, offset in plan.workspace[0].items()}
+        self._places |= {value: (ABSOLUTE, allocation.address) for value, allocation in self._constants.items()}
+        self._packer = Packer(device, plan.kernels, self._places)
 
     @property
     def workspace_size(self) -> int:
@@ -65,11 +63,14 @@ class Program(Executable):
         capacities: Capacities = NO_CAPACITIES,
         sizes: NamedSizes = NO_SIZES,
     ) -> Launch:
-        calls = self._packer.calls({None: 0, _WORKSPACE: workspace, **addresses}, capacities, sizes)  # type: ignore[dict-item]
         if not nvtx.is_on():
-            return self._device.prepare(calls, stream)
-        launches = (self._device.prepare([call], stream) for call in calls)
+            return self._packer.prepare(addresses, workspace, stream, capacities, sizes)
+        launches = (each.prepare(addresses, workspace, stream, capacities, sizes) for each in self._single_packers)
         return nvtx.in_ranges(list(zip(self._plan.titles, launches, strict=True)))
+
+    @cached_property
+    def _single_packers(self) -> list[Packer]:
+        return [Packer(self._device, [kernel], self._places) for kernel in self._plan.kernels]
 
 
 class Compiled(Executable):

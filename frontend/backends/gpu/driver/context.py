@@ -6,15 +6,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from cuda.bindings import driver
 
 from frontend.errors import FrontendError, error_code_t
 from frontend.runtime.capture import relaxed_capture_mode
-from frontend.runtime.executable import Launch
 
+T = TypeVar("T")
 _LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 
 
@@ -25,12 +25,16 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def direct(name: str, *arguments: Any) -> Callable[..., int]:
-    """A function of the driver, called without the bindings, which take microseconds to convert its arguments."""
-    function = ctypes.CDLL(_LIBRARY)[name]
-    if arguments:
-        function.argtypes = arguments
-    return function
+@cache
+def direct(name: str) -> Callable[..., int]:
+    """A function of the driver, called without the bindings, which take microseconds to convert its arguments.
+
+    It states no types, as converting to those is slow too. So an int passes as C's int, and a `pointer` as itself.
+    """
+    return ctypes.CDLL(_LIBRARY)[name]
+
+
+pointer = ctypes.c_void_p.from_param
 
 
 class Context:
@@ -38,7 +42,7 @@ class Context:
 
     def __init__(self, device: Any) -> None:
         self._context, self._process = checked(driver.cuDevicePrimaryCtxRetain(device)), os.getpid()
-        self._unreleased = deque[Callable[[], object]]()
+        self._handle, self._unreleased = int(self._context), deque[Callable[[], object]]()
 
     def __enter__(self) -> None:
         checked(driver.cuCtxPushCurrent(self._context))
@@ -46,16 +50,14 @@ class Context:
     def __exit__(self, *error: object) -> None:
         driver.cuCtxPopCurrent()
 
-    def around(self, launch: Launch) -> Launch:
-        own = int(self._context)
-
-        def launch_within() -> None:
-            if int(driver.cuCtxGetCurrent()[1]) == own:  # the usual case, and asking is quicker than pushing
-                return launch()
+    def around(self, function: Callable[..., T]) -> Callable[..., T]:
+        def within(*arguments: Any) -> T:
+            if int(driver.cuCtxGetCurrent()[1]) == self._handle:  # the usual case, and asking is quicker than pushing
+                return function(*arguments)
             with self:
-                launch()
+                return function(*arguments)
 
-        return launch_within
+        return within
 
     @contextmanager
     def private_stream(self) -> Iterator[int]:

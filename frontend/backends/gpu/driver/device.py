@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from frontend.backends.gpu.arch.target import Target
@@ -13,7 +12,9 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.runtime.executable import Launch
 
-Call = tuple[Kernel, Dims, bytes]  # a kernel with its grid and its packed arguments
+T = TypeVar("T")
+# Takes three numbers for each kernel's grid, the packed arguments of all the kernels, and a stream.
+Launcher = Callable[[Dims, bytes, int], Launch]
 Encoder = Callable[[Dims, int], bytes]  # takes a tensor map's geometry and its address
 
 
@@ -49,22 +50,23 @@ class Device(ABC):
 
     @abstractmethod
     def encoder(self, tensor_map: TensorMap) -> Encoder:
-        """It is called while the device is `current`, by one thread at a time."""
+        """It is called `within` the device, by one thread at a time."""
 
-    def current(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def within(self, function: Callable[..., T]) -> Callable[..., T]:
+        """The function, with this device current while it runs."""
+        return function
 
     @abstractmethod
-    def prepare(self, calls: Sequence[Call], stream: int) -> Launch:
-        """Returns a function that launches the kernels in order, each with its packed arguments."""
+    def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
+        """What it prepares launches these kernels in order. They must be loaded."""
 
     def record(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
         """Joins many kernels into one launch."""
         return prepare(stream)
 
-    def run(self, calls: Sequence[Call]) -> None:
+    def run(self, prepare: Callable[[int], Launch]) -> None:
         """Launches kernels apart from the user's streams, and waits for them."""
-        self.prepare(calls, 0)()
+        prepare(0)()
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         """A function that tells whether the stream is being captured, or None if it never can be."""

@@ -17,14 +17,15 @@ from frontend.backends.gpu.arch.target import Target, typical_target
 from frontend.backends.gpu.kernel import Kernel, TensorMap
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.dtypes import Array
+from frontend.ir.layout import Dims
 from frontend.runtime.arrays import CUPY
 from frontend.runtime.executable import Launch
 
 from . import tensor_maps
 from .context import Context, checked
 from .cuda_graph import CudaGraph
-from .device import Allocation, Call, Device, Encoder, binaries
-from .launch import Function, launcher, too_few_sms
+from .device import Allocation, Device, Encoder, Launcher, T, binaries
+from .launch import Function, Launches, too_few_sms
 
 _NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # the mask keeps noise small and finite in every floating type
 _REPLAYS = 5
@@ -103,21 +104,27 @@ class Gpu(Device):
     def encoder(self, tensor_map: TensorMap) -> Encoder:
         return tensor_maps.encoder(tensor_map)
 
-    def current(self) -> Context:
-        return self._current
+    def within(self, function: Callable[..., T]) -> Callable[..., T]:
+        return self._current.around(function)
 
-    def prepare(self, calls: Sequence[Call], stream: int) -> Launch:
-        for kernel, grid, _ in calls:
-            if kernel.is_cooperative and prod(grid) > (sms := self._sms_of(stream)):
-                raise too_few_sms(kernel, sms)
+    def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
         # Any launch may be captured, so dependent launch needs a driver whose graphs can hold it.
         is_dependent = self.target.architecture >= 90 and self._driver_version >= _GRAPH_EDGE_DATA
-        functions = [self._functions[kernel.source] for kernel, _, _ in calls]
-        return self._current.around(launcher(calls, functions, stream, is_dependent))
+        functions = [self._functions[kernel.source] for kernel in kernels]
+        launch = self.within(Launches(kernels, functions, is_dependent).launch)
+        cooperative = [(kernel, slice(3 * n, 3 * n + 3)) for n, kernel in enumerate(kernels) if kernel.is_cooperative]
 
-    def run(self, calls: Sequence[Call]) -> None:
+        def prepare(grids: Dims, arguments: bytes, stream: int) -> Launch:
+            for kernel, grid in cooperative:
+                if prod(grids[grid]) > (sms := self._sms_of(stream)):
+                    raise too_few_sms(kernel, grids[grid], sms)
+            return partial(launch, grids, arguments, stream)
+
+        return prepare
+
+    def run(self, prepare: Callable[[int], Launch]) -> None:
         with self._current.private_stream() as stream:
-            self.prepare(calls, stream)()
+            prepare(stream)()
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         if stream in _LEGACY_STREAMS:

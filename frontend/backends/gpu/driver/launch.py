@@ -1,26 +1,33 @@
 """Loads kernels, and launches them."""
 
 import ctypes
-import struct
-from array import array
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from itertools import accumulate, count
+import threading
+from collections.abc import Sequence
+from itertools import accumulate, starmap
 from math import prod
 
+import numpy as np
 from cuda.bindings import driver
 
 from frontend.backends.gpu.kernel import Kernel
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.layout import Dims
 from frontend.runtime.capture import relaxed_capture_mode
-from frontend.runtime.executable import Launch
 
-from .context import Context, checked, direct
-from .device import Call
+from .context import Context, checked, direct, pointer
 
-_TAIL_PADDING = bytes(64)  # the driver copies a whole Params, which C++ pads to its alignment
-_CONFIG = struct.Struct("7I2PI4x")  # CUlaunchConfig: the grid, the block, shared bytes, the stream and the attributes
+_TAIL_PADDING = 64  # bytes; the driver copies a whole Params, which C++ pads to its alignment
+_CONFIG = np.dtype(  # CUlaunchConfig
+    [
+        ("grid", "3u4"),
+        ("block", "3u4"),
+        ("shared_bytes", "u4"),
+        ("stream", "u8"),
+        ("attributes", "u8"),
+        ("count", "u4"),
+    ],
+    align=True,
+)
 _COOPERATIVE, _DEPENDENT = (  # each a CUlaunchAttribute of 72 bytes, whose value is 1
     (ctypes.c_uint64 * 9)(int(getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")), 1)
     for name in ("COOPERATIVE", "PROGRAMMATIC_STREAM_SERIALIZATION")
@@ -42,40 +49,47 @@ class Function:
             checked(driver.cuFuncSetAttribute(self.handle, limit, shared_bytes - static))
 
 
-def launcher(calls: Sequence[Call], functions: Sequence[Function], stream: int, is_dependent: bool) -> Launch:
-    """With `is_dependent`, a kernel may start before the last has ended; see await_previous_kernel."""
-    configs = [_config(grid, k.block, k.shared_bytes, k.is_cooperative, is_dependent, stream) for k, grid, _ in calls]
-    kernels, packed = [kernel for kernel, _, _ in calls], [arguments for _, _, arguments in calls]
-    joined = ctypes.c_char_p(b"".join([*packed, _TAIL_PADDING]))
-    # Each kernel has one parameter, so each of these pointers is a whole list of parameters.
-    pointers = array("Q", accumulate(map(len, packed), initial=ctypes.c_void_p.from_buffer(joined).value))
-    launch_kernel = _launch_kernel()
+class Launches(threading.local):
+    """Launches some kernels in order, from buffers that each call fills anew. Each thread has buffers of its own.
 
-    def launch(_alive: object = joined) -> None:
-        for config, function, parameters in zip(configs, functions, count(pointers.buffer_info()[0], 8), strict=False):
-            if error := launch_kernel(config, function.handle, parameters, None):
-                if error == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
-                    raise too_few_sms(next(kernel for kernel in kernels if kernel.is_cooperative), "fewer")
-                checked((driver.CUresult(error),))
+    The driver copies what it is given, so the arguments of the calls into it are made only once.
+    """
 
-    return launch
+    def __init__(self, kernels: Sequence[Kernel], functions: Sequence[Function], is_dependent: bool) -> None:
+        """With `is_dependent`, a kernel may start before the last has ended; see await_previous_kernel."""
+        self._kernels = kernels
+        configs = np.array([_config(kernel, is_dependent) for kernel in kernels], _CONFIG)
+        self._grids, self._streams = configs["grid"], configs["stream"]
+        *starts, end = accumulate((kernel.parameter_bytes for kernel in kernels), initial=0)
+        arguments = np.zeros(end + _TAIL_PADDING, np.uint8)
+        self._arguments = arguments.data[:end]
+        # Each kernel has one parameter, so each of these pointers is a whole list of parameters.
+        self._parameters = np.array(starts, np.uint64) + np.uint64(arguments.ctypes.data)
+        config, parameters = configs.ctypes.data, self._parameters.ctypes.data
+        self._calls = [
+            (pointer(config + n * _CONFIG.itemsize), pointer(function.handle), pointer(parameters + 8 * n), None)
+            for n, function in enumerate(functions)
+        ]
+
+    def launch(self, grids: Dims, arguments: bytes, stream: int) -> None:
+        self._grids.flat[:] = grids
+        self._streams.fill(stream)
+        self._arguments[:] = arguments
+        for error in filter(None, starmap(direct("cuLaunchKernelEx"), self._calls)):
+            if error == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+                number = next(n for n, kernel in enumerate(self._kernels) if kernel.is_cooperative)
+                raise too_few_sms(self._kernels[number], grids[3 * number :][:3], "fewer")
+            checked((driver.CUresult(error),))
 
 
-@lru_cache(maxsize=1024)
-def _config(grid: Dims, block: Dims, shared_bytes: int, is_cooperative: bool, is_dependent: bool, stream: int) -> bytes:
-    attribute = ctypes.addressof(_COOPERATIVE if is_cooperative else _DEPENDENT)
-    shape = *(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes
-    return _CONFIG.pack(*shape, stream, attribute, is_cooperative or is_dependent)
+def _config(kernel: Kernel, is_dependent: bool) -> tuple[object, ...]:
+    attribute = ctypes.addressof(_COOPERATIVE if kernel.is_cooperative else _DEPENDENT)
+    return 0, (*kernel.block, 1, 1)[:3], kernel.shared_bytes, 0, attribute, kernel.is_cooperative or is_dependent
 
 
-def too_few_sms(kernel: Kernel, available: int | str) -> FrontendError:
+def too_few_sms(kernel: Kernel, grid: Dims, available: int | str) -> FrontendError:
     return FrontendError(
-        f"kernel {kernel.name} needs {prod(kernel.grid)} SMs at once, but the stream's context has {available}; "
+        f"kernel {kernel.name} needs {prod(grid)} SMs at once, but the stream's context has {available}; "
         'use a stream of the whole GPU, or build a plan that is not "spread" with build_plan_at_index',
         error_code_t.GRAPH_EXECUTION_FAILED,
     )
-
-
-@cache
-def _launch_kernel() -> Callable[..., int]:
-    return direct("cuLaunchKernelEx", *[ctypes.c_void_p] * 4)

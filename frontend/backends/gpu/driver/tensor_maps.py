@@ -2,21 +2,19 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
-from functools import cache
 
 from cuda.bindings import driver
 
-from frontend.backends.gpu.kernel import TensorMap
+from frontend.backends.gpu.kernel import TENSOR_MAP_BYTES, TensorMap
 from frontend.enums import DataType_t
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims
 
-from .context import checked, direct
+from .context import checked, direct, pointer
 from .device import Encoder
 
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "TFLOAT32"}  # by element size. TFLOAT32 rounds floats as it copies them
-_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MAP_ALIGNMENT = 64
 
 
 def encoder(tensor_map: TensorMap) -> Encoder:
@@ -33,8 +31,8 @@ def encoder(tensor_map: TensorMap) -> Encoder:
     )
     # One buffer holds the geometry's arrays, and then the map.
     arrays, tile = struct.Struct(f"{2 * rank - 1}Q{2 * len(steps)}i"), struct.pack(f"{len(box)}I", *box)
-    buffer, pointer = ctypes.create_string_buffer(arrays.size + _MAP_ALIGNMENT + _MAP_BYTES), ctypes.c_void_p
-    dims, tensor = ctypes.addressof(buffer), pointer()
+    buffer = ctypes.create_string_buffer(arrays.size + _MAP_ALIGNMENT + TENSOR_MAP_BYTES)
+    dims, tensor = ctypes.addressof(buffer), ctypes.c_void_p()
     lower, start = dims + 8 * (2 * rank - 1), arrays.size + -(dims + arrays.size) % _MAP_ALIGNMENT
     window = (pointer(lower), pointer(lower + 4 * len(steps)), *box) if steps else (tile,)
     arguments = (
@@ -47,7 +45,8 @@ def encoder(tensor_map: TensorMap) -> Encoder:
         *window,
         *options,
     )
-    function, result = _function(bool(steps)), memoryview(buffer)[start : start + _MAP_BYTES]
+    function = direct("cuTensorMapEncodeIm2col" if steps else "cuTensorMapEncodeTiled")
+    result = memoryview(buffer)[start : start + TENSOR_MAP_BYTES]
 
     def encode(geometry: Dims, address: int) -> bytes:
         arrays.pack_into(buffer, 0, *geometry)
@@ -57,9 +56,3 @@ def encoder(tensor_map: TensorMap) -> Encoder:
         return result.tobytes()
 
     return encode
-
-
-@cache
-def _function(is_im2col: bool) -> Callable[..., int]:
-    """It states no types, as converting to those takes longer than the call. Python's ints then pass as C's."""
-    return direct("cuTensorMapEncodeIm2col" if is_im2col else "cuTensorMapEncodeTiled")
