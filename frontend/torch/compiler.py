@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
 from frontend.errors import GraphNotSupportedError
@@ -18,6 +17,7 @@ from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import Dispatcher, Point, Region, Variant, volume_of
 
 from .aten import ATEN
+from .boxing import boxed_forward
 from .classification import reason_of
 from .decompositions import decompositions
 from .mutation import guarded_against_aliases
@@ -70,12 +70,13 @@ def _compiled(module: fx.GraphModule, example_inputs: Sequence[Any], *, autotune
     symbolic = SymbolicGraph(module.graph)
     dispatcher_for = cache(partial(_dispatcher, module, symbolic, Captured()))
 
-    def run(*arguments: Any) -> Any:
+    def run(arguments: list[Any]) -> Any:
         if any(map(_intercepts_operators, set(map(type, arguments)))):
             return module(*arguments)
-        return dispatcher_for(Settings.current(autotune)).at(symbolic.point_of(arguments))(*arguments)
+        return dispatcher_for(Settings.current(autotune)).at(symbolic.point_of(arguments))(arguments)
 
-    return make_boxed_func(run)
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _dispatcher(
@@ -100,7 +101,7 @@ def _dispatcher(
             raise
         except Exception as error:  # PyTorch can run whatever we fail to plan or build
             report({str(node.target): reason_of(error) for node in module.graph.nodes if is_translated(node)})
-            return [Variant(region, None, lambda _: module)]
+            return [Variant(region, None, lambda _: lambda arguments: module(*arguments))]
         return [_variant(module, each) for each in traced]
 
     dispatcher: Dispatcher[Partition | None, _Function] = Dispatcher(plan_near)
@@ -108,7 +109,7 @@ def _dispatcher(
 
 
 def _variant(module: fx.GraphModule, traced: Traced[Partition]) -> Variant[Partition | None, _Function]:
-    forward = cache(lambda: fx.GraphModule(module, traced.result.graph).forward)
+    forward = cache(lambda: boxed_forward(module, traced.result.graph, 1 + len(traced.region.bounds)))
 
     def at(point: Point) -> _Function:
         report(traced.result.fallbacks)  # only now, as a class that was planned ahead may never be used

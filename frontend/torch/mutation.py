@@ -8,6 +8,9 @@ from torch import fx
 from torch._guards import TracingContext
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from frontend.ir.layout import span
+from frontend.runtime.addresses import overlapping, picker
+
 from .partition import report
 from .support import is_mutation
 
@@ -54,11 +57,11 @@ def guarded_against_aliases(
     metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
     if metadata is None or not any(each.mutates_data for each in metadata.input_info):
         return compiled
-    positions = [n for n, x in enumerate(example_inputs) if _is_in_memory(x)]
-    traced = _overlaps([example_inputs[n] for n in positions])
+    in_memory = picker([n for n, x in enumerate(example_inputs) if _is_in_memory(x)])
+    traced = _overlaps(in_memory(example_inputs))
 
     def run(*arguments: Any) -> Any:
-        if _overlaps([arguments[n] for n in positions]) == traced:
+        if _overlaps(in_memory(arguments)) == traced:
             return compiled(*arguments)
         report({"aten.copy_.default": "inputs overlap otherwise than when the graph was traced"})
         return module(*arguments)
@@ -75,24 +78,18 @@ def _overlaps(tensors: Sequence[torch.Tensor]) -> set[tuple[int, int, int]]:
     storages = [x.untyped_storage()._cdata for x in tensors]
     if len(set(storages)) == len(storages):
         return set()
-    spans = sorted((storages[n], _start(x), n, _end(x)) for n, x in enumerate(tensors) if x.numel())
-    found, reaching = set(), list[tuple[int, ...]]()
-    for span in spans:
-        storage, start, position, _ = span
-        reaching = [other for other in reaching if other[0] == storage and other[3] > start]
-        found |= {(n, position, start - first) for _, first, n, _ in reaching}
-        reaching.append(span)
-    return found
+    # Storages are set so far apart that no span reaches the next.
+    starts = [(storage << 64) + _start(x) for storage, x in zip(storages, tensors, strict=True)]
+    return {(a, b, starts[b] - starts[a]) for a, b in overlapping(starts, list(map(_length, tensors)))}
 
 
 def _start(x: torch.Tensor) -> int:
     return int(x.storage_offset() * x.itemsize)
 
 
-def _end(x: torch.Tensor) -> int:
-    """The byte of its storage that follows a tensor's last element."""
-    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return _start(x) + int((last + 1) * x.itemsize)
+def _length(x: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    return int(span(tuple(x.shape), x.stride()) * x.itemsize)
 
 
 def _traced_storage(node: Any) -> StorageWeakRef | None:
