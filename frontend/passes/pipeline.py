@@ -11,6 +11,7 @@ from .drop_empty import drop_empty
 from .fold_constants import fold_constants
 from .fuse import fuse
 from .fuse_score_mod import absorb_scoring
+from .merge_equal import merge_equal
 from .order_writes import order_writes
 from .prune import prune
 from .simplify_reshapes import simplify_reshapes
@@ -19,8 +20,8 @@ from .split_concat import split_at_concatenations
 
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
-    """The passes for every back end. They leave only primitives, none of them empty, constant or unused."""
-    return prune(fold_constants(absorb_scoring(drop_empty(decompose(lowered)))))
+    """The passes for every back end. They leave only primitives, none of them empty, constant, unused or repeated."""
+    return merge_equal(prune(fold_constants(absorb_scoring(drop_empty(decompose(lowered))))))
 
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
