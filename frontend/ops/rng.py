@@ -63,6 +63,8 @@ class Rng_attributes(NodeAttributes):
             raise not_set("there is no probability; call set_bernoulli_probability")
 
         def formula(seed: Term, offset: Term) -> list[Term]:
+            # A fused kernel broadcasts its operands, so they may not have more axes than the result.
+            seed, offset = (x.reshaped((prod(x.dims),)) if len(x.dims) > len(dims) else x for x in (seed, offset))
             numbers = random_numbers(seed, offset, dims, is_normal=self.distribution is RngDistribution_t.NORMAL)
             is_bernoulli = self.distribution is RngDistribution_t.BERNOULLI
             return [numbers.map(PointwiseMode_t.CMP_LT, probability or 0) if is_bernoulli else numbers]

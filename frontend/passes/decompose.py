@@ -12,6 +12,7 @@ from frontend.ops.monoid import Monoid
 from frontend.ops.pointwise import Iota, Pointwise, copy_node
 from frontend.ops.ragged import Repack
 from frontend.ops.resample.primitive import Pool
+from frontend.ops.rng import Random
 
 MAX_WALKED_CELLS = 64
 
@@ -55,7 +56,7 @@ def _parts(node: Node) -> list[Node]:
 
 def _with_inputs_in_memory(node: Node) -> list[Node]:
     """Copies by-value inputs into memory, as only pointwise nodes can take them directly."""
-    if isinstance(node.op, Pointwise | Iota):
+    if isinstance(node.op, Pointwise | Iota | Random):
         return [node]
     stored = {v: replace(v, role=Role.VIRTUAL, is_by_value=False, number=None) for v in node.inputs if v.is_by_value}
     copies = [copy_node(node, *pair) for pair in stored.items()]

@@ -18,11 +18,14 @@ from frontend.ops.lookup import Lookup
 from frontend.ops.monoid import Reduce
 from frontend.ops.pointwise import Pointwise
 from frontend.ops.resample.primitive import Pool
+from frontend.ops.rng import Random
 
 # These limits keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 64
 MAX_OPERANDS = 14
 MAX_PARAMETER_ELEMENTS = 2**14
+
+_Fusable = Pointwise | Random | Reduce
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class _Draft:
 
     @property
     def anchor(self) -> Node | None:
-        return None if isinstance(self.nodes[0].op, Pointwise | Reduce) else self.nodes[0]
+        return None if isinstance(self.nodes[0].op, _Fusable) else self.nodes[0]
 
     @property
     def domain(self) -> Dims:
@@ -140,7 +143,7 @@ def _goals(nodes: Sequence[Node]) -> dict[Node, Node | None]:
 
 def _is_one_kernel(nodes: list[Node]) -> bool:
     first, domain = nodes[0], nodes[0].op.domain
-    has_anchor = not isinstance(first.op, Pointwise | Reduce)
+    has_anchor = not isinstance(first.op, _Fusable)
     made = {value for node in nodes for value in node.outputs}
     loads = {value for node in nodes for value in node.inputs if value not in made and not value.is_scalar}
     operands = len(loads) + sum(value.role is Role.OUTPUT for value in made)
@@ -158,7 +161,7 @@ def _is_one_kernel(nodes: list[Node]) -> bool:
         return False
     for node in nodes[has_anchor:]:
         reduced = {value.dims for value in node.inputs if value in made} - {domain}
-        if not isinstance(node.op, Pointwise | Reduce):
+        if not isinstance(node.op, _Fusable) or (isinstance(node.op, Random) and node.op.dims != domain):
             return False
         if node.op.domain == domain and not reduced <= set(() if has_anchor else shapes[:1]):
             return False

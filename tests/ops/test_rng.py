@@ -46,3 +46,31 @@ def test_a_seed_in_the_attributes(handle):
     net = Net()
     attributes = fe.Rng_attributes().set_distribution(fe.RngDistribution_t.UNIFORM).set_dim([9]).set_seed(1)
     assert_equal(net.run(handle, net.graph.rng(attributes)), draw(handle, "UNIFORM", [9]))
+
+
+# Each takes a net and a function that applies dropout to a tensor, and has one kernel.
+FUSED = {
+    "vectors": lambda net, drop: drop(net.integers([6, 32])),
+    "a tail": lambda net, drop: drop(net.integers([5, 31])),
+    "columns": lambda net, drop: drop(net.integers([8, 12], column_major)),
+    "epilogue": lambda net, drop: drop(net.integers([70, 32]) @ net.integers([32, 48])),
+    "odd epilogue": lambda net, drop: drop(net.integers([70, 32]) @ net.integers([32, 47])),
+    "rows": lambda net, drop: net.reduce(drop(net.integers([6, 64])), "ADD", [1]),
+    "unaligned rows": lambda net, drop: net.reduce(drop(net.integers([6, 64], [65, 1])), "ADD", [1]),
+    "across rows": lambda net, drop: net.reduce(drop(net.integers([6, 64])), "ADD", [0]),
+    "prologue": lambda net, drop: net.pool(drop(net.integers([2, 8, 4, 4])), window=[2, 2])[0],
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_dropout_fuses(device_handle, name):
+    def run(handle):
+        net = Net(np.float16)
+        seed = net.input([[[[[7]]]]], dtype=np.int64)
+        mask = fe.Rng_attributes(distribution=fe.RngDistribution_t.BERNOULLI, bernoulli_probability=0.5)
+        y = FUSED[name](net, lambda x: x * net.graph.rng(seed, 1, mask.set_dim(x.get_dim())))
+        return net.run(handle, y), net.graph
+
+    actual, graph = run(device_handle)
+    assert_equal(actual, run(fe.create_handle("cpu"))[0])
+    assert len(graph.compilation.plan().picks) == 1

@@ -8,12 +8,13 @@ from frontend.ir import Node, Value
 from frontend.ir.dtypes import FLOATING, TYPES
 from frontend.ops.monoid import Monoid, Reduce
 from frontend.ops.pointwise import Pointwise
+from frontend.ops.rng import Random
 
 from .access import struct
 from .source import Source
 
 # Roughly the instructions that an element costs, where that is more than one.
-_COSTLY, _MOMENTS = 14, 7
+_COSTLY, _MOMENTS, _RANDOM = 14, 7, 24
 _CHEAP = {Mode.IDENTITY, Mode.ADD, Mode.SUB, Mode.MUL, Mode.MAX, Mode.MIN, Mode.NEG, Mode.ABS, Mode.RELU_FWD}
 
 
@@ -22,6 +23,8 @@ def instructions(nodes: Iterable[Node]) -> int:
         if isinstance(node.op, Pointwise):
             function = node.op.function
             return function.instructions or (1 if node.op.mode in _CHEAP else 2 if function.integers else _COSTLY)
+        if isinstance(node.op, Random):
+            return _RANDOM + 2 * _COSTLY * node.op.is_normal
         return _MOMENTS if isinstance(node.op, Reduce) and node.op.monoid is Monoid.MOMENTS else 1
 
     return sum(map(each, nodes))
@@ -30,8 +33,10 @@ def instructions(nodes: Iterable[Node]) -> int:
 class Statements:
     """The body of a loop over the elements `i` of some vectors."""
 
-    def __init__(self, source: Source, names: Mapping[Value, str]) -> None:
-        self._source, self._names = source, dict(names)
+    def __init__(self, source: Source, names: Mapping[Value, str], generators: Mapping[Node, str] = {}) -> None:
+        """The `generators` are those of `define_generators`, which draw for the elements of `site`."""
+        self._source, self._names, self._generators = source, dict(names), generators
+        self._before_loop: list[str] = []
         self.lines: list[str] = []
 
     def __getitem__(self, value: Value) -> str:
@@ -53,6 +58,10 @@ class Statements:
                 numbers = node.op.typed_parameters(node.arithmetic).tolist()
                 parameters = [f"{TYPES[node.arithmetic].cuda}({literal(number)})" for number in numbers]
                 self.define(node.outputs[0], node.op.function.cuda.format(*self._operands(node), *parameters))
+            elif node in self._generators:
+                name, (seed, offset) = f"random{len(self.lines)}", map(self.__getitem__, node.inputs)
+                self._before_loop.append(f"{self._generators[node]} {name};")
+                self.define(node.outputs[0], f"{name}.next(site, i, {seed}, {offset})")
 
     def assign(self, vectors: Mapping[Value, str]) -> None:
         self.lines += [f"{name}[i] = {self[value]};" for value, name in vectors.items()]
@@ -69,7 +78,8 @@ class Statements:
                 self.define(value, f"{vector}[i].member{number}.{field}")
 
     def loop(self, length: str) -> list[str]:
-        return ["#pragma unroll", f"for (int i = 0; i < {length}; ++i) {{", *indented(self.lines), "}"]
+        head = f"for (int i = 0; i < {length}; ++i) {{"
+        return [*self._before_loop, "#pragma unroll", head, *indented(self.lines), "}"]
 
     def _operands(self, node: Node) -> list[str]:
         return [f"cast<{TYPES[node.arithmetic].cuda}>({self[value]})" for value in node.inputs]

@@ -8,6 +8,7 @@ from frontend.ir.loops import Side, Walk
 
 from .access import VECTOR_BYTES, Access
 from .expressions import Statements, declared, define_totals, indented
+from .random import define_generators
 from .source import Source
 
 _WIDTH = "Site::WIDTH"
@@ -25,7 +26,8 @@ def define_epilogue(source: Source, group: Group, walk: Walk, extras: Mapping[Va
     for function, names in (("each_input", loads), ("each_output", stores)):
         calls = "".join(f" visit({name}{{}});" for name in names.values())
         source.define(f"template <class Visit> DEVICE void {function}(Visit visit) {{{calls} }}")
-    statements, vectors = _computed(source, group, loads), _vectors(stores)
+    generators = define_generators(source, "Late", group.epilogue, walk, Side.COLUMN)
+    statements, vectors = _computed(source, group, loads, generators), _vectors(stores)
     statements.assign(vectors)
     before, after = [*_gets(loads), *declared(vectors, _WIDTH)], _puts(stores)
     if group.reductions:
@@ -38,7 +40,8 @@ def define_epilogue(source: Source, group: Group, walk: Walk, extras: Mapping[Va
 def define_prologue(source: Source, group: Group, walk: Walk, along: Side) -> None:
     """Defines `prologue(site)`, which returns the group's one result."""
     loads = define_loads(source, "Early", group.loads, walk, along, is_elementwise=False)
-    statements, result = _computed(source, group, loads), {group.stores[0]: "result"}
+    generators = define_generators(source, "Early", group.epilogue, walk, along)
+    statements, result = _computed(source, group, loads, generators), {group.stores[0]: "result"}
     statements.assign(result)
     body = [*_gets(loads), *declared(result, _WIDTH), *statements.loop(_WIDTH), "return result;"]
     _define(source, "auto prologue", "", body)
@@ -90,8 +93,8 @@ def _extra(extras: Mapping[Value, str] | None, value: Value) -> list[str]:
     return [extras[value]] if extras else []
 
 
-def _computed(source: Source, group: Group, loads: dict[Value, str]) -> Statements:
-    statements = Statements(source, {value: f"{name}[i]" for value, name in _vectors(loads).items()})
+def _computed(source: Source, group: Group, loads: dict[Value, str], generators: dict[Node, str]) -> Statements:
+    statements = Statements(source, {value: f"{name}[i]" for value, name in _vectors(loads).items()}, generators)
     for number, value in enumerate(group.anchor.outputs if group.anchor else ()):
         statements.define(value, f"result{number}[i]")
     statements.compute(group.epilogue)

@@ -12,13 +12,12 @@ from frontend.backends.gpu.elementwise.prologue import with_prologue
 from frontend.enums import DataType_t, ResampleMode_t
 from frontend.ir import Operation, Value
 from frontend.ir.group import Group
-from frontend.ir.layout import Dims, packed, resized
+from frontend.ir.layout import Dims, resized
 from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, axis_loops
 from frontend.ops.gather import Select, SumByRow
 from frontend.ops.lookup import Lookup
 from frontend.ops.pointwise import Iota
 from frontend.ops.resample.primitive import Pool, Unpool
-from frontend.ops.rng import Random
 from frontend.ops.scan import Scan
 from frontend.ops.scatter import Scatter
 from frontend.ops.sort import Sort
@@ -106,19 +105,6 @@ def sum_by_row(group: Group, target: Target) -> Candidate:
     return work.candidate(target, lambda source: _counter(work, rows).define(source, "Counter", Side.COLUMN, 1, None))
 
 
-def random(group: Group, target: Target) -> Candidate:
-    assert group.anchor and isinstance(op := group.anchor.op, Random)
-    free = axis_loops(op.dims)
-    work = Work("random", group, Nest.of([[0] * len(value.dims) for value in group.anchor.inputs], free, column=free))
-
-    def configure(source: Source) -> None:
-        counter = _counter(work, packed(op.dims))
-        counter.define(source, "Counter", Side.COLUMN, 1, None)
-        source.constants(IS_NORMAL=op.is_normal, SHARES_BLOCKS=counter.contiguous(Side.COLUMN, 4) == 4)
-
-    return work.candidate(target, configure)
-
-
 def iota(group: Group, target: Target) -> Candidate:
     assert group.anchor and isinstance(op := group.anchor.op, Iota)
     free, steps = axis_loops(op.dims), resized((0,) * len(op.dims), op.axis, 1)
@@ -135,7 +121,6 @@ KERNELS: dict[type[Operation], Callable[[Group, Target], Candidate]] = {
     Scan: scan,
     Sort: sort,
     SumByRow: sum_by_row,
-    Random: random,
     Iota: iota,
 }
 

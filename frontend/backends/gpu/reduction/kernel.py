@@ -18,6 +18,7 @@ from frontend.backends.gpu.codegen.expressions import (
     total_words,
 )
 from frontend.backends.gpu.codegen.fused import define_loads, define_partial_totals, define_stores
+from frontend.backends.gpu.codegen.random import define_generators
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.enums import DataType_t
@@ -245,6 +246,8 @@ class _Generator:
         traits = dict.fromkeys(per_row, "static constexpr bool PER_ROW = true;")
         self._fragments |= define_loads(source, "PerRow", per_row, rows.walk, Side.ROW, traits)
         self._row_vectors = {value: f"{self._fragments[value].lower()}.items[0]" for value in per_row}
+        is_aligned = not config.is_unaligned(rows.problem)
+        self._generators = define_generators(source, "", rows.group.epilogue, rows.walk, rows.along, is_aligned)
         is_resident = config.is_resident(rows.problem)
         self._resident = [access.value for access in rows.streamed if is_resident] + per_row
 
@@ -316,7 +319,8 @@ class _Generator:
         names = {value: f"{name.lower()}.items[site.item][i]" for value, name in self._fragments.items()}
         names |= {value: f"{name}[i % THREAD_ROWS]" for value, name in self._row_vectors.items()}
         structs = define_stores(self._source, "Out", stores, rows.walk, rows.along)
-        statements, vectors = Statements(self._source, names), {v: name.lower() for v, name in structs.items()}
+        statements = Statements(self._source, names, self._generators)
+        vectors = {value: name.lower() for value, name in structs.items()}
         statements.compute(nodes)
         statements.assign(vectors)
         before = declared(vectors, "WIDTH")
