@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
+from math import inf, nan
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from frontend.ir.dtypes import TYPES, from_library, to_numpy
 from frontend.ir.sizes import Size
 
 _Operand = ModelTensor | float
-FLOAT_TO_INTEGER = "PyTorch's devices differ on floats that do not fit an integer"
 
 
 def numpy_type(dtype: torch.dtype) -> DType:
@@ -31,12 +30,25 @@ def number(value: float, dtype: torch.dtype) -> Any:
 
 def converted(x: ModelTensor, *, dtype: torch.dtype) -> ModelTensor:
     if x.is_floating and not (dtype.is_floating_point or dtype == torch.bool):
-        raise GraphNotSupportedError(FLOAT_TO_INTEGER)
-    return _cast(x, dtype=dtype)
-
-
-def _cast(x: ModelTensor, *, dtype: torch.dtype, **placement: Any) -> ModelTensor:
+        raise GraphNotSupportedError("PyTorch's devices differ on floats that do not fit an integer")
     return x if x.dtype == numpy_type(dtype) else x.cast(numpy_type(dtype))
+
+
+def cast(x: ModelTensor, *, dtype: torch.dtype, is_cpu: bool, **placement: Any) -> ModelTensor:
+    """As `converted`, but floats may become integers. Those that do not fit give what the device's instruction does."""
+    if not x.is_floating or dtype not in (torch.int32, torch.int64):
+        return converted(x, dtype=dtype)
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if is_cpu:
+        for_nan, for_large = torch.tensor([nan, inf], device="cpu").to(dtype).tolist()
+    else:  # PTX's cvt
+        for_nan, for_large = least if 8 in (dtype.itemsize, x.dtype.itemsize) else 0, most
+    y = x.map("trunc").held_in(from_library(dtype)).retyped(numpy_type(dtype))  # it saturates
+    return (
+        x.map("cmp_neq", x)
+        .select(y.lift(for_nan), x.map("cmp_ge", -float(least)).select(y.lift(for_large), y))
+        .retyped(y.dtype)
+    )
 
 
 def promoted(dtype: torch.dtype, *operands: _Operand, rounds_numbers: bool = True) -> list[ModelTensor]:
@@ -166,7 +178,6 @@ _FUNCTIONS = "mul neg abs reciprocal sqrt rsqrt exp log sin cos tan erf tanh sig
 _COMPARISONS = {"eq": "cmp_eq", "ne": "cmp_neq", "lt": "cmp_lt", "le": "cmp_le", "gt": "cmp_gt", "ge": "cmp_ge"}
 _LOGICAL = {"and": "logical_and", "or": "logical_or", "xor": "cmp_neq", "not": "logical_not"}
 
-CASTS: dict[str, Callable[..., Any]] = {"_to_copy": _cast, "convert_element_type": lambda x, to: _cast(x, dtype=to)}
 ANY_TYPE: dict[str, Callable[..., Any]] = {
     **{name: partial(_arithmetic, name) for name in _FUNCTIONS},
     **{name: partial(_scaled, name) for name in ("add", "sub")},
@@ -174,7 +185,8 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     **{f"logical_{name}": partial(_arithmetic, each) for name, each in _LOGICAL.items()},
     **{f"bitwise_{name}": partial(_bitwise, name) for name in _LOGICAL},
     **{name: partial(_rounded, name) for name in ("floor", "ceil", "round", "trunc")},
-    **CASTS,
+    "_to_copy": cast,
+    "convert_element_type": lambda x, to, *, is_cpu: cast(x, dtype=to, is_cpu=is_cpu),
     **dict.fromkeys(["div", "true_divide"], _divide),
     "floor_divide": partial(_quotient, "floor_div"),
     "remainder": partial(_quotient, "remainder"),

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 
 from frontend.enums import DataType_t
 from frontend.enums import ReductionMode_t as Mode
+from frontend.errors import GraphNotSupportedError
 from frontend.importing import statistics
 from frontend.importing.dtypes import INT64
 from frontend.importing.model_tensor import ModelTensor
 from frontend.ir.layout import Dims
+from frontend.ir.sizes import typical
 from frontend.ops.scan import Cumsum_attributes
 from frontend.ops.sort import Argmax_attributes, Sort_attributes, Topk_attributes
 
 from .indexing import gather, with_an_axis
-from .pointwise import converted
+from .pointwise import cast, converted, promoted
 
 _Axes = Sequence[int] | int | None
 _NONE, _MEAN = 0, 1  # values of a loss's argument `reduction`
+MAX_COMPARISONS = 2**26
 
 
 def _reduce(
@@ -53,9 +57,22 @@ def _extreme(mode: Mode, x: ModelTensor, axis: int | None = None, keepdim: bool 
     return [statistics.reduced(with_an_axis(x), mode, [axis]).reshaped(positions.shape), positions]
 
 
-def _cumsum(x: ModelTensor, axis: int, *, dtype: torch.dtype) -> ModelTensor:
+def _cumsum(x: ModelTensor, axis: int, *, dtype: torch.dtype, is_cpu: bool) -> ModelTensor:
     attributes = Cumsum_attributes().set_axis(axis)
-    return converted(x, dtype=dtype).through(lambda graph, x: graph.cumsum(x, attributes), shape=x.shape)
+    return cast(x, dtype=dtype, is_cpu=is_cpu).through(lambda graph, x: graph.cumsum(x, attributes), shape=x.shape)
+
+
+def _histc(x: ModelTensor, bins: int = 100, low: float = 0, high: float = 0, *, dtype: torch.dtype) -> ModelTensor:
+    """Every element is compared with every bin, which suits small counts such as the tokens of each expert."""
+    if dtype.itemsize < 4 or typical(x.size * bins) > MAX_COMPARISONS:
+        raise GraphNotSupportedError("it counts in a narrow type, or has too many elements and bins")
+    x, first, last, count = promoted(dtype if x.is_floating else torch.int64, x.reshaped([1, x.size]), low, high, bins)
+    if not -inf < first.known < last.known < inf:
+        raise GraphNotSupportedError("its range depends on data")
+    positions = ((x - first) * count / (last - first)).map("floor").map("min", bins - 1)
+    is_inside = x.map("cmp_ge", first).map("logical_and", x.map("cmp_le", last))
+    hits = positions.map("cmp_eq", x.scope.arange(bins).reshaped([bins, 1])).map("logical_and", is_inside)
+    return _reduce(Mode.ADD, hits, 1, shape=(bins,), dtype=dtype)
 
 
 def _ordered(method: str, x: ModelTensor, attributes: Any) -> list[ModelTensor]:
@@ -121,6 +138,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "argmax": partial(_position, Mode.MAX),
     "argmin": partial(_position, Mode.MIN),
     "cumsum": _cumsum,
+    "histc": _histc,
     "sort": _sort,
     "topk": _topk,
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _nll_loss),

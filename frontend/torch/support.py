@@ -12,7 +12,6 @@ from frontend.ir.layout import Dims, packed, same_strides
 
 from . import indexing
 from .aten import ANY_TYPE, ATEN, VIEWS
-from .pointwise import CASTS, FLOAT_TO_INTEGER
 from .symbols import TensorMeta, has_meta, meta_of
 
 # No float8: our casts saturate, and PyTorch's do not.
@@ -39,8 +38,6 @@ def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
         return f"the type {unknown[0]} is not supported"
     if name not in ANY_TYPE and any(x.dtype in _INTEGERS for x in given):
         return "an operand is not floating-point"
-    if name in CASTS and variables and given[0].dtype in _FLOATS and made[0].dtype in _INTEGERS[1:]:
-        return FLOAT_TO_INTEGER
     if name == "copy_" and not _may_write_in_place(node):
         return "its destination is not a plain input that only this device reads, and only before"
     if node.kwargs.get("pin_memory"):
