@@ -21,7 +21,7 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed, mapped
 
-from . import attention, indexing, norms, pointwise, reductions, windows
+from . import attention, dropout, indexing, norms, pointwise, reductions, windows
 from .pointwise import converted, numpy_type
 
 MAX_FOLDED = 2**16  # elements; kernels compute a larger constant, so that no plan holds a copy
@@ -139,6 +139,7 @@ BROADCASTING = {*_ELEMENTWISE, *pointwise.FLOATING, "alias", "detach", "expand"}
 ANY_TYPE: dict[str, Callable[..., Any]] = {
     **VIEWS,
     **_ELEMENTWISE,
+    **dropout.OPERATORS,
     **indexing.OPERATORS,
     **reductions.OPERATORS,
     "arange": _arange,
@@ -147,6 +148,7 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "constant_pad_nd": _pad,
     "max_pool2d_with_indices_backward": windows.OPERATORS["max_pool2d_with_indices_backward"],
+    **attention.PAIR,  # for their seeds
 }
 ATEN: dict[str, Callable[..., Any]] = {
     **ANY_TYPE,

@@ -1,7 +1,7 @@
 """The translations of PyTorch's fused attention operators, and of the pair that replaces them in training."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from frontend.api.graph import Graph
 from frontend.declaration.tensor import Tensor_attributes as Tensor
@@ -12,53 +12,71 @@ from frontend.ops.attention.api import Same, SDPA_attributes, SDPA_backward_attr
 from .repeats import Repeats
 
 
-def _configured(attributes: Same, q: Tensor, is_causal: bool, scale: float | None, bias: Tensor | None = None) -> Same:
-    attributes.set_attn_scale(q.get_dim()[-1] ** -0.5 if scale is None else scale).set_causal_mask(is_causal)
-    return attributes if bias is None else attributes.set_bias(bias)
+class _Scoring(NamedTuple):
+    """The arguments that both passes share."""
+
+    bias: ModelTensor | None
+    is_causal: bool
+    scale: float | None
+    dropout_p: float = 0
+    seeds: ModelTensor | None = None
+    entry: int = 0  # of the seeds
+
+    def applied(self, attributes: Same, q: ModelTensor) -> Same:
+        attributes.set_attn_scale(q.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        if self.bias:
+            attributes.set_bias(q.scope.tensor(self.bias.reshaped((1,) * (4 - self.bias.rank) + self.bias.shape)))
+        if self.seeds:
+            attributes.set_dropout(self.dropout_p, q.scope.tensor(self.seeds.sliced(0, self.entry, self.entry + 1)), 0)
+        return attributes.set_causal_mask(self.is_causal)
+
+    @property
+    def tensors(self) -> list[ModelTensor]:
+        return [x for x in (self.bias, self.seeds) if x]
 
 
-def _biases(bias: ModelTensor | None, repeats: Repeats) -> list[ModelTensor]:
-    return [x.reshaped((1,) * (4 - x.rank) + x.shape) for x in ([repeats.unexpanded(bias)] if bias else [])]
-
-
-def _forward(
+def forward(
     q: ModelTensor,
     k: ModelTensor,
     v: ModelTensor,
+    layouts: Any,
     bias: ModelTensor | None,
-    is_causal: bool,
-    scale: float | None,
-    layouts: Any = None,
-    *,
+    *settings: Any,
     repeats: Repeats,
     has_stats: bool = True,
 ) -> list[ModelTensor]:
-    def declare(graph: Graph, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Any:
-        attributes = _configured(SDPA_attributes(), q, is_causal, scale, *bias).set_generate_stats(has_stats)
-        return graph.sdpa(q, k, v, attributes)[: 1 + has_stats]
+    scoring = _Scoring(bias and repeats.unexpanded(bias), *settings)
+    attributes = scoring.applied(SDPA_attributes(), q).set_generate_stats(has_stats)
+    return q.through_several(
+        lambda graph, *tensors: graph.sdpa(*tensors[:3], attributes)[: 1 + has_stats],
+        *(repeats.grouped(k), repeats.grouped(v), *scoring.tensors),
+        held=[q.held],
+    )
 
-    return q.through_several(declare, repeats.grouped(k), repeats.grouped(v), *_biases(bias, repeats), held=[q.held])
 
-
-def _backward(
+def backward(
     do: ModelTensor,
     q: ModelTensor,
     k: ModelTensor,
     v: ModelTensor,
     o: ModelTensor,
     stats: ModelTensor,
+    layouts: Sequence[int],
     bias: ModelTensor | None,
-    is_causal: bool,
-    scale: float | None,
-    layouts: Any,
-    *,
+    *settings: Any,
     repeats: Repeats,
 ) -> list[ModelTensor]:
-    def declare(graph: Graph, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, *bias: Any) -> Any:
-        attributes = _configured(SDPA_backward_attributes(), q, is_causal, scale, *bias)
-        return graph.sdpa_backward(q, k, v, o, do, stats, attributes)
+    """It gives a gradient for every four entries of `layouts`. The fourth gradient is that of the bias."""
+    wants_dbias = len(layouts) > 12
+    scoring = _Scoring(bias if wants_dbias else bias and repeats.unexpanded(bias), *settings)
+    attributes = scoring.applied(SDPA_backward_attributes(), q)
 
-    return q.through_several(declare, k, v, o, do, stats, *_biases(bias, repeats), held=[q.held] * 3)
+    def declare(graph: Graph, q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, *rest: Any) -> Any:
+        dbias = [graph.tensor(Tensor(dim=rest[0].get_dim()))] if wants_dbias else []
+        gradients = graph.sdpa_backward(q, k, v, o, do, stats, attributes.set_dbias(*dbias) if dbias else attributes)
+        return [*gradients, *(each.set_output(False) for each in dbias)]
+
+    return q.through_several(declare, k, v, o, do, stats, *scoring.tensors, held=[q.held] * 4)
 
 
 def _inference(
@@ -74,11 +92,11 @@ def _inference(
     repeats: Repeats,
 ) -> list[ModelTensor]:
     """It gives no statistics, as each of PyTorch's backward kernels wants them in a format of its own."""
-    if dropout_p:
-        raise GraphNotSupportedError("dropout would draw other numbers than PyTorch's")
     if is_causal and q.shape[2] != k.shape[2]:
         raise GraphNotSupportedError("PyTorch's kernels differ on where the diagonal of an oblong causal mask lies")
-    return _forward(q, k, v, attn_mask, is_causal, scale, repeats=repeats, has_stats=False)
+    if dropout_p:
+        raise GraphNotSupportedError("its backward pass is PyTorch's, and would draw another dropout mask")
+    return forward(q, k, v, None, attn_mask, is_causal, scale, repeats=repeats, has_stats=False)
 
 
 def _biased(
@@ -94,9 +112,8 @@ def _biased(
     return _inference(q, k, v, *rest, attn_mask=bias, scale=scale, repeats=repeats)
 
 
+PAIR: dict[str, Callable[..., Any]] = {"attention": forward, "attention_backward": backward}
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "attention": _forward,
-    "attention_backward": _backward,
     "_scaled_dot_product_flash_attention": _inference,
     "_scaled_dot_product_flash_attention_for_cpu": _inference,
     "_scaled_dot_product_efficient_attention": _biased,

@@ -8,6 +8,7 @@ from frontend.errors import FrontendError
 from frontend.ir.sizes import is_fixed
 
 from .aten import MAX_FOLDED
+from .dropout import SEEDS
 from .settings import Settings
 from .support import is_mutation, is_view, refusal, results_of
 from .symbols import meta_of
@@ -26,7 +27,7 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
     """
     supported, inlined, constants = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
-        if node.op != "call_function" or node.target is getitem:
+        if node.op != "call_function" or node.target in (getitem, SEEDS):  # only PyTorch can use its generator
             continue
         if reason := refusal(node, constants) or ("" if is_view(node) else _translation_failure(node, settings)):
             reasons[str(node.target)] = reason

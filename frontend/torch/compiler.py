@@ -26,7 +26,7 @@ from .planning import Planner
 from .settings import Settings, wants_autotuning
 from .support import name_of
 from .symbols import SymbolicGraph
-from .training import split_step
+from .training import split_step, use_own_operators
 
 _Function = Callable[..., Any]
 
@@ -52,9 +52,14 @@ def lowered(module: fx.GraphModule, example_inputs: Sequence[Any], compiler: _Fu
             donated.clear()
         return compiler(graph, inputs)
 
+    def for_inference(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        use_own_operators(graph)
+        return compiler(graph, inputs)
+
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         compiled: _Function = aot_autograd(
             fw_compiler=without_donation,
+            inference_compiler=for_inference,
             decompositions=decompositions(),
             partition_fn=split_step,
             keep_inference_input_mutations=True,

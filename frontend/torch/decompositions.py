@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from . import dropout
+
 _NAMES = {
     "norms": """_native_batch_norm_legit native_layer_norm_backward native_group_norm_backward _fused_rms_norm
         _fused_rms_norm_backward _weight_norm_interface _softmax_backward_data _log_softmax_backward_data
@@ -32,7 +34,7 @@ _NAMES = {
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     operators = [getattr(torch.ops.aten, name) for names in _NAMES.values() for name in names.split()]
-    return {**get_decompositions(operators), torch.ops.aten.full_like.default: _full_like}
+    return {**get_decompositions(operators), **dropout.DECOMPOSITIONS, torch.ops.aten.full_like.default: _full_like}
 
 
 def _full_like(x: torch.Tensor, value: Any, **options: Any) -> Any:

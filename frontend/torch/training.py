@@ -5,13 +5,22 @@ from typing import Any
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from .dropout import check_seeds_are_saved, share_seeds
 from .mutation import save_old_values
 from .paired_attention import pair_attention
 
 
+def use_own_operators(module: fx.GraphModule) -> None:
+    """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
+    pair_attention(module.graph)
+    share_seeds(module.graph)
+    module.recompile()
+
+
 def split_step(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Splits a training step into its two passes. The backward one recomputes what is cheaper than saving."""
-    pair_attention(joint)
+    use_own_operators(joint)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
+    check_seeds_are_saved(forward.graph, backward.graph)
     save_old_values(joint, forward, backward, keywords["num_fwd_outputs"])
     return forward, backward

@@ -88,3 +88,30 @@ def test_masks_and_shared_heads_are_not_copied(device, graphs):
     )
     assert [x.dims for x in attention.inputs[1:3]] == [k.shape] * 2
     assert {x.dims for node in nodes for x in node.inputs if x.dtype.name == "BOOLEAN"} == {(2, 1, 1, 32)}
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_the_gradient_of_a_bias(device, monkeypatch, falls_back):
+    """On the CPU, PyTorch never gives such a bias to a fused operator, so the pair is called directly."""
+
+    def gradients(dy, q, bias):
+        settings, order = (bias, False, None, 0.0, None, 0), [0, 1, 2, 3]
+        y, stats = torch.ops.frontend.attention(q, q, q, order, *settings)
+        return torch.ops.frontend.attention_backward(dy, q, q, q, y, stats, order * 4, *settings)
+
+    if falls_back:
+        monkeypatch.delitem(aten.ATEN, "attention_backward")
+    dy, q, bias = torch.randn(3, 2, 2, 16, 16, device=device)
+    *_, actual = torch.compile(gradients, backend="frontend")(dy, q, bias[:1].expand_as(bias))
+    bias = bias[:1].repeat(2, 1, 1, 1).requires_grad_()
+    close_to(actual, *torch.autograd.grad((q @ q.mT / 4 + bias).softmax(3) @ q, bias, dy), 1e-4)
+    assert bool(fallbacks()) == falls_back
+
+
+@pytest.mark.gpu
+def test_a_learned_bias():
+    def function(q, k, v):
+        return attend(q, k, v, attn_mask=v[:1, None, :, :24])
+
+    check(function, "cuda", torch.bfloat16)
+    assert fallbacks() == {}
