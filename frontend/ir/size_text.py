@@ -2,10 +2,10 @@
 
 import ast
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .sizes import FUNCTIONS, Function, Size, sizes_in
+from .sizes import FUNCTIONS, Function, Size
 from .variables import Atom
 
 MAX_TEXT = 2**12  # the most characters in one expression
@@ -55,45 +55,49 @@ def sizes_text(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items())
 
 
-def evaluator(sizes: Iterable[Any], names: Sequence[str]) -> Callable[..., list[Any]]:
-    """Compiles ints, sizes and nested tuples of them into one function of the variables' values, in order.
+class Code:
+    """Writes a function without branches or loops, in which common subexpressions are computed once.
 
-    Common subexpressions are computed once.
+    The code has only numbers, operators, quoted text and our own names, so nothing in a file can become code.
     """
-    known: dict[Any, str] = {name: f"v{number}" for number, name in enumerate(names)}
-    lines = [f"def evaluate({', '.join(known.values())}):"]
 
-    def assigned(key: Any, text: Callable[[], str]) -> str:
-        if key not in known:
-            line = text()
-            known[key] = f"v{len(known)}"
-            lines.append(f"    {known[key]} = {line}")
-        return known[key]
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        """These named sizes are the parameters `v0`, `v1` and so on. Others are looked up in a parameter `sizes`."""
+        self._known: dict[Hashable, str] = {name: f"v{number}" for number, name in enumerate(names)}
+        self._lines, self._constants = list[str](), dict[int, tuple[str, object]]()
 
-    def of_atom(atom: Atom) -> str:
-        if not isinstance(atom, Function):
-            return known[atom.text]
-        return assigned(atom.text, lambda: FUNCTIONS[atom.name].code.format(of(atom.a), of(atom.b)))
-
-    def of(item: Any) -> str:
+    def of(self, item: Any) -> str:
+        """The expression for an int, a size, or nested tuples of them."""
         if isinstance(item, Size):
-            return assigned((repr(item),), lambda: item.spelled(of_atom))
-        return (
-            f"({''.join(f'{of(each)}, ' for each in item)})" if isinstance(item, tuple) else str(operator.index(item))
-        )
+            return self.assigned((repr(item),), lambda: item.spelled(self._of_atom))
+        if isinstance(item, tuple):
+            return f"({''.join(f'{self.of(each)}, ' for each in item)})"
+        return str(operator.index(item))
 
-    results = ", ".join(map(of, sizes))
-    scope: dict[str, Any] = {"__name__": __name__}
-    # The code has only numbers, operators and our own names.
-    exec("\n".join([*lines, f"    return [{results}]"]), scope)
-    function: Callable[..., list[Any]] = scope["evaluate"]
-    return function
+    def constant(self, item: object) -> str:
+        return self._constants.setdefault(id(item), (f"c{len(self._constants)}", item))[0]
+
+    def assigned(self, key: Hashable, text: Callable[[], str]) -> str:
+        """The variable for a key. If it is new, it is assigned the expression that `text` gives."""
+        if key not in self._known:
+            line = text()
+            self._known[key] = f"v{len(self._known)}"
+            self._lines.append(f"{self._known[key]} = {line}")
+        return self._known[key]
+
+    def function(self, parameters: str, result: str) -> Callable[..., Any]:
+        scope: dict[str, Any] = {"__name__": __name__, **dict(self._constants.values())}
+        exec("\n    ".join([f"def generated({parameters}):", *self._lines, f"return {result}"]), scope)
+        function: Callable[..., Any] = scope.pop("generated")
+        return function
+
+    def _of_atom(self, atom: Atom) -> str:
+        if not isinstance(atom, Function):
+            return self.assigned(atom.text, lambda: f"sizes[{atom.text!r}]")
+        return self.assigned(atom.text, lambda: FUNCTIONS[atom.name].code.format(self.of(atom.a), self.of(atom.b)))
 
 
-def named_evaluator(sizes: Iterable[Any]) -> Callable[[Mapping[str, int]], list[Any]]:
-    """As `evaluator`, for values that are given by name. Plain numbers take no compiling."""
-    items = list(sizes)
-    if not (names := sorted({each.text for size in sizes_in(tuple(items)) for each in size.variables})):
-        return lambda _: items
-    evaluate = evaluator(items, names)
-    return lambda values: evaluate(*map(values.__getitem__, names))
+def evaluator(sizes: Iterable[Any], names: Sequence[str]) -> Callable[..., list[Any]]:
+    """Compiles ints, sizes and nested tuples of them into one function of the variables' values, in order."""
+    code = Code(names)
+    return code.function(", ".join(f"v{n}" for n in range(len(names))), f"[{', '.join(map(code.of, sizes))}]")

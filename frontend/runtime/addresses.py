@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from operator import add, itemgetter, le, mod
+from operator import itemgetter, le
 from typing import Any
 
 from frontend.errors import bad_buffer
 from frontend.ir import Role, Value, layout, memory
-from frontend.ir.size_text import named_evaluator
+from frontend.ir.size_text import Code
 
 from .binding import workspace_value
 from .executable import Executable, NamedSizes
@@ -20,13 +20,10 @@ def picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     return itemgetter(*keys) if len(keys) > 1 else lambda items: (items[keys[0]],) if keys else ()
 
 
-def overlapping(starts: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
+def overlapping(starts: Sequence[int], ends: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The positions of each two spans that meet, the lower span first."""
-    ends = list(map(add, starts, lengths))
-    if all(map(le, sorted(ends), sorted(starts)[1:])):
-        return
     reaching: list[int] = []
-    for span in sorted(filter(lengths.__getitem__, range(len(starts))), key=starts.__getitem__):
+    for span in sorted((n for n, start in enumerate(starts) if ends[n] > start), key=starts.__getitem__):
         reaching = [other for other in reaching if ends[other] > starts[span]]
         yield from ((other, span) for other in reaching)
         reaching.append(span)
@@ -37,22 +34,30 @@ class AddressCheck:
 
     def __init__(self, executable: Executable, bound: Sequence[Value]) -> None:
         values = [*bound, workspace_value(executable.workspace_size)]
-        in_memory = [number for number, value in enumerate(values) if not (value.is_by_value or value.is_empty)]
-        self._in_memory, self._may_share = picker(in_memory), executable.may_share
-        self._values: tuple[Value, ...] = self._in_memory(values)
-        self._alignments = [value.alignment for value in self._values]
+        self._numbers = [number for number, value in enumerate(values) if not (value.is_by_value or value.is_empty)]
+        self._values, self._count = [values[number] for number in self._numbers], len(values)
+        self._may_share = executable.may_share
 
     @cached_property
-    def _lengths(self) -> Callable[[NamedSizes], list[int]]:
-        """Only its offsets tell a ragged tensor's length."""
-        return named_evaluator([0 if value.ragged_offset else value.nbytes for value in self._values])
+    def _spans(self) -> Callable[..., tuple[bool, list[int], list[int]]]:
+        """Tells whether the addresses are aligned, and gives the starts and ends of the values that are in memory."""
+        code, starts = Code(), [f"a{number}" for number in self._numbers]
+        pairs = list(zip(starts, self._values, strict=True))
+        is_aligned = f"not any([{', '.join(f'{start} % {value.alignment}' for start, value in pairs)}])"
+        # Only its offsets tell a ragged tensor's length.
+        ends = ", ".join(f"{start} + {code.of(0 if value.ragged_offset else value.nbytes)}" for start, value in pairs)
+        parameters = ", ".join(["sizes", *(f"a{number}" for number in range(self._count))])
+        return code.function(parameters, f"{is_aligned}, [{', '.join(starts)}], [{ends}]")
 
     def __call__(self, addresses: Sequence[int], workspace: int, sizes: NamedSizes) -> None:
-        starts = self._in_memory((*addresses, workspace))
-        if starts and (min(starts) <= 0 or max(starts) > MAX_ADDRESS or any(map(mod, starts, self._alignments))):
+        is_aligned, starts, ends = self._spans(sizes, *addresses, workspace)
+        ordered = sorted(starts)
+        if ordered and not (is_aligned and ordered[0] > 0 and ordered[-1] <= MAX_ADDRESS):
             for value, start in zip(self._values, starts, strict=True):
                 _check_start(value, start)
-        for pair in overlapping(starts, self._lengths(sizes)):
+        if all(map(le, sorted(ends), ordered[1:])):  # each span ends before the next starts
+            return
+        for pair in overlapping(starts, ends):
             other, written = sorted(reversed(pair), key=lambda number: self._values[number].role is not Role.INPUT)
             if self._values[written].role is not Role.INPUT:
                 self._check_apart(self._values[other], starts[other], self._values[written], starts[written], sizes)

@@ -2,8 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,9 @@ class Library(ABC):
     @abstractmethod
     def mark(array: Any) -> Mark:
         """A cheap key that changes whenever `describe` would: the address, shape, strides, type, GPU and a flag."""
+
+    def address(self, array: Any) -> int:
+        return self.mark(array)[0]
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -141,6 +145,7 @@ class _ForeignStream(NamedTuple):
 
 class PyTorch(Library):
     reserves_captured_memory = True
+    address = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
 
     @staticmethod
     def mark(array: Any) -> Mark:
@@ -196,6 +201,17 @@ class PyTorch(Library):
         context: AbstractContextManager[None] = torch.cuda.stream(torch.cuda.get_stream_from_external(stream, gpu))
         return context
 
+    def guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """A function that tells, in one call of C++, whether its arguments are distinct tensors like these.
+
+        It compares shapes, strides, types, devices, and dispatch keys, which mark negated views. It keeps no tensor.
+        """
+        guards = sys.modules["torch"]._C._dynamo.guards
+        check: Callable[..., bool] = guards.TensorGuards(
+            *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        return check
+
     def check_no_gradient(self, name: str, array: Any) -> None:
         """Raises if autograd would expect a derivative through this input, as it cannot see into kernels."""
         import torch
@@ -240,6 +256,15 @@ def has_library(array: Any) -> bool:
 
 def is_torch(array: Any) -> bool:
     return _own_library(array) is PYTORCH
+
+
+def likeness(arrays: Sequence[Any]) -> Callable[..., bool]:
+    """A function that tells whether arrays of the same libraries differ from these only in address and content."""
+    if arrays and all(map(is_torch, arrays)) and (guard := PYTORCH.guard(arrays))(*arrays):
+        return guard
+    marks = [adopt(array)[0].mark for array in arrays]
+    expected = [mark(array)[1:] for mark, array in zip(marks, arrays, strict=True)]
+    return lambda *others: [mark(array)[1:] for mark, array in zip(marks, others, strict=True)] == expected
 
 
 def home_of(arrays: Iterable[Any], gpu: int | None) -> Library:

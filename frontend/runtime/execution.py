@@ -14,11 +14,11 @@ from frontend.ir.dtypes import Array
 from frontend.ops import ragged
 
 from . import binding
-from .addresses import AddressCheck, picker
+from .addresses import AddressCheck
 from .arrays import PYTORCH, Examined, Library, examine, home_of, is_torch, shape_of
 from .binding import Pack, Signature
 from .capture import Captured
-from .executable import NO_SIZES, Executable, Launch, NamedSizes
+from .executable import NO_CAPACITIES, NO_SIZES, Capacities, Executable, Launch, NamedSizes
 from .replay import Replays
 from .staging import DeviceBytes, Staging
 
@@ -32,7 +32,7 @@ class _Memory(NamedTuple):
 
     addresses: tuple[int, ...]  # in the order of `Runner.bound`
     workspace: int
-    capacities: tuple[tuple[Value, int], ...] = ()
+    capacities: tuple[tuple[Value, int], ...]
 
 
 class _Call(NamedTuple):
@@ -52,7 +52,7 @@ class Runner:
         self._use(signature, executable.workspace_size, NO_SIZES)
         self._check_addresses = AddressCheck(executable, self.bound)
         # The executable's own values, in which the named sizes stay expressions. It gets no empty ones.
-        self._planned, self._filled = self.bound, picker([n for n, v in enumerate(self.bound) if not v.is_empty])
+        self._planned, self._empty = self.bound, [value for value in self.bound if value.is_empty]
 
     def at(self, sizes: NamedSizes, sized: Mapping[Value, Value], workspace_size: int) -> "Runner":
         """The runner for one set of named sizes, given its tensors that depend on those."""
@@ -64,7 +64,7 @@ class Runner:
         self.signature, self.workspace_size, self._sizes = signature, workspace_size, sizes
         self.bound = (*signature.inputs, *signature.outputs)
         self._ragged = {value: offsets for value in self.bound if (offsets := value.ragged_offset)}
-        self._prepared = lru_cache(maxsize=MAX_CALLS)(partial(self._repeatable, sizes))
+        self._prepared = lru_cache(maxsize=MAX_CALLS)(self._prepare)
         self._calls: dict[Hashable, _Call] = {}
 
     def execute(self, pack: Pack, workspace: Any, stream: int | None) -> None:
@@ -84,29 +84,41 @@ class Runner:
             PYTORCH.before_writing([pack[key] for key in torch_outputs])
         launch()
 
-    def prepare(self, sizes: NamedSizes, addresses: Sequence[int], workspace: int, stream: int) -> Launch:
+    def prepare(
+        self,
+        sizes: NamedSizes,
+        addresses: Sequence[int],
+        workspace: int,
+        stream: int,
+        capacities: Capacities = NO_CAPACITIES,
+    ) -> Launch:
         """For a caller that vouches for its arrays' types and layouts, so that only their addresses are checked.
 
         The addresses, or by-value bits, are in the order of `bound`.
         """
-        return self._repeatable(sizes, _Memory(tuple(addresses), workspace), stream)
+        prepare = self._launcher(sizes, addresses, workspace, capacities)
+        launch = prepare(stream)
+        if self.executable.repays_recording:
+            launch = self._replays.of(launch, partial(self.executable.recorded, prepare, stream))
+        return self._watched(launch, stream)
 
     def bind(self, pack: Pack, workspace: Any, chosen_stream: Callable[[], int | None]) -> Launch:
         (where, home, torch_outputs), owners = self._check_pack(pack, workspace, chosen_stream())
         written, stream = [pack[key] for key in torch_outputs], self.stream_of(home, chosen_stream())
         if workspace is None and self.workspace_size:
             where, workspace = self._with_workspace(where, home, stream)
+        prepare = self._launcher(self._sizes, where.addresses, where.workspace, self._capacities(where))
 
         @lru_cache(maxsize=8)
         def recorded(stream: int) -> Launch:
-            return self._watched(self.executable.recorded(self._launcher(self._sizes, where), stream), stream)
+            return self._watched(self.executable.recorded(prepare, stream), stream)
 
         def launch() -> None:
             if written:
                 PYTORCH.before_writing(written)
             recorded(self.stream_of(home, chosen_stream()))()
 
-        recorded(stream)  # which checks the addresses
+        recorded(stream)  # so that a launch which cannot be prepared raises now
         launch.owners = (*pack.values(), *owners, workspace)  # type: ignore[attr-defined]
         return launch
 
@@ -231,22 +243,23 @@ class Runner:
 
     # Launching
 
-    def _repeatable(self, sizes: NamedSizes, where: _Memory, stream: int) -> Launch:
-        prepare = self._launcher(sizes, where)
-        launch = prepare(stream)
-        if self.executable.repays_recording:
-            launch = self._replays.of(launch, partial(self.executable.recorded, prepare, stream))
-        return self._watched(launch, stream)
+    def _prepare(self, where: _Memory, stream: int) -> Launch:
+        return self.prepare(self._sizes, where.addresses, where.workspace, stream, self._capacities(where))
 
-    def _launcher(self, sizes: NamedSizes, where: _Memory) -> Callable[[int], Launch]:
+    def _capacities(self, where: _Memory) -> Capacities:
+        """Checks constant ragged offsets, and gives the capacities as the executable takes them."""
+        self._check_offsets({value: o.data for value, o in self._ragged.items() if o.data is not None}, where)
+        return {self._planned[self.bound.index(value)]: count for value, count in where.capacities}
+
+    def _launcher(
+        self, sizes: NamedSizes, addresses: Sequence[int], workspace: int, capacities: Capacities
+    ) -> Callable[[int], Launch]:
         """Checks the addresses. The function returned prepares the launch for a stream."""
-        self._check_addresses(where.addresses, where.workspace, sizes)
-        addresses = dict(zip(self._filled(self._planned), self._filled(where.addresses), strict=True))
-        capacities = {}
-        if self._ragged:
-            self._check_offsets({value: o.data for value, o in self._ragged.items() if o.data is not None}, where)
-            capacities = {self._planned[self.bound.index(value)]: count for value, count in where.capacities}
-        return partial(self.executable.prepare, addresses, where.workspace, capacities=capacities, sizes=sizes)
+        self._check_addresses(addresses, workspace, sizes)
+        places = dict(zip(self._planned, addresses, strict=True))
+        for value in self._empty:
+            del places[value]
+        return lambda stream: self.executable.prepare(places, workspace, stream, capacities, sizes)
 
     def _watched(self, launch: Launch, stream: int) -> Launch:
         """A launch that hands the plan to its `Captured` if the stream is being captured."""
@@ -265,7 +278,7 @@ class Runner:
     ) -> tuple[_Memory, Any]:
         """Also returns the new workspace, which must live until the launch."""
         workspace = self.new_workspace(self.workspace_size, home, stream, is_zeroed)
-        return where._replace(workspace=home.mark(workspace)[0]), workspace
+        return where._replace(workspace=home.address(workspace)), workspace
 
     def new_workspace(self, size: int, home: Library, stream: int, is_zeroed: bool = False) -> Any:
         # The library's pool then reuses the memory only after our kernels.

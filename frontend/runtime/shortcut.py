@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
+from math import inf
 from operator import call
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from frontend.ir.dtypes import TYPES
 from frontend.ir.size_text import evaluator
 
 from .addresses import picker
-from .arrays import PYTORCH, examine, has_library, home_of
-from .binding import Pack, size_of
+from .arrays import PYTORCH, examine, has_library, home_of, likeness
+from .binding import Pack, has_layout, size_of
 from .dispatch import MAX_SIZES, Point
 from .executable import Launch
 from .execution import Runner
@@ -30,7 +31,7 @@ class Shortcuts:
     def execute(self, index: int, pack: Pack, workspace: Any, stream: int | None) -> bool:
         """Launches if the pack fits a shortcut, and returns whether it did. Errors are left to the runner's checks."""
         shortcut = self._known.get(_kind(index, pack, workspace))
-        return shortcut is not None and shortcut.execute(tuple(pack.values()), workspace, stream)
+        return shortcut is not None and shortcut.execute(_arrays(pack, workspace), stream)
 
     def learn(self, index: int, pack: Pack, workspace: Any, checked: Runner, reader: SizeReader) -> None:
         """`checked` has just run this pack. It serves if it has one array of a known library for each tensor."""
@@ -44,27 +45,34 @@ class Shortcuts:
             and all(map(has_library, pack.values()))
             and (workspace is None or has_library(workspace))
         ):
-            new = _Shortcut(pack, workspace, checked, reader, partial(self._runner_for, index))
-            if len(self._known) >= MAX_SHORTCUTS:
-                self._known.clear()
-            if new.learned != self._known.setdefault(kind := _kind(index, pack, workspace), new).learned:
-                self._known[kind] = new
+            known = self._known.get(kind := _kind(index, pack, workspace))
+            if not (known and known.point_of(_arrays(pack, workspace)) and known.capacity >= checked.workspace_size):
+                if len(self._known) >= MAX_SHORTCUTS:
+                    self._known.clear()
+                self._known[kind] = _Shortcut(pack, workspace, checked, reader, partial(self._runner_for, index))
 
 
 def _kind(index: int, pack: Pack, workspace: Any) -> Hashable:
     return (index, *pack, *map(type, pack.values()), type(workspace))
 
 
+def _arrays(pack: Pack, workspace: Any) -> tuple[Any, ...]:
+    return (*pack.values(),) if workspace is None else (*pack.values(), workspace)
+
+
 class _Fit(NamedTuple):
     """How a pack serves the runner of one size class."""
 
-    expected: Callable[..., list[Any]]  # from the named sizes: the arrays' shapes, their strides, the workspace's bytes
+    expected: Callable[..., list[Any]]  # from the named sizes: the sized arrays' layouts, and the workspace's bytes
     bound: Callable[[Sequence[int]], tuple[int, ...]]  # puts the arrays' addresses in the order of `Runner.bound`
     torch_outputs: Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 class _Shortcut:
-    """Launches packs that differ from a checked one only in their arrays' addresses and named sizes."""
+    """Launches packs that differ from a checked one only in their arrays' addresses and named sizes.
+
+    An array is *sized* if its tensor's layout depends on those sizes. The others, and the workspace, are *fixed*.
+    """
 
     def __init__(
         self,
@@ -74,43 +82,56 @@ class _Shortcut:
         reader: SizeReader,
         runner_for: Callable[[Point], Runner | None],
     ) -> None:
-        sources = reader.sources or {}
-        self._tensors = [checked.signature.tensors[value] for value in checked.signature.match(pack, ())]
+        sources, arrays = reader.sources or {}, _arrays(pack, workspace)
+        examined = [examine("", array) for array in arrays]
         self._names, self._runner_for = list(sources), runner_for
-        self._sources = [(self._tensors.index(tensor), axis) for tensor, axis in sources.values()]
-        self._libraries = [examine("", array).library for array in pack.values()]
-        self._marks = [library.mark for library in self._libraries]
-        self._home = home_of(pack.values(), checked.executable.gpu)
-        self._workspace_mark: Callable[[Any], tuple[Any, ...]] = lambda _: (0,)
-        self._capacity = 0
-        if workspace is not None:
-            library, _, buffer = examine("workspace", workspace)
-            # A runner that needs no workspace has not checked the one that it was given.
-            self._workspace_mark, self._capacity = library.mark, size_of(buffer) if checked.workspace_size else 0
-        _, _, _, *rest = zip(*map(call, self._marks, pack.values()), strict=True)
-        self.learned = rest, self._workspace_mark(workspace)[1:], self._capacity
+        self._tensors = [checked.signature.tensors[value] for value in checked.signature.match(pack, ())]
+        self._libraries, self._home = (
+            [each.library for each in examined],
+            home_of(pack.values(), checked.executable.gpu),
+        )
+        self._address_of = [library.address for library in self._libraries]
+        self._allocates = workspace is None
+        # A runner that needs no workspace has not checked the one that it was given.
+        self.capacity = inf if self._allocates else size_of(examined[-1].buffer) if checked.workspace_size else 0
+
+        sized_tensors = {tensor for value, tensor in reader.signature.tensors.items() if not value.is_fixed}
+        sized = [number for number, tensor in enumerate(self._tensors) if tensor in sized_tensors]
+        self._sized, self._fixed = picker(sized), picker([n for n in range(len(arrays)) if n not in sized])
+        self._sources = [(sized.index(self._tensors.index(tensor)), axis) for tensor, axis in sources.values()]
+        self._marks = [library.mark for library in self._sized(self._libraries)]
+        self._kinds = [mark[3:] for mark in map(call, self._marks, self._sized(arrays))]
+        self._are_like_fixed = likeness(self._fixed(arrays))
+        self._fixed_buffers = self._fixed([each.buffer for each in examined])
+
         self._fit_for = lru_cache(MAX_SIZES)(self._new_fit)
         self._launch_for = lru_cache(MAX_SIZES)(self._new_launch)
 
-    def execute(self, arrays: Sequence[Any], workspace: Any, stream: int | None) -> bool:
+    def point_of(self, arrays: Sequence[Any]) -> tuple[Point, tuple[Any, ...]] | None:
+        """The named sizes and the sized arrays' layouts; None if anything else differs from the checked pack."""
         try:
-            addresses, shapes, strides, *rest = zip(*map(call, self._marks, arrays), strict=True)
-            scratch = self._workspace_mark(workspace)
-            point = tuple([shapes[number][axis] for number, axis in self._sources])
+            marks = list(map(call, self._marks, self._sized(arrays)))
+            if [mark[3:] for mark in marks] != self._kinds or not self._are_like_fixed(*self._fixed(arrays)):
+                return None
+            return tuple([marks[n][1][axis] for n, axis in self._sources]), tuple([mark[1:3] for mark in marks])
         except (AttributeError, TypeError, RuntimeError, IndexError):
+            return None
+
+    def execute(self, arrays: Sequence[Any], stream: int | None) -> bool:
+        if not (seen := self.point_of(arrays)):
             return False
-        if (rest, scratch[1:], self._capacity) != self.learned:
-            return False
+        point, layouts = seen
         if not (runner := self._runner_for(point)) or not (fit := self._fit_for(runner)):
             return False
-        *layouts, size = fit.expected(*point)
-        if layouts != [shapes, strides] or (workspace is not None and size > self._capacity):
+        expected, size = fit.expected(*point)
+        if layouts != expected or size > self.capacity:
             return False
-        stream = runner.stream_of(self._home, stream)
-        if workspace is None and size:
-            scratch = self._home.mark(workspace := runner.new_workspace(size, self._home, stream))
+        addresses, stream = list(map(call, self._address_of, arrays)), runner.stream_of(self._home, stream)
+        if self._allocates:
+            workspace = runner.new_workspace(size, self._home, stream) if size else None
+            addresses.append(self._home.address(workspace) if size else 0)
         try:
-            launch = self._launch_for(runner, fit.bound(addresses), scratch[0], stream, point)
+            launch = self._launch_for(runner, point, fit.bound(addresses), addresses[-1], stream)
         except FrontendError:
             return False
         if written := fit.torch_outputs(arrays):
@@ -118,24 +139,28 @@ class _Shortcut:
         launch()
         return True
 
-    def _new_launch(self, runner: Runner, addresses: Sequence[int], scratch: int, stream: int, point: Point) -> Launch:
+    def _new_launch(self, runner: Runner, point: Point, addresses: Sequence[int], scratch: int, stream: int) -> Launch:
         return runner.prepare(dict(zip(self._names, point, strict=True)), addresses, scratch, stream)
 
     def _new_fit(self, runner: Runner) -> _Fit | None:
-        """None if the pack lacks a tensor that this class reads."""
+        """None if the pack lacks a tensor that this class reads, or if a fixed array has not its tensor's layout."""
         by_tensor = {tensor: value for value, tensor in runner.signature.tensors.items()}
         values = [by_tensor[tensor] for tensor in self._tensors]
         positions = {value: number for number, value in enumerate(values)}
         for output in runner.signature.outputs:
             if (home := output.in_place_of) in positions and (home.dims, home.strides) == (output.dims, output.strides):
                 positions.setdefault(output, positions[home])
-        if not positions.keys() >= set(runner.bound):
+        fixed = zip(self._fixed([*values, None]), self._fixed_buffers, strict=True)
+        if not positions.keys() >= set(runner.bound) or not all(
+            v.is_fixed and has_layout(v, buffer) for v, buffer in fixed if v
+        ):
             return None
         is_torch = [library is PYTORCH for library in self._libraries]
-        units = (1 if in_elements else TYPES[v.dtype].size for v, in_elements in zip(values, is_torch, strict=True))
-        strides = tuple(tuple(step * unit for step in v.strides) for v, unit in zip(values, units, strict=True))
+        # The marks of other libraries have strides in bytes.
+        units = [1 if is_torch[number] else TYPES[value.dtype].size for number, value in enumerate(values)]
+        layouts = [(v.dims, tuple(step * unit for step in v.strides)) for v, unit in zip(values, units, strict=True)]
         return _Fit(
-            evaluator([tuple(value.dims for value in values), strides, runner.workspace_size], self._names),
+            evaluator([self._sized(layouts), runner.workspace_size], self._names),
             picker([positions[value] for value in runner.bound]),
             picker([positions[value] for value in runner.signature.outputs if is_torch[positions[value]]]),
         )

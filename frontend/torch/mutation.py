@@ -80,7 +80,8 @@ def _overlaps(tensors: Sequence[torch.Tensor]) -> set[tuple[int, int, int]]:
         return set()
     # Storages are set so far apart that no span reaches the next.
     starts = [(storage << 64) + _start(x) for storage, x in zip(storages, tensors, strict=True)]
-    return {(a, b, starts[b] - starts[a]) for a, b in overlapping(starts, list(map(_length, tensors)))}
+    ends = [start + _length(x) for start, x in zip(starts, tensors, strict=True)]
+    return {(a, b, starts[b] - starts[a]) for a, b in overlapping(starts, ends)}
 
 
 def _start(x: torch.Tensor) -> int:

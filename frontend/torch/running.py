@@ -105,9 +105,7 @@ class _Conformer:
             return inputs, addresses
         tensors = list(map(_conformed, inputs, self._strides))
         if all(map(is_, tensors, inputs)):
-            # It compares strides, and dispatch keys, which mark negated views and zero tensors. It keeps no tensor.
-            latest = _guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._are_like_latest = latest.check
+            self._are_like_latest = PYTORCH.guard(inputs)
         return tensors, list(map(_address_of, tensors))
 
 

@@ -7,7 +7,6 @@ GPU: the planner, the generated source and the packed arguments are the real one
 import contextvars
 import ctypes
 import functools
-import itertools
 import os
 import shutil
 import struct
@@ -23,7 +22,7 @@ import numpy as np
 import frontend as fe
 from frontend.backends.gpu import backend, program
 from frontend.backends.gpu.arch import target
-from frontend.backends.gpu.driver.device import Allocation, Device
+from frontend.backends.gpu.driver.device import CONFIG, Allocation, Device
 from frontend.backends.gpu.kernel import argument_bytes
 from frontend.ir import Role, Value, memory
 from frontend.ir.dtypes import TYPES
@@ -171,19 +170,18 @@ class Emulator(Device):
         return struct.pack("5q17i20x", address, *fields, *(number for part in window for number in part))
 
     def launcher(self, kernels):
-        ends = list(itertools.accumulate(kernel.parameter_bytes for kernel in kernels))
-
-        def launch(sizes, grids, arguments):
-            for number, kernel in enumerate(kernels):
-                (blocks, *others), end = grids[3 * number :][:3], ends[number]
-                assert kernel.shared_bytes <= self.target.shared_bytes and min(blocks, *others) > 0
-                shape = *(blocks, *others)[: len(kernel.grid)], *kernel.block, kernel.shared_bytes
-                library, packed = self._libraries[kernel.source], arguments[end - kernel.parameter_bytes : end]
+        def launch(sizes, everything):
+            start = len(kernels) * CONFIG.size
+            for kernel, config in zip(kernels, CONFIG.iter_unpack(everything[:start]), strict=True):
+                assert config[6] <= self.target.shared_bytes and min(config[:6]) > 0
+                shape = *config[: len(kernel.grid)], *config[3:][: len(kernel.block)], config[6]
+                library, packed = self._libraries[kernel.source], everything[start : start + kernel.parameter_bytes]
+                start += len(packed)
                 library.launch.restype = ctypes.c_char_p
                 failure = library.launch(packed, len(packed), _input_ends(kernel, packed, sizes), *shape)
                 assert not failure, f"{kernel.name}: {failure.decode()}"
 
-        return lambda grids, arguments, stream: functools.partial(launch, _SIZES.get({}), grids, arguments)
+        return lambda everything, stream: functools.partial(launch, _SIZES.get({}), everything)
 
     def microseconds(self, launchers):
         start = time.perf_counter()

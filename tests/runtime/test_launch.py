@@ -2,22 +2,35 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 import frontend as fe
-from frontend.backends.gpu.kernel import Kernel
+from frontend.backends.gpu.arguments import Packer
+from frontend.backends.gpu.kernel import Kernel, Number
+from frontend.ir import Role, Value
 
 driver = pytest.importorskip("cuda.bindings.driver")
 launch = pytest.importorskip("frontend.backends.gpu.driver.launch")
 
+N, X = fe.Dim("n"), Value("x", (4,), (1,), fe.DataType_t.FLOAT, Role.INPUT)
 KERNELS = [
-    Kernel("first", "", (1,), (128,), 4096, (bytes(4), bytes(8)), (), ()),
-    Kernel("second", "", (1,), (8, 4), 0, (bytes(4),), (), (), is_cooperative=True),
+    Kernel("first", "", (N + 4,), (128,), 4096, (X, b"tail"), (), ()),
+    Kernel("second", "", (N, 2), (8, 4), 0, (Number(2 * N, 4),), (), (), is_cooperative=True),
 ]
-FUNCTIONS = [SimpleNamespace(handle=2**40 + number) for number in range(2)]
-GRIDS, STREAM = (7, 1, 1, 2**31 - 1, 3, 2), 2**41
+ADDRESS, STREAM = 2**42 + 256, 2**41
+
+
+def prepared(is_dependent, n):
+    functions = [SimpleNamespace(handle=2**40 + number) for number in range(len(KERNELS))]
+    launches = launch.Launches(KERNELS, functions)
+    device = SimpleNamespace(
+        attributes=lambda kernel: launch.attributes_of(kernel, is_dependent),
+        launcher=lambda _: lambda packed, _: partial(launches.launch, packed),
+    )
+    return Packer(device, KERNELS, {}).prepare({X: ADDRESS}, 0, STREAM, sizes={"n": n})
 
 
 def mock_driver(monkeypatch, result=driver.CUresult.CUDA_SUCCESS):
@@ -29,7 +42,7 @@ def mock_driver(monkeypatch, result=driver.CUresult.CUDA_SUCCESS):
         shape = [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
         attributes = ctypes.c_void_p.from_address(address + 40).value  # the bindings keep a list of their own
         names = [driver.CUlaunchAttribute(_ptr=attributes).id.name] * config.numAttrs
-        first = ctypes.string_at(parameters[0], 4)
+        first = ctypes.c_uint32.from_address(parameters[0]).value
         seen.append((function, shape, config.sharedMemBytes, int(config.hStream), names, first, extra))
         return int(result)
 
@@ -40,15 +53,14 @@ def mock_driver(monkeypatch, result=driver.CUresult.CUDA_SUCCESS):
 
 @pytest.mark.parametrize("is_dependent", [False, True])
 def test_each_kernel_gets_its_own_shape_and_arguments(monkeypatch, is_dependent):
-    seen, launches = mock_driver(monkeypatch), launch.Launches(KERNELS, FUNCTIONS, is_dependent)
-    launches.launch((1,) * 6, bytes(16), 0)
-    launches.launch(GRIDS, b"abcdefghijklmnop", STREAM)
+    seen, call = mock_driver(monkeypatch), prepared(is_dependent, 3)
+    call()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(launches.launch, GRIDS, b"abcdefghijklmnop", STREAM).result()
+        pool.submit(call).result()
     dependent = ["CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"] * is_dependent
-    assert seen[2:] == 2 * [
-        (2**40, [7, 1, 1, 128, 1, 1], 4096, STREAM, dependent, b"abcd", None),
-        (2**40 + 1, [2**31 - 1, 3, 2, 8, 4, 1], 0, STREAM, ["CU_LAUNCH_ATTRIBUTE_COOPERATIVE"], b"mnop", None),
+    assert seen == 2 * [
+        (2**40, [7, 1, 1, 128, 1, 1], 4096, STREAM, dependent, 256, None),
+        (2**40 + 1, [3, 2, 1, 8, 4, 1], 0, STREAM, ["CU_LAUNCH_ATTRIBUTE_COOPERATIVE"], 6, None),
     ]
 
 
@@ -58,5 +70,5 @@ def test_each_kernel_gets_its_own_shape_and_arguments(monkeypatch, is_dependent)
 def test_a_refused_launch_raises_and_is_the_last(monkeypatch, error, message):
     seen = mock_driver(monkeypatch, getattr(driver.CUresult, f"CUDA_ERROR_{error}"))
     with pytest.raises(fe.FrontendError, match=message):
-        launch.Launches(KERNELS, FUNCTIONS, True).launch((1, 1, 1, 3, 2, 1), bytes(16), 0)
+        prepared(True, 3)()
     assert len(seen) == 1

@@ -193,6 +193,7 @@ def test_run_copies_on_the_handles_stream(gpu_handle):
 def test_a_cooperative_kernel_is_refused_on_too_few_sms(gpu_handle):
     from cuda.bindings import driver
 
+    from frontend.backends.gpu.arguments import Packer
     from frontend.backends.gpu.driver.context import checked
     from frontend.backends.gpu.kernel import Kernel
 
@@ -209,7 +210,7 @@ def test_a_cooperative_kernel_is_refused_on_too_few_sms(gpu_handle):
         kernel = Kernel("wide", source, (gpu.target.sms,), (32,), 0, (), (), (), is_cooperative=True)
         gpu.load([kernel])
         with pytest.raises(fe.FrontendError, match=f"SMs at once, but the stream's context has {part.sm.smCount}"):
-            gpu.launcher([kernel])((*kernel.grid, 1, 1), b"", int(stream))
+            Packer(gpu, [kernel], {}).prepare({}, 0, int(stream))
     finally:
         driver.cuStreamDestroy(stream)
         driver.cuGreenCtxDestroy(green)

@@ -1,73 +1,31 @@
-"""Packs the arguments of a plan's kernels, for the addresses and the named sizes of one call."""
+"""Packs the launches of a plan's kernels, for the addresses and the named sizes of one call."""
 
 import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from operator import add
+from itertools import groupby
 from threading import Lock
 from typing import Any
 
 from frontend.ir import Value
-from frontend.ir.size_text import named_evaluator
-from frontend.runtime.addresses import picker
+from frontend.ir.size_text import Code
+from frontend.ir.sizes import is_fixed
 from frontend.runtime.executable import NO_CAPACITIES, NO_SIZES, Capacities, Launch, NamedSizes
 
-from .driver.device import Device
+from .driver.device import CONFIG_FORMATS, Device
 from .kernel import Argument, Capacity, Kernel, Number, TensorMap, argument_bytes
 
-ABSOLUTE, WORKSPACE = "absolute", "workspace"
-Places = Mapping[Value, tuple[str, int]]  # for each tensor that is not bound: one of those two, and an offset in it
-_INTEGERS = {4: "i", 8: "q"}  # the formats of `struct`, by width
+ABSOLUTE, WORKSPACE = "0", "workspace"  # what an offset counts from, in the generated code
+Places = Mapping[Value, tuple[str, int]]  # for each tensor that is not bound: one of those two, and an offset
+_Field = tuple[str, str] | bytes  # a format of `struct` with an expression, or what is the same in every call
 
 
 class Packer:
-    """Equal arguments of different kernels are computed once, into a table from which one `struct` packs them all."""
+    """Generates one function that computes each distinct argument once, and packs all of them with one `struct`."""
 
     def __init__(self, device: Device, kernels: Sequence[Kernel], places: Places) -> None:
-        # Each of these gives its distinct items their positions.
-        bases: dict[Any, int] = {ABSOLUTE: 0, WORKSPACE: 1}
-        sizes, pointers, fixed, capacities, divisors, maps = (dict[Any, int]() for _ in range(6))
-        encoders = {}
-
-        def position(table: dict[Any, int], item: Hashable) -> int:
-            return table.setdefault(item, len(table))
-
-        def pointer(value: Value) -> int:
-            base, offset = places.get(value.storage, (value.storage, 0))
-            return position(pointers, (position(bases, base), position(sizes, offset + value.offset)))
-
-        def slot(argument: Argument) -> tuple[dict[Any, int], int, str]:
-            """The part of the table that has the argument, its position there, and its format."""
-            if isinstance(argument, Value):
-                return pointers, pointer(argument), "Q"
-            if isinstance(argument, Capacity):
-                return capacities, position(capacities, argument.value), "q"
-            if isinstance(argument, Number) and not argument.is_divisor:
-                return sizes, position(sizes, argument.size), _INTEGERS[argument.width]
-            raw = f"{argument_bytes(argument)}s"
-            if isinstance(argument, Number):
-                return divisors, position(divisors, (argument, position(sizes, argument.size))), raw
-            if isinstance(argument, TensorMap):
-                layout = argument.value.dtype, argument.box, argument.steps, len(argument.dims)
-                number = position(maps, (layout, position(sizes, argument.geometry), pointer(argument.value)))
-                if number not in encoders:  # the map of a weight stays the same from call to call
-                    encoders[number] = lru_cache(1)(device.encoder(argument))
-                return maps, number, raw
-            return fixed, position(fixed, argument), raw
-
-        slots = [slot(argument) for kernel in kernels for argument in kernel.arguments]
-        self._grids = position(sizes, tuple(blocks for kernel in kernels for blocks in (*kernel.grid, 1, 1)[:3]))
-        starts, length = {}, 0
-        for part in (pointers, sizes, fixed, capacities, divisors, maps):
-            starts[id(part)], length = length, length + len(part)
-        self._arguments = picker([starts[id(part)] + number for part, number, _ in slots])
-        self._pack = struct.Struct("<" + "".join(code for _, _, code in slots)).pack
-        self._evaluate, self._bound = named_evaluator(sizes), picker(list(bases)[2:])
-        self._bases, self._offsets = (picker([each[side] for each in pointers]) for side in (0, 1))
-        self._fixed, self._capacities = list(fixed), list(capacities)
-        self._divisors = [(number.packed, size) for number, size in divisors]
-        self._encoded = device.within(_Maps([(encoders[n], *key[1:]) for key, n in maps.items()])) if maps else None
-        self._launcher = device.launcher(kernels)
+        self._launcher, self._lock = device.launcher(kernels), Lock()
+        self._pack = _Writer(device, places).function(kernels)
 
     def prepare(
         self,
@@ -77,21 +35,65 @@ class Packer:
         capacities: Capacities = NO_CAPACITIES,
         sizes: NamedSizes = NO_SIZES,
     ) -> Launch:
-        values, bases = self._evaluate(sizes), (0, workspace, *self._bound(addresses))
-        table = [*map(add, self._bases(bases), self._offsets(values)), *values, *self._fixed]
-        table += [capacities.get(value, -1) for value in self._capacities]
-        table += [packed(values[size]) for packed, size in self._divisors]
-        if self._encoded:
-            table += self._encoded(values, table)
-        return self._launcher(values[self._grids], self._pack(*self._arguments(table)), stream)
+        with self._lock:  # for the encoders of tensor maps
+            return self._launcher(self._pack(addresses, workspace, stream, capacities, sizes), stream)
 
 
-class _Maps:
-    """Encodes tensor maps. Each has an encoder, and the positions of its geometry and of its pointer."""
+class _Writer:
+    def __init__(self, device: Device, places: Places) -> None:
+        self._device, self._places, self._code, self._has_maps = device, places, Code(), False
 
-    def __init__(self, maps: Sequence[tuple[Any, ...]]) -> None:
-        self._maps, self._lock = maps, Lock()
+    def function(self, kernels: Sequence[Kernel]) -> Callable[..., bytes]:
+        fields = [field for kernel in kernels for field in self._config(kernel)]
+        fields += [self._field(argument) for kernel in kernels for argument in kernel.arguments]
+        merged: list[Any] = []
+        for kind, group in groupby(fields, type):
+            run: list[Any] = list(group)
+            merged += [(f"{sum(map(len, run))}s", repr(b"".join(run)))] if kind is bytes else run
+        pack = self._code.constant(struct.Struct("<" + "".join(form for form, _ in merged)).pack)
+        result = f"{pack}({', '.join(text for _, text in merged)})"
+        function = self._code.function("addresses, workspace, stream, capacities, sizes", result)
+        return self._device.within(function) if self._has_maps else function
 
-    def __call__(self, values: Sequence[Any], pointers: Sequence[int]) -> list[bytes]:
-        with self._lock:
-            return [encode(values[geometry], pointers[pointer]) for encode, geometry, pointer in self._maps]
+    def _config(self, kernel: Kernel) -> Iterator[_Field]:
+        shape = *(*kernel.grid, 1, 1)[:3], *(*kernel.block, 1, 1)[:3], kernel.shared_bytes
+        items: tuple[Any, ...] = *shape, "stream", *self._device.attributes(kernel)
+        for form, item in zip(CONFIG_FORMATS, items, strict=True):
+            yield (form, item) if isinstance(item, str) else self._integer(form, item)
+
+    def _field(self, argument: Argument) -> _Field:
+        code, raw = self._code, f"{argument_bytes(argument)}s"
+        match argument:
+            case Value():
+                return "Q", self._pointer(argument)
+            case Capacity():
+                return "q", f"capacities.get({code.constant(argument.value)}, -1)"
+            case Number(is_divisor=False):
+                return self._integer({4: "i", 8: "q"}[argument.width], argument.size)
+            case Number():
+                return raw, code.assigned(
+                    argument, lambda: f"{code.constant(argument.packed)}({code.of(argument.size)})"
+                )
+            case TensorMap():
+                return raw, self._tensor_map(argument)
+        return argument
+
+    def _integer(self, form: str, size: int) -> _Field:
+        return struct.pack(f"<{form}", size) if is_fixed(size) else (form, self._code.of(size))
+
+    def _pointer(self, value: Value) -> str:
+        code = self._code
+        base, offset = self._places.get(value.storage) or (f"addresses[{code.constant(value.storage)}]", 0)
+        text = base if (start := code.of(offset + value.offset)) == "0" else f"{base} + {start}"
+        return code.assigned(("pointer", text), lambda: text)
+
+    def _tensor_map(self, tensor_map: TensorMap) -> str:
+        def call() -> str:
+            encode = self._device.encoder(tensor_map)
+            if is_fixed(*tensor_map.geometry):  # as a weight's, which stays where it is from call to call
+                encode = lru_cache(1)(encode)
+            return f"{self._code.constant(encode)}({arguments})"
+
+        arguments = f"{self._code.of(tensor_map.geometry)}, {self._pointer(tensor_map.value)}"
+        self._has_maps = True
+        return self._code.assigned((arguments, tensor_map.value.dtype, tensor_map.box, tensor_map.steps), call)

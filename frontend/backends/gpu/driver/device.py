@@ -1,5 +1,6 @@
 """The interface of a device that runs kernels."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from frontend.ir.layout import Dims
 from frontend.runtime.executable import Launch
 
 T = TypeVar("T")
-# Takes three numbers for each kernel's grid, the packed arguments of all the kernels, and a stream.
-Launcher = Callable[[Dims, bytes, int], Launch]
+# The fields of a CUlaunchConfig: the grid, the block, shared bytes, the stream, and the attributes with their count.
+CONFIG_FORMATS = (*"IIIIII", "I4x", "Q", "Q", "I4x")
+CONFIG = struct.Struct("<" + "".join(CONFIG_FORMATS))
+Launcher = Callable[[bytes, int], Launch]  # takes each kernel's CONFIG followed by each one's arguments, and the stream
 Encoder = Callable[[Dims, int], bytes]  # takes a tensor map's geometry and its address
 
 
@@ -55,6 +58,10 @@ class Device(ABC):
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         """The function, with this device current while it runs."""
         return function
+
+    def attributes(self, kernel: Kernel) -> tuple[int, int]:
+        """The address and the count of the attributes of a kernel's launch."""
+        return 0, 0
 
     @abstractmethod
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from math import prod
 from typing import Any
 
 import cupy
@@ -17,7 +16,6 @@ from frontend.backends.gpu.arch.target import Target, typical_target
 from frontend.backends.gpu.kernel import Kernel, TensorMap
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.dtypes import Array
-from frontend.ir.layout import Dims
 from frontend.runtime.arrays import CUPY
 from frontend.runtime.executable import Launch
 
@@ -25,7 +23,7 @@ from . import tensor_maps
 from .context import Context, checked
 from .cuda_graph import CudaGraph
 from .device import Allocation, Device, Encoder, Launcher, T, binaries
-from .launch import Function, Launches, too_few_sms
+from .launch import Function, Launches, attributes_of, blocks_of, too_few_sms
 
 _NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # the mask keeps noise small and finite in every floating type
 _REPLAYS = 5
@@ -107,18 +105,19 @@ class Gpu(Device):
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         return self._current.around(function)
 
-    def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
+    def attributes(self, kernel: Kernel) -> tuple[int, int]:
         # Any launch may be captured, so dependent launch needs a driver whose graphs can hold it.
-        is_dependent = self.target.architecture >= 90 and self._driver_version >= _GRAPH_EDGE_DATA
-        functions = [self._functions[kernel.source] for kernel in kernels]
-        launch = self.within(Launches(kernels, functions, is_dependent).launch)
-        cooperative = [(kernel, slice(3 * n, 3 * n + 3)) for n, kernel in enumerate(kernels) if kernel.is_cooperative]
+        return attributes_of(kernel, self.target.architecture >= 90 and self._driver_version >= _GRAPH_EDGE_DATA)
 
-        def prepare(grids: Dims, arguments: bytes, stream: int) -> Launch:
-            for kernel, grid in cooperative:
-                if prod(grids[grid]) > (sms := self._sms_of(stream)):
-                    raise too_few_sms(kernel, grids[grid], sms)
-            return partial(launch, grids, arguments, stream)
+    def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
+        launch = self.within(Launches(kernels, [self._functions[kernel.source] for kernel in kernels]).launch)
+        cooperative = [number for number, kernel in enumerate(kernels) if kernel.is_cooperative]
+
+        def prepare(packed: bytes, stream: int) -> Launch:
+            for number in cooperative:
+                if (blocks := blocks_of(packed, number)) > (sms := self._sms_of(stream)):
+                    raise too_few_sms(kernels[number], blocks, sms)
+            return partial(launch, packed)
 
         return prepare
 

@@ -3,31 +3,20 @@
 import ctypes
 import threading
 from collections.abc import Sequence
+from ctypes import byref
 from itertools import accumulate, starmap
 from math import prod
 
-import numpy as np
 from cuda.bindings import driver
 
 from frontend.backends.gpu.kernel import Kernel
 from frontend.errors import FrontendError, error_code_t
-from frontend.ir.layout import Dims
 from frontend.runtime.capture import relaxed_capture_mode
 
 from .context import Context, checked, direct, pointer
+from .device import CONFIG
 
 _TAIL_PADDING = 64  # bytes; the driver copies a whole Params, which C++ pads to its alignment
-_CONFIG = np.dtype(  # CUlaunchConfig
-    [
-        ("grid", "3u4"),
-        ("block", "3u4"),
-        ("shared_bytes", "u4"),
-        ("stream", "u8"),
-        ("attributes", "u8"),
-        ("count", "u4"),
-    ],
-    align=True,
-)
 _COOPERATIVE, _DEPENDENT = (  # each a CUlaunchAttribute of 72 bytes, whose value is 1
     (ctypes.c_uint64 * 9)(int(getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")), 1)
     for name in ("COOPERATIVE", "PROGRAMMATIC_STREAM_SERIALIZATION")
@@ -50,46 +39,44 @@ class Function:
 
 
 class Launches(threading.local):
-    """Launches some kernels in order, from buffers that each call fills anew. Each thread has buffers of its own.
+    """Launches some kernels in order, from a buffer that each call fills anew. Each thread has a buffer of its own.
 
     The driver copies what it is given, so the arguments of the calls into it are made only once.
     """
 
-    def __init__(self, kernels: Sequence[Kernel], functions: Sequence[Function], is_dependent: bool) -> None:
-        """With `is_dependent`, a kernel may start before the last has ended; see await_previous_kernel."""
-        self._kernels = kernels
-        configs = np.array([_config(kernel, is_dependent) for kernel in kernels], _CONFIG)
-        self._grids, self._streams = configs["grid"], configs["stream"]
-        *starts, end = accumulate((kernel.parameter_bytes for kernel in kernels), initial=0)
-        arguments = np.zeros(end + _TAIL_PADDING, np.uint8)
-        self._arguments = arguments.data[:end]
-        # Each kernel has one parameter, so each of these pointers is a whole list of parameters.
-        self._parameters = np.array(starts, np.uint64) + np.uint64(arguments.ctypes.data)
-        config, parameters = configs.ctypes.data, self._parameters.ctypes.data
+    def __init__(self, kernels: Sequence[Kernel], functions: Sequence[Function]) -> None:
+        *starts, end = accumulate((kernel.parameter_bytes for kernel in kernels), initial=len(kernels) * CONFIG.size)
+        buffer = (ctypes.c_uint64 * ((end + _TAIL_PADDING) // 8))()
+        self._kernels, self._buffer, first = kernels, memoryview(buffer).cast("B")[:end], ctypes.addressof(buffer)
+        # Each kernel has one parameter, so a pointer to its address is a whole list of parameters.
         self._calls = [
-            (pointer(config + n * _CONFIG.itemsize), pointer(function.handle), pointer(parameters + 8 * n), None)
-            for n, function in enumerate(functions)
+            (pointer(first + n * CONFIG.size), pointer(function.handle), byref(ctypes.c_void_p(first + start)), None)
+            for n, (function, start) in enumerate(zip(functions, starts, strict=True))
         ]
 
-    def launch(self, grids: Dims, arguments: bytes, stream: int) -> None:
-        self._grids.flat[:] = grids
-        self._streams.fill(stream)
-        self._arguments[:] = arguments
+    def launch(self, packed: bytes) -> None:
+        self._buffer[:] = packed
         for error in filter(None, starmap(direct("cuLaunchKernelEx"), self._calls)):
             if error == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
                 number = next(n for n, kernel in enumerate(self._kernels) if kernel.is_cooperative)
-                raise too_few_sms(self._kernels[number], grids[3 * number :][:3], "fewer")
+                raise too_few_sms(self._kernels[number], blocks_of(packed, number), "fewer")
             checked((driver.CUresult(error),))
 
 
-def _config(kernel: Kernel, is_dependent: bool) -> tuple[object, ...]:
-    attribute = ctypes.addressof(_COOPERATIVE if kernel.is_cooperative else _DEPENDENT)
-    return 0, (*kernel.block, 1, 1)[:3], kernel.shared_bytes, 0, attribute, kernel.is_cooperative or is_dependent
+def attributes_of(kernel: Kernel, is_dependent: bool) -> tuple[int, int]:
+    """With `is_dependent`, a kernel may start before the last has ended; see await_previous_kernel."""
+    attribute = _COOPERATIVE if kernel.is_cooperative else _DEPENDENT
+    return ctypes.addressof(attribute), int(kernel.is_cooperative or is_dependent)
 
 
-def too_few_sms(kernel: Kernel, grid: Dims, available: int | str) -> FrontendError:
+def blocks_of(packed: bytes, number: int) -> int:
+    """The size of the grid of the kernel with this number."""
+    return int(prod(CONFIG.unpack_from(packed, number * CONFIG.size)[:3]))
+
+
+def too_few_sms(kernel: Kernel, blocks: int, available: int | str) -> FrontendError:
     return FrontendError(
-        f"kernel {kernel.name} needs {prod(grid)} SMs at once, but the stream's context has {available}; "
+        f"kernel {kernel.name} needs {blocks} SMs at once, but the stream's context has {available}; "
         'use a stream of the whole GPU, or build a plan that is not "spread" with build_plan_at_index',
         error_code_t.GRAPH_EXECUTION_FAILED,
     )
