@@ -294,6 +294,43 @@ def test_packs_like_the_last_are_checked_as_strictly(handle, library):
             graph.execute({key: array(20, 4) for key in (x, y, z)} | change, workspace)
 
 
+@pytest.mark.parametrize("has_workspace", [False, True])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_new_sizes_skip_the_full_checks_but_see_a_changed_weight(device_handle, monkeypatch, library, has_workspace):
+    graph, x, w = graph_of([fe.Dim("n", min=17, max=64), 4], [4, 4])
+    (graph.softmax(x @ w, fe.Softmax_attributes().set_axis(0)) + x).set_output(True).set_in_place(x)
+    device, size = (
+        "cuda" if device_handle.device.startswith("cuda") else "cpu",
+        graph.build(device_handle).get_workspace_size(),
+    )
+
+    def array(*shape, dtype=torch.float32):
+        made = torch.ones(shape, dtype=dtype, device=device)
+        return (
+            made if library == "torch" else pytest.importorskip("cupy").asarray(made) if made.is_cuda else made.numpy()
+        )
+
+    workspace, fitting, checks = (
+        array(size, dtype=torch.uint8) if has_workspace else None,
+        graph.compilation.fitting,
+        [],
+    )
+    monkeypatch.setattr(graph.compilation, "fitting", lambda *arguments: checks.append(1) or fitting(*arguments))
+    for rows in (20, 21, 22, 21):
+        graph.execute({x: (result := array(rows, 4)), w: array(4, 4)}, workspace)
+        assert_close(np.array(result.tolist(), np.float32), np.full((rows, 4), 1 + 1 / rows))
+    assert size and len(checks) == 1
+    for weight, message in [
+        (array(4, 4).T, "strides"),
+        (array(2, 4), "shape"),
+        (array(4, 4, dtype=torch.int32), "INT32"),
+        (array(17)[1:].reshape(4, 4), "alignment"),
+        (result[:4], "overlaps"),
+    ]:
+        with pytest.raises(fe.FrontendError, match=message):
+            graph.execute({x: result, w: weight}, workspace)
+
+
 def test_bad_declarations():
     for settings in (dict(name="two words"), dict(min=-1), dict(min=5, max=4), dict(multiple=0), dict(max=2.5)):
         with pytest.raises(fe.FrontendError):

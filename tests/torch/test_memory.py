@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 from frontend.torch import fallbacks
@@ -164,3 +165,37 @@ def test_inputs_that_overlap_otherwise_in_a_later_call(device, first):
 def test_a_zero_tensor_without_memory():
     zeros, y = torch._efficientzerotensor(4), torch.randn(4)
     torch.testing.assert_close(compiled(lambda x, y: x * 2 + y)(zeros, y), y)
+
+
+def test_a_weight_may_be_swapped_between_calls_and_between_the_passes(device):
+    weight, x = torch.nn.Parameter(torch.randn(4, 4, device=device)), torch.randn(4, 4, device=device).requires_grad_()
+    ours, values = compiled(lambda x: x @ weight), torch.randn(17, device=device)
+    aligned, misaligned = values[:16].view(4, 4), values[1:].view(4, 4)
+    for other in (aligned, misaligned, aligned.t(), aligned._neg_view(), aligned):
+        weight.data = aligned.clone()
+        y = ours(x)
+        torch.testing.assert_close(y, x @ aligned)
+        weight.data = other
+        torch.testing.assert_close(torch.autograd.grad(y, x, x)[0], x @ other.t())
+
+
+def test_a_saved_tensor_dies_at_its_last_use():
+    alive = []
+
+    @torch.library.custom_op("frontend_tests::probe", mutates_args=())
+    def probe(x: torch.Tensor) -> torch.Tensor:
+        alive.append([not each.expired() for each in saved])
+        return x.clone()
+
+    probe.register_fake(torch.empty_like)
+    probe.register_autograd(lambda _, gradient: probe(gradient))
+
+    def pack(x):
+        saved.append(StorageWeakRef(x.untyped_storage()))
+        return x
+
+    x, saved = torch.randn(8, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        y = compiled(lambda x: probe(x).sin())(x)
+    y.sum().backward()
+    assert alive[-1] == [False]
