@@ -1,7 +1,7 @@
 """Matches a variant pack to a graph's tensors, and refuses memory that does not fit them."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from copy import copy
 from math import prod
 from numbers import Integral, Real
@@ -49,6 +49,11 @@ class Signature:
         other.inputs, other.outputs = (
             [sized.get(value, value) for value in side] for side in (self.inputs, self.outputs)
         )
+        return other
+
+    def only(self, values: Collection[Value]) -> Self:
+        other = copy(self)
+        other.inputs, other.outputs = ([v for v in side if v in values] for side in (self.inputs, self.outputs))
         return other
 
     def keys_of(self, value: Value) -> list[object]:

@@ -1,7 +1,7 @@
 """A built plan, as a back end hands it to the runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 
 from frontend.ir import Value
@@ -51,6 +51,10 @@ class Executable(ABC):
     def recorded(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
         """As `prepare(stream)`, but may record a CUDA graph, which takes longer to make and is quicker to launch."""
         return prepare(stream)
+
+    def split(self) -> "tuple[Executable, Collection[Value], Executable] | None":
+        """If the plan is long: its first kernels, the tensors that those touch, and the other kernels."""
+        return None
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         """A function that tells whether the stream is being captured, or None if it never can be."""

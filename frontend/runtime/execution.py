@@ -60,6 +60,19 @@ class Runner:
         other._use(self.signature.with_sized(sized), workspace_size, sizes)
         return other
 
+    def stages(self) -> list["Runner"]:
+        """Runners that, one after the other on one workspace, do this one's work. The last binds every tensor.
+
+        The first of a long plan binds few, so its caller can ready the others while the GPU is at work.
+        """
+        if not (parts := self.executable.split()):
+            return [self]
+        head, touched, tail = parts
+        return [
+            Runner(self.signature.only(touched), head, self._captured),
+            Runner(self.signature, tail, self._captured),
+        ]
+
     def _use(self, signature: Signature, workspace_size: int, sizes: NamedSizes) -> None:
         self.signature, self.workspace_size, self._sizes = signature, workspace_size, sizes
         self.bound = (*signature.inputs, *signature.outputs)

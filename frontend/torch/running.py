@@ -5,31 +5,53 @@ from functools import cached_property, lru_cache
 from itertools import starmap
 from math import gcd
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from frontend.ir import Value
+from frontend.ir.layout import Dims
 from frontend.ir.size_text import evaluator
 from frontend.runtime.addresses import picker
 from frontend.runtime.arrays import PYTORCH
 from frontend.runtime.binding import bits_of
 from frontend.runtime.dispatch import Point
-from frontend.runtime.executable import Launch
-from frontend.runtime.execution import MAX_CALLS
+from frontend.runtime.executable import Launch, NamedSizes
+from frontend.runtime.execution import MAX_CALLS, Runner
 
 from .planning import PlannedRun
 
 ALIGNMENT = 16  # bytes; what a graph assumes of its tensors by default
-_Function = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+_Tensors = Sequence[torch.Tensor]
+_Function = Callable[[_Tensors], _Tensors]
+_Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 _guards: Any = torch._C._dynamo.guards
 _address_of = torch.Tensor.data_ptr
+
+
+class _Stage(NamedTuple):
+    """One launch of a run. A call lists its tensors as the stages need them: each one's inputs, then its outputs."""
+
+    runner: Runner
+    inputs: _Picker  # those that no earlier stage needs
+    outputs: _Picker  # likewise. The workspace counts as the last output
+    bound: _Picker  # from that list, the runner's tensors and then the workspace
+    by_value: list[tuple[int, Value]]  # by their places in that list
+
+
+class _Schedule(NamedTuple):
+    stages: list[_Stage]
+    updates: list[tuple[int, int]]  # an input's position, and its place in the call's list
+    results: _Picker
+    flags: _Picker
 
 
 class Run:
     """A function from the named sizes and a run's inputs to new tensors for its outputs. It may update inputs.
 
-    PyTorch's guards have checked the inputs' shapes and types, so the plan gets only their addresses. An idle GPU
-    waits for all that precedes the launch, and a model has hundreds of tensors, so no loop over them runs in Python.
+    PyTorch's guards have checked the inputs' shapes and types, so the plan gets only their addresses. An idle GPU waits
+    for all that precedes the first launch, and a model has hundreds of tensors. So no loop over them runs in Python,
+    and most of them are readied while the head of the plan runs.
     """
 
     def __init__(self, planned: PlannedRun, names: Sequence[str]) -> None:
@@ -39,66 +61,101 @@ class Run:
         self._written = interface.outputs + [port for port, _ in interface.checks]
         self._updates = interface.updates
         self._messages = [message for _, message in interface.checks]
+        self._schedule: _Schedule | None = None
 
-        def frontend_graph(ready: dict[object, _Function], point: Point, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        def frontend_graph(ready: dict[object, _Function], point: Point, *inputs: torch.Tensor) -> _Tensors:
             """`ready` belongs to these sizes, so what is made for them goes when the dispatcher drops them."""
-            return (ready.get(self) or ready.setdefault(self, self._function_at(point)))(inputs)
+            return (ready.get(self) or ready.setdefault(self, self._function_at(point, inputs)))(inputs)
 
         self.function = frontend_graph
 
     @cached_property
     def _layouts(self) -> Callable[..., list[Any]]:
-        """From the named sizes: the inputs' strides, the outputs' shapes and strides, and the workspace's bytes."""
-        strides, written = tuple(meta.strides for _, meta in self._read), tuple(meta[:2] for _, meta in self._written)
-        return evaluator([strides, written, self.compilation.runner().workspace_size], self._names)
+        """From the named sizes: the inputs' strides, and the shapes and strides of the outputs and the workspace."""
+        workspace = (self.compilation.runner().workspace_size,), (1,)
+        written = *(meta[:2] for _, meta in self._written), workspace
+        return evaluator([tuple(meta.strides for _, meta in self._read), written], self._names)
 
-    @cached_property
-    def _positions(self) -> list[int]:
-        """Where each tensor that the runner binds stands among the inputs and the outputs."""
-        runner, ports = self.compilation.runner(), self._read + self._written
+    def _scheduled(self, inputs: _Tensors) -> _Schedule:
+        """Positions count through the inputs, the outputs and the workspace."""
+        ports, runners = self._read + self._written, self.compilation.runner().stages()
         positions = {uid: position for position, (uid, _) in enumerate(ports)} | dict(self._updates)
-        return [positions[runner.signature.tensors[value].uid] for value in runner.bound]
+        updated, first_output, workspace = [position for _, position in self._updates], len(inputs), len(ports)
+        stages, places = [], dict[int, int]()
+        for runner in runners:
+            bound = [positions[runner.signature.tensors[value].uid] for value in runner.bound]
+            # A view of an updated input may need a copy, which must have the old values.
+            needed = range(workspace + 1) if runner is runners[-1] else {*bound, workspace, *_views_of(inputs, updated)}
+            new = sorted(set(needed) - places.keys())
+            places |= {position: place for place, position in enumerate(new, len(places))}
+            stages.append(
+                _Stage(
+                    runner,
+                    picker([position for position in new if position < first_output]),
+                    picker([position - first_output for position in new if position >= first_output]),
+                    picker([places[position] for position in (*bound, workspace)]),
+                    [(places[n], v) for n, v in zip(bound, runner.bound, strict=True) if v.is_by_value and n in new],
+                )
+            )
+        written = [places[position] for position in range(first_output, workspace)]
+        count = len(written) - len(self._messages)
+        return _Schedule(stages, [(n, places[n]) for n in updated], picker(written[:count]), picker(written[count:]))
 
-    def _function_at(self, point: Point) -> _Function:
-        runner, sizes = self.compilation.runner(), dict(zip(self._names, point, strict=True))
-        strides, layouts, workspace_size = self._layouts(*point)
-        made = [(*layout, meta.dtype) for layout, (_, meta) in zip(layouts, self._written, strict=True)]
-        made.append(((workspace_size,), (1,), torch.uint8))
-        conform, bound, messages = _Conformer(strides), picker(self._positions), self._messages
-        by_value = [pair for pair in zip(self._positions, runner.bound, strict=True) if pair[1].is_by_value]
-        count, gpu = len(layouts) - len(messages), self._device.index if self._device.type == "cuda" else -1
-        # Inductor's code allocates with these too. They take half the time of torch.empty_strided.
-        allocate = _guards._empty_strided_cpu if gpu < 0 else _guards._empty_strided_cuda
+    def _function_at(self, point: Point, inputs: _Tensors) -> _Function:
+        stages, updates, results, flags = self._schedule = self._schedule or self._scheduled(inputs)
+        sizes, (strides, layouts) = dict(zip(self._names, point, strict=True)), self._layouts(*point)
+        dtypes = [*(meta.dtype for _, meta in self._written), torch.uint8]
+        made = [(*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
+        gpu = self._device.index if self._device.type == "cuda" else -1
+        launchers = [_launcher(stage, sizes, stage.inputs(strides), stage.outputs(made), gpu) for stage in stages]
 
-        @lru_cache(MAX_CALLS)
-        def launch_for(addresses: tuple[int, ...], stream: int) -> Launch:
-            return runner.prepare(sizes, bound(addresses), addresses[-1], stream)
-
-        def function(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        def function(inputs: _Tensors) -> _Tensors:
+            tensors: list[torch.Tensor] = []
+            addresses: list[int] = []
             with torch.cuda.device(gpu):  # which does nothing for -1
-                outputs = list(starmap(allocate, made))
-            tensors, addresses = conform(inputs)
-            for position, value in by_value:
-                addresses[position] = bits_of(value, tensors[position].item())
-            launch_for((*addresses, *map(_address_of, outputs)), 0 if gpu < 0 else PYTORCH.current_stream(gpu))()
-            for _, position in self._updates:
-                if tensors[position] is not inputs[position]:
-                    inputs[position].detach().copy_(tensors[position])
-            for flag, message in zip(outputs[count:-1], messages, strict=True):
+                for launch in launchers:
+                    launch(inputs, tensors, addresses)
+            for position, place in updates:
+                if tensors[place] is not inputs[position]:
+                    inputs[position].detach().copy_(tensors[place])
+            for flag, message in zip(flags(tensors), self._messages, strict=True):
                 _check_indices(flag, message)
-            return outputs[:count]
+            return results(tensors)
 
         return function
+
+
+def _launcher(
+    stage: _Stage, sizes: NamedSizes, strides: Sequence[Dims], made: Sequence[tuple[Any, ...]], gpu: int
+) -> Callable[[_Tensors, list[torch.Tensor], list[int]], None]:
+    """A function that adds a stage's tensors and their addresses to the call's lists, and launches."""
+    conform = _Conformer(strides)
+    # Inductor's code allocates with these too. They take half the time of torch.empty_strided.
+    allocate = _guards._empty_strided_cpu if gpu < 0 else _guards._empty_strided_cuda
+
+    @lru_cache(MAX_CALLS)
+    def prepared(addresses: tuple[int, ...], stream: int) -> Launch:
+        return stage.runner.prepare(sizes, addresses[:-1], addresses[-1], stream)
+
+    def launch(inputs: _Tensors, tensors: list[torch.Tensor], addresses: list[int]) -> None:
+        (given, starts), outputs = conform(stage.inputs(inputs)), list(starmap(allocate, made))
+        tensors += *given, *outputs
+        addresses += *starts, *map(_address_of, outputs)
+        for place, value in stage.by_value:
+            addresses[place] = bits_of(value, tensors[place].item())
+        prepared(stage.bound(addresses), 0 if gpu < 0 else PYTORCH.current_stream(gpu))()
+
+    return launch
 
 
 class _Conformer:
     """Gives inputs the layouts that the graph was built for. It remembers the latest that had them already."""
 
-    def __init__(self, strides: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, strides: Sequence[Dims]) -> None:
         self._strides = strides
         self._are_like_latest: Callable[..., bool] = lambda *_: False
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], list[int]]:
+    def __call__(self, inputs: _Tensors) -> tuple[_Tensors, list[int]]:
         """The inputs, with copies in place of those that need one, and their addresses."""
         addresses = list(map(_address_of, inputs))
         if self._are_like_latest(*inputs) and gcd(ALIGNMENT, *addresses) == ALIGNMENT:
@@ -109,13 +166,20 @@ class _Conformer:
         return tensors, list(map(_address_of, tensors))
 
 
-def _conformed(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+def _conformed(x: torch.Tensor, strides: Dims) -> torch.Tensor:
     """The tensor, or a copy of it if it lacks the layout that the graph was built for."""
     address = x.data_ptr()  # 0 for an empty tensor, and for autograd's zero tensors, which have no memory
     if x.stride() == strides and (address or not x.numel()) and not address % ALIGNMENT and not x.is_neg():
         return x
     distinct = x.detach()[tuple(slice(None if step else 1) for step in strides)]
     return x.new_empty_strided(distinct.shape, strides).copy_(distinct)
+
+
+def _views_of(inputs: _Tensors, positions: Sequence[int]) -> set[int]:
+    """The positions of the other inputs that share a storage with one of these."""
+    storages = [x.untyped_storage()._cdata for x in inputs]
+    shared = {storages[position] for position in positions}
+    return {position for position, storage in enumerate(storages) if storage in shared} - set(positions)
 
 
 def _check_indices(are_valid: torch.Tensor, message: str) -> None:

@@ -17,17 +17,18 @@ from .driver.device import Device
 from .plan import CudaPlan
 
 MIN_REPLAYED_KERNELS = 8
+HEAD_SHARE = 8  # a plan's head is one in so many of its kernels
 
 
 class Program(Executable):
-    """A plan whose kernels are loaded."""
+    """A plan whose kernels are loaded. It launches a `part` of them."""
 
-    def __init__(self, device: Device, plan: CudaPlan) -> None:
-        self._device, self._plan, self._kernels = device, plan, device.load(plan.all_kernels)
+    def __init__(self, device: Device, plan: CudaPlan, part: slice = slice(None)) -> None:
+        self._device, self._plan, self._loaded = device, plan, device.load(plan.all_kernels)
+        self._part, self._kernels = part, plan.kernels[part]
         self._constants = place_constants(device, plan)
         self._places = {value: (WORKSPACE, offset) for value, offset in plan.workspace[0].items()}
         self._places |= {value: (ABSOLUTE, allocation.address) for value, allocation in self._constants.items()}
-        self._packer = Packer(device, plan.kernels, self._places)
 
     @property
     def workspace_size(self) -> int:
@@ -39,11 +40,11 @@ class Program(Executable):
 
     @cached_property
     def may_skip_elements(self) -> bool:
-        return any(kernel.is_custom for kernel in self._plan.kernels)
+        return any(kernel.is_custom for kernel in self._kernels)
 
     @property
     def repays_recording(self) -> bool:
-        return len(self._plan.kernels) >= MIN_REPLAYED_KERNELS
+        return len(self._kernels) >= MIN_REPLAYED_KERNELS
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         return self._device.capture_query(stream)
@@ -51,8 +52,14 @@ class Program(Executable):
     def may_share(self, source: Value, output: Value) -> bool:
         return self._plan.may_share(source, output)
 
+    def split(self) -> tuple[Executable, set[Value], Executable] | None:
+        if (count := len(self._plan.kernels) // HEAD_SHARE) < MIN_REPLAYED_KERNELS:
+            return None
+        head, tail = (Program(self._device, self._plan, part) for part in (slice(count), slice(count, None)))
+        return head, {value for kernel in head._kernels for value in kernel.tensors}, tail
+
     def recorded(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
-        is_worth_it = len(self._plan.kernels) > 1 and not nvtx.is_on()  # a CUDA graph would replay no ranges
+        is_worth_it = len(self._kernels) > 1 and not nvtx.is_on()  # a CUDA graph would replay no ranges
         return self._device.record(prepare, stream) if is_worth_it else prepare(stream)
 
     def prepare(
@@ -66,11 +73,15 @@ class Program(Executable):
         if not nvtx.is_on():
             return self._packer.prepare(addresses, workspace, stream, capacities, sizes)
         launches = (each.prepare(addresses, workspace, stream, capacities, sizes) for each in self._single_packers)
-        return nvtx.in_ranges(list(zip(self._plan.titles, launches, strict=True)))
+        return nvtx.in_ranges(list(zip(self._plan.titles[self._part], launches, strict=True)))
+
+    @cached_property
+    def _packer(self) -> Packer:
+        return Packer(self._device, self._kernels, self._places)
 
     @cached_property
     def _single_packers(self) -> list[Packer]:
-        return [Packer(self._device, [kernel], self._places) for kernel in self._plan.kernels]
+        return [Packer(self._device, [kernel], self._places) for kernel in self._kernels]
 
 
 class Compiled(Executable):

@@ -1,0 +1,46 @@
+"""A long plan launches its head before the tensors of its other kernels are readied."""
+
+import pytest
+import torch
+
+import frontend as fe
+from frontend.backends.gpu import program
+from frontend.backends.gpu.backend import CudaBackend
+from frontend.runtime.replay import REPEATS
+from frontend.torch import fallbacks, planning
+from tests import emulator
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.emulator), pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """On the CPU, the emulator runs the kernels. Either way, a plan's head is its first half."""
+    monkeypatch.setattr(program, "HEAD_SHARE", 2)
+    monkeypatch.setattr(program, "MIN_REPLAYED_KERNELS", 1)
+    if request.param == "cpu":
+        emulated = emulator.create_handle().backend.device
+        monkeypatch.setattr(
+            planning, "handle_for", lambda _: fe.Handle(CudaBackend("emulator", emulated.target, emulated))
+        )
+    return request.param
+
+
+def test_both_stages_get_their_tensors(device, graphs):
+    def step(state, x, weights, scale):
+        state.copy_(state.softmax(0))
+        results = [state.clone()]
+        for weight in weights:
+            results.append(((results[-1] + x) * weight * scale).softmax(len(results) % 2))
+        return results
+
+    ours, kept = torch.compile(step, backend="frontend", fullgraph=True), []
+    state, memory = torch.randn(8, 8, device=device), torch.randn(65, device=device)
+    expected_state, weights = state.clone(), list(torch.randn(4, 8, 8, device=device))
+    for number in range(2 * REPEATS + 2):
+        x, scale = memory[number == 1 :][:64].view(8, 8), torch.tensor(2.0 + (number == 2))
+        weights[-1].add_(1)
+        actual, expected = ours(state, x, weights, scale), step(expected_state, x, weights, scale)
+        kept = kept or [(actual, expected)]
+        torch.testing.assert_close((actual, state), (expected, expected_state))
+    torch.testing.assert_close(*kept[0])
+    ((head, tail),) = (run.compilation.runner().stages() for run in graphs)
+    assert len(head.bound) < len(tail.bound) and fallbacks() == {}
