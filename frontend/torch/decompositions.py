@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from . import dropout
+from . import dropout, foreach
 
 _NAMES = {
     "norms": """_native_batch_norm_legit native_layer_norm_backward native_group_norm_backward _fused_rms_norm
@@ -34,7 +34,12 @@ _NAMES = {
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     operators = [getattr(torch.ops.aten, name) for names in _NAMES.values() for name in names.split()]
-    return {**get_decompositions(operators), **dropout.DECOMPOSITIONS, torch.ops.aten.full_like.default: _full_like}
+    return {
+        **get_decompositions(operators),
+        **dropout.DECOMPOSITIONS,
+        **foreach.DECOMPOSITIONS,
+        torch.ops.aten.full_like.default: _full_like,
+    }
 
 
 def _full_like(x: torch.Tensor, value: Any, **options: Any) -> Any:

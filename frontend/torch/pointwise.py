@@ -78,6 +78,11 @@ def _scaled(method: str, a: _Operand, b: _Operand, alpha: float = 1, *, dtype: t
     return x.map(method, y if alpha == 1 else y * factor)
 
 
+def _multiply_add(a: _Operand, b: _Operand, c: _Operand, *, dtype: torch.dtype) -> ModelTensor:
+    x, y, z = promoted(dtype, a, b, c, rounds_numbers=False)
+    return x * y + z
+
+
 def _power(x: _Operand, exponent: _Operand, *, dtype: torch.dtype) -> ModelTensor:
     """PyTorch computes some exponents by other functions, which differ from pow at -0 and at minus infinity."""
     if not dtype.is_floating_point and (isinstance(exponent, ModelTensor) or exponent < 0):
@@ -195,6 +200,7 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: x.map("cmp_neq", x),
     "isinf": lambda x: x.map("abs").map("cmp_eq", inf),
     "rsub": lambda a, b, alpha=1, *, dtype: _scaled("sub", b, a, alpha, dtype=dtype),
+    "fma": _multiply_add,
     "pow": _power,
     "maximum": partial(_arithmetic, "max"),
     "minimum": partial(_arithmetic, "min"),

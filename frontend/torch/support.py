@@ -51,8 +51,8 @@ def name_of(node: fx.Node) -> str:
         return "view" if _covers_in_order(node, *node.args) else ""
     if node.target is torch.ops.aten.as_strided_scatter.default:
         return "as_strided_scatter" if _covers_in_order(node, node.args[0], *node.args[2:]) else ""
-    if node.target is torch.ops.prims.convert_element_type.default:
-        return "convert_element_type"
+    if str(node.target) in ("prims.convert_element_type.default", "prims.fma.default"):
+        return str(node.target.overloadpacket.__name__)
     is_known = getattr(node.target, "namespace", "") in ("aten", "frontend")
     return str(node.target.overloadpacket.__name__) if is_known and node.target is not torch.ops.aten.view.dtype else ""
 
