@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import frontend as fe
-from tests.helpers import Net, assert_close, assert_equal, column_major, configure, row_major
+from tests.helpers import Net, assert_close, assert_equal, column_major, configure, favour_configs, row_major
 
 
 def draw(handle, distribution, shape, seed=1, offset=0, **settings):
@@ -56,19 +56,24 @@ FUSED = {
     "epilogue": lambda net, drop: drop(net.integers([70, 32]) @ net.integers([32, 48])),
     "odd epilogue": lambda net, drop: drop(net.integers([70, 32]) @ net.integers([32, 47])),
     "rows": lambda net, drop: net.reduce(drop(net.integers([6, 64])), "ADD", [1]),
-    "unaligned rows": lambda net, drop: net.reduce(drop(net.integers([6, 64], [65, 1])), "ADD", [1]),
+    "unaligned rows": lambda net, drop: net.reduce(drop(net.integers([6, 128], [129, 1])), "ADD", [1]),
     "across rows": lambda net, drop: net.reduce(drop(net.integers([6, 64])), "ADD", [0]),
     "prologue": lambda net, drop: net.pool(drop(net.integers([2, 8, 4, 4])), window=[2, 2])[0],
 }
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_dropout_fuses(device_handle, name):
+def test_dropout_fuses(device_handle, name, monkeypatch):
+    if name == "unaligned rows":
+        favour_configs(monkeypatch, lambda config, problem: config.is_unaligned(problem))
+
     def run(handle):
         net = Net(np.float16)
         seed = net.input([[[[[7]]]]], dtype=np.int64)
         mask = fe.Rng_attributes(distribution=fe.RngDistribution_t.BERNOULLI, bernoulli_probability=0.5)
         y = FUSED[name](net, lambda x: x * net.graph.rng(seed, 1, mask.set_dim(x.get_dim())))
+        if "epilogue" in name and handle is device_handle:
+            net.graph.select_engines(["implicit_gemm_mma"])
         return net.run(handle, y), net.graph
 
     actual, graph = run(device_handle)
