@@ -15,9 +15,11 @@ class Settings(NamedTuple):
     @classmethod
     def current(cls, autotune: bool) -> Self:
         """`fp32_precision` also reflects the older `allow_tf32` flags and `set_float32_matmul_precision`."""
+        cudnn: Any = torch.backends.cudnn
+        # Every plan is deterministic, but which one autotuning picks depends on timing.
+        autotune = autotune and not (torch.are_deterministic_algorithms_enabled() or cudnn.deterministic)
         if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS and cuDNN obey it, and so eager PyTorch does
             return cls(autotune, False, False)
-        cudnn: Any = torch.backends.cudnn
         matmul = torch.backends.cuda.matmul.fp32_precision == "tf32"
         # Without cuDNN, PyTorch convolves by matmuls.
         return cls(autotune, matmul, cudnn.conv.fp32_precision == "tf32" if cudnn.enabled else matmul)

@@ -38,6 +38,27 @@ def test_modes_and_options(device, monkeypatch, keywords, tunes):
     assert (bool(tuned), fallbacks()) == (tunes, {})
 
 
+@pytest.mark.parametrize("flag", ["algorithms", "cudnn"])
+def test_determinism_rules_out_autotuning(device, monkeypatch, flag):
+    def step(run):
+        y = run(x, torch.tensor([0, 1, 0], device=device))
+        return y, *torch.autograd.grad(y.square().sum(), x)
+
+    def function(x, rows):
+        return F.interpolate(x[rows], scale_factor=2, mode="bilinear")
+
+    x = torch.randn(2, 2, 4, 4, device=device, requires_grad=True)
+    expected = step(function)
+    monkeypatch.setattr(Compilation, "tune", lambda _: pytest.fail("the plan depends on timing"))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", flag == "cudnn")
+    torch.use_deterministic_algorithms(flag == "algorithms")
+    try:
+        torch.testing.assert_close(step(compiled(function, mode="max-autotune")), expected, rtol=1e-4, atol=1e-4)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert fallbacks() == {}
+
+
 def test_threads_bring_new_shapes(device):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).requires_grad_(False).to(device)
     call, ours = torch.nn.Module.__call__, compiled(model, dynamic=True)
