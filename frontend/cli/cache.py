@@ -9,7 +9,7 @@ from frontend.runtime import disk_cache
 
 
 def show(context: typer.Context) -> None:
-    """Show the folder of compiled kernels and tuning records, or clear it. FRONTEND_CACHE_DIR moves it.
+    """Show the folder of compiled kernels, tuning records and plans, or clear it. FRONTEND_CACHE_DIR moves it.
 
     Example: frontend cache
     """
@@ -18,7 +18,7 @@ def show(context: typer.Context) -> None:
 
 
 def clear() -> None:
-    """Delete the compiled kernels and the tuning records. Other files in the folder stay.
+    """Delete the compiled kernels, tuning records and plans. Other files in the folder stay.
 
     Example: frontend cache clear
     """
@@ -31,5 +31,6 @@ def clear() -> None:
 def describe_cache() -> str:
     sizes = disk_cache.entries()
     counts, megabytes = Counter(path.suffix for path in sizes), sum(stat.st_size for stat in sizes.values()) / 1e6
-    content = f"{counts['.cubin']:,} kernel(s) and {counts['.json']:,} tuning record(s), {megabytes:,.1f} MB"
-    return f"{printable(str(disk_cache.folder()))}: {content}"
+    content = f"{counts['.cubin']:,} kernel(s) and {counts['.json']:,} tuning record(s)"
+    content += f", with {counts['.pickle']:,} graph(s) and plan(s) of torch.compile" * bool(counts[".pickle"])
+    return f"{printable(str(disk_cache.folder()))}: {content}, {megabytes:,.1f} MB"

@@ -31,6 +31,7 @@ from frontend.runtime.binding import Signature
 from frontend.runtime.dispatch import Region, volume_of
 
 from . import graph_file
+from .plan_checks import check_plan
 from .plan_records import PlanRecord, Writer, read_plan
 from .records import NamedSize, Record, check_size, check_version, reading
 
@@ -164,7 +165,9 @@ def _load_classes(file: _File, read: Callable[..., _Saved], backend: Backend[Any
 
 
 def _read(record: PlanRecord, sizes: Mapping[str, int], backend: Backend[Any], blobs: memoryview) -> _Saved:
-    return read_plan(record, _checked_target(record, backend.target, backend.name), blobs, sizes)
+    plan, tensors, required = read_plan(record, _checked_target(record, backend.target, backend.name), blobs, sizes)
+    check_plan(plan, list(tensors.values()), required)
+    return plan, tensors, required
 
 
 def _sealed(file: _File, blobs: bytes) -> bytes:

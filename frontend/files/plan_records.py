@@ -20,7 +20,7 @@ from frontend.ir.size_text import parse
 from frontend.ir.sizes import Size
 from frontend.runtime.binding import Signature
 
-from .plan_checks import check_plan, check_value
+from .plan_checks import check_value
 from .records import Record
 
 T = TypeVar("T")
@@ -107,8 +107,8 @@ class Writer:
         self._positions: dict[Value, int] = {}
         self._end = 0
 
-    def plan(self, plan: CudaPlan, signature: Signature) -> PlanRecord:
-        self._records, self._positions, binaries = [], {}, plan.binaries()
+    def plan(self, plan: CudaPlan, signature: Signature, with_binaries: bool = True) -> PlanRecord:
+        self._records, self._positions, binaries = [], {}, plan.binaries() if with_binaries else {}
         bound = {tensor.uid: v for v, tensor in signature.tensors.items() if v.role in (Role.INPUT, Role.OUTPUT)}
         return PlanRecord(
             architecture=plan.target.architecture,
@@ -118,7 +118,7 @@ class Writer:
             steps=plan.describe(),
             tensors=[(uid, self.value(value)) for uid, value in bound.items() if uid is not None],
             required=list(map(self.value, signature.inputs)),
-            kernels=[self.kernel(kernel, binaries[kernel.source]) for kernel in plan.all_kernels],
+            kernels=[self.kernel(kernel, binaries.get(kernel.source, b"")) for kernel in plan.all_kernels],
             values=self._records,
         )
 
@@ -169,7 +169,6 @@ def read_plan(
     kernels = tuple(_kernel(each, values, blobs, sized) for each in record.kernels)
     saved = SavedPlan((), target, kernels, record.name, tuple(record.notes), tuple(record.steps))
     tensors, required = {uid: values[at] for uid, at in record.tensors}, [values[at] for at in record.required]
-    check_plan(saved, list(tensors.values()), required)
     return saved, tensors, required
 
 
@@ -212,6 +211,6 @@ def _kernel(record: _Kernel, values: list[Value], blobs: memoryview, sized: Call
     plain |= {name: tuple(values[at] for at in plain[name]) for name in ("writes", "reads", "aligned_reads")}
     source, binary = (bytes(_part(blobs, blob)) for blob in (record.source, record.binary))
     # Loaded kernels are keyed by source, but another release may have compiled the same text with other headers.
-    mark = f"// {hashlib.sha256(binary).hexdigest()}\n"
+    mark = f"// {hashlib.sha256(binary).hexdigest()}\n" if binary else ""
     plain |= {"source": source.decode().removesuffix(mark) + mark, "binary": binary}
     return Kernel(**plain)

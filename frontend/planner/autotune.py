@@ -53,11 +53,20 @@ def autotune(choices: Choices) -> Combination:
     return fastest if choices.fits(fastest) else choices.ranked()[0]
 
 
+def record_names(choices: Choices) -> list[str]:
+    """The entries of the disk cache that `autotune` reads for these choices."""
+    return [_name(choices.backend.model, _describe(choice.group)) for choice in choices.choices]
+
+
+def _name(device: str, group: str) -> str:
+    return f"tuning/{disk_cache.digest(device, group)}.json"
+
+
 def _fastest(backend: Backend[Any], choice: Choice) -> Candidate:
     limit = choice.candidates[0].microseconds * HOPELESS_FACTOR + HOPELESS_MARGIN
     contenders = [candidate for candidate in choice.shortlist(SHORTLIST) if candidate.microseconds <= limit]
     record = Record(device=backend.model, group=_describe(choice.group))
-    name = f"tuning/{disk_cache.digest(record.device, record.group)}.json"
+    name = _name(record.device, record.group)
     with suppress(ValidationError):  # a damaged record only costs timing again
         record = Record.model_validate_json(disk_cache.read(name))
     record.migrate(choice.candidates)

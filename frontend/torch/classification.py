@@ -26,10 +26,17 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
     So they are never copied between runs, and PyTorch sees the aliasing that it expects.
     """
     supported, inlined, constants = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+    failures = dict[str, str]()  # by signature, as a model's layers repeat
+
+    def failure(node: fx.Node) -> str:
+        if (signature := _signature(node)) not in failures:
+            failures[signature] = _translation_failure(node, settings)
+        return failures[signature]
+
     for node in graph.nodes:
         if node.op != "call_function" or node.target in (getitem, SEEDS):  # only PyTorch can use its generator
             continue
-        if reason := refusal(node, constants) or ("" if is_view(node) else _translation_failure(node, settings)):
+        if reason := refusal(node, constants) or ("" if is_view(node) else failure(node)):
             reasons[str(node.target)] = reason
             continue
         nodes = [node, *results_of(node)]
@@ -44,6 +51,14 @@ def _computes_much(node: fx.Node) -> bool:
     """Whether it gives too many elements to fold. A factory or a view is cheap to make again at any size."""
     sizes = [meta_of(result).size for result in results_of(node) if node.all_input_nodes and not is_view(node)]
     return any(is_fixed(size) and size > MAX_FOLDED for size in sizes)
+
+
+def _signature(node: fx.Node) -> str:
+    """All that the translation of one operator alone can see. It is text, in which 1, 1.0 and True differ."""
+    inputs = node.all_input_nodes
+    arguments = fx.map_arg((node.args, node.kwargs), lambda each: (inputs.index(each), meta_of(each)))
+    results = [(each.args[1:] if each is not node else (), meta_of(each)) for each in results_of(node)]
+    return repr((node.target, arguments, results))
 
 
 def _translation_failure(node: fx.Node, settings: Settings) -> str:

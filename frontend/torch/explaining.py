@@ -25,6 +25,7 @@ from frontend.planner.tracing import Tracer
 from frontend.runtime.capture import Captured
 
 from .compiler import is_translated, lowered
+from .graph_cache import uncached
 from .partition import Partition
 from .planning import Planner
 from .settings import Settings
@@ -80,11 +81,12 @@ def _capturing(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callabl
     """A back end whose graphs run eagerly, and note each of their calls."""
     graphs = list[SymbolicGraph]()
 
-    def keep(graph: fx.GraphModule, _: Any) -> Any:
-        graphs.append(SymbolicGraph(graph.graph))
+    def keep(graph: fx.GraphModule, symbolic: SymbolicGraph) -> Any:
+        graphs.append(symbolic)
         return make_boxed_func(graph)
 
-    lowered(*_off_meta(module, example_inputs), keep)
+    with uncached():
+        lowered(*_off_meta(module, example_inputs), keep)
     kinds, ending = ["inference"] if len(graphs) == 1 else ["forward", "backward"], module.compile_subgraph_reason
     capture = _Capture(dict(zip(kinds, graphs, strict=True)), _reason(ending) if ending.graph_break else "")
     symbols = {n: x.node.expr for n, x in enumerate(example_inputs) if isinstance(x, torch.SymInt)}

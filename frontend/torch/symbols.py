@@ -59,8 +59,8 @@ def has_meta(node: fx.Node) -> bool:
 class SymbolicGraph:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
-        self._tensors: dict[fx.Node, TensorMeta] = {}  # with expressions for sizes and strides
-        self._numbers: dict[fx.Node, _Expression] = {}
+        self._tensors: dict[str, TensorMeta] = {}  # by node name, with expressions for sizes and strides
+        self._numbers: dict[str, _Expression] = {}
         ranges: dict[_Expression, Any] = {}
         # Numbers that follow from a tensor's contents are left to PyTorch, with the assertions on them.
         from_data: set[fx.Node] = set()
@@ -70,10 +70,10 @@ class SymbolicGraph:
             if _is_plain(value := node.meta.get("val")):
                 shape, strides = (tuple(map(_expression, sizes)) for sizes in (value.shape, value.stride()))
                 starts_storage = _expression(value.storage_offset()) == 0
-                self._tensors[node] = TensorMeta(shape, strides, value.dtype, value.device, starts_storage)
+                self._tensors[node.name] = TensorMeta(shape, strides, value.dtype, value.device, starts_storage)
                 ranges = ranges or getattr(value.fake_mode.shape_env, "var_to_range", {})
             elif isinstance(value, _SYMBOLIC) and node not in from_data and not _is_ragged(value):
-                self._numbers[node] = _expression(value)
+                self._numbers[node.name] = _expression(value)
         self._sources = self._find_sources()
         self._names = {symbol: f"size{number}" for number, symbol in enumerate(self._sources)}
         self.bounds = {name: _bounds(ranges.get(symbol)) for symbol, name in self._names.items()}
@@ -99,13 +99,13 @@ class SymbolicGraph:
         graph, copies = fx.Graph(), dict[fx.Node, Any]()
         for node in self._graph.nodes:
             number = None
-            if node in self._numbers:
-                number = _evaluated(self._numbers[node], known, may_pin=any(map(is_read, node.users)))
+            if node.name in self._numbers:
+                number = _evaluated(self._numbers[node.name], known, may_pin=any(map(is_read, node.users)))
             if number is None or node.op == "placeholder":
                 copy = graph.node_copy(node, copies.__getitem__)
                 copy.meta = {}  # a graph from the disk cache has none of PyTorch's metadata, so no plan may rely on it
             copies[node] = copy if number is None else number
-            if meta := self._tensors.get(node):
+            if meta := self._tensors.get(node.name):
                 shape, strides = (tuple(_evaluated(size, known, True) for size in part) for part in meta[:2])
                 if not any(size is None for size in shape + strides):
                     copy.meta["tensor"] = meta._replace(shape=shape, strides=strides)
@@ -118,14 +118,16 @@ class SymbolicGraph:
         A symbol that the graph never uses has none, so that it does not split the size classes.
         """
         arguments = list(enumerate(self._graph.find_nodes(op="placeholder")))
-        tensors = [(position, self._tensors[node]) for position, node in arguments if node in self._tensors]
+        tensors = [(position, self._tensors[node.name]) for position, node in arguments if node.name in self._tensors]
         found: list[tuple[_Expression, tuple[int, str, int]]]
         found = [(size, (position, "size", axis)) for position, x in tensors for axis, size in enumerate(x.shape)]
-        found += [(self._numbers[node], (position, "", 0)) for position, node in arguments if node in self._numbers]
+        found += [
+            (self._numbers[node.name], (position, "", 0)) for position, node in arguments if node.name in self._numbers
+        ]
         # Inputs are copied if their strides are not those traced, so only a stride with its own symbol is a source.
         strides = [(step, (position, "stride", axis)) for position, x in tensors for axis, step in enumerate(x.strides)]
         used = [size for x in self._tensors.values() for size in (*x.shape, *x.strides)]
-        used += [number for node, number in self._numbers.items() if node.users]
+        used += [self._numbers[node.name] for node in self._graph.nodes if node.name in self._numbers and node.users]
         symbols = set().union(*(getattr(each, "free_symbols", ()) for each in set(used)))
         sources: dict[_Expression, tuple[int, str, int]] = {}
         for expression, source in found + strides:

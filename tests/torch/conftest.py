@@ -17,7 +17,8 @@ def fresh_compiler():
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32
     cudnn.allow_tf32 = matmul.allow_tf32 = False  # the tolerances are those of strict float32
-    yield
+    with torch.compiler.config.patch(force_disable_caches=True):  # or a test may load another's plans
+        yield
     cudnn.allow_tf32, matmul.allow_tf32 = before
 
 

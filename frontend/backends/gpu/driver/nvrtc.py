@@ -1,6 +1,5 @@
 """Compiles kernels with NVRTC, in parallel, through the disk cache."""
 
-import hashlib
 import os
 import time
 from collections.abc import Iterable
@@ -17,7 +16,6 @@ from frontend.log import logger
 from frontend.runtime import disk_cache
 
 OPTIONS = ("-std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v", "--diag-suppress=177,550")
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def check_architecture(target: Target) -> None:
@@ -27,7 +25,7 @@ def check_architecture(target: Target) -> None:
 
 
 def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
-    found = {source: _cached(source, target) for source in sources}
+    found = {source: disk_cache.read_checked(f"{_entry(source, target)}.cubin") for source in sources}
     missing = [source for source, cubin in found.items() if not cubin]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return found | dict(zip(missing, pool.map(lambda source: _fresh(source, target), missing), strict=True))
@@ -52,19 +50,13 @@ def compile_source(source: str, target: Target) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _cached(source: str, target: Target) -> bytes:
-    entry = disk_cache.read(f"{_entry(source, target)}.cubin")
-    cubin, checksum = entry[:-_CHECKSUM_BYTES], entry[-_CHECKSUM_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == checksum else b""
-
-
 def _fresh(source: str, target: Target) -> bytes:
     start = time.perf_counter()
     cubin, report = compile_source(source, target)
     logger.info("compiled %s.cu in %.2f s", disk_cache.folder() / _entry(source, target), time.perf_counter() - start)
     logger.debug("%s", report.strip())
     disk_cache.write(f"{_entry(source, target)}.cu", source.encode())
-    disk_cache.write(f"{_entry(source, target)}.cubin", cubin + hashlib.sha256(cubin).digest())
+    disk_cache.write_checked(f"{_entry(source, target)}.cubin", cubin)
     return cubin
 
 
