@@ -31,7 +31,7 @@ from .symbols import SymbolicGraph
 Maker = Callable[[fx.GraphModule, SymbolicGraph], Callable[[list[Any]], Any]]
 
 
-class CompiledPass(OutputCode):
+class CompiledPass(OutputCode):  # type: ignore[misc]
     """The function that `make` gives for one of AOTAutograd's graphs. It is saved as `make` and its arguments."""
 
     def __init__(self, make: Maker, module: fx.GraphModule) -> None:
@@ -55,7 +55,7 @@ class CompiledPass(OutputCode):
 
     def post_compile(self, *_: Any) -> None:
         with _disable_current_modes():
-            self._use(*pickle.loads(vars(self).pop("_saved")))
+            self._use(*pickle.loads(self.__dict__.pop("_saved")))
 
 
 def uncached() -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from .settings import Settings
 _PYTORCH_NAMESPACES = {"aten", "prims", "_c10d_functional"}
 
 
-class _BackendDetails(FxGraphHashDetails):
+class _BackendDetails(FxGraphHashDetails):  # type: ignore[misc]
     """Stands in for Inductor's part of the key, which takes a second to import its code generators and hash them."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], *_: Any) -> None:
@@ -26,7 +26,7 @@ class _BackendDetails(FxGraphHashDetails):
         self.inductor_config = torch._inductor.config.save_config_portable()  # the partitioner reads some of it
 
 
-class KeyDetails(AOTAutogradCacheDetails, _BackendDetails):
+class KeyDetails(AOTAutogradCacheDetails, _BackendDetails):  # type: ignore[misc]
     """What AOTAutograd hashes: its own settings, and then, through `super`, the back end's."""
 
     def get_triton_source_codes_from_gm(self, gm: fx.GraphModule) -> list[str]:
