@@ -77,6 +77,11 @@ def sign(x: ModelTensor) -> ModelTensor:
     return (x > 0).select(x.lift(1), (x < 0).select(x.lift(-1), x)).cast(x.dtype)
 
 
+@operator("IsNaN")
+def is_nan(x: ModelTensor) -> ModelTensor:
+    return x.map("cmp_neq", x)
+
+
 @operator("Where")
 def where(condition: ModelTensor, a: ModelTensor, b: ModelTensor) -> ModelTensor:
     if not a.is_floating:

@@ -1,6 +1,7 @@
 """A declaration for Graphviz, with a box around the nodes that share a step on a GPU."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 
 import graphviz
@@ -11,6 +12,7 @@ from frontend.ir import Node
 from frontend.ir.group import Group
 from frontend.ir.sizes import using_examples
 from frontend.ops.attention.primitive import Attention
+from frontend.passes.find_attention import find_attention
 from frontend.passes.pipeline import kernel_groups, operation_nodes
 from frontend.planner.compilation import Compilation
 
@@ -49,7 +51,9 @@ def drawing(outline: Outline, compilation: Compilation | None) -> graphviz.Digra
         for tensor in (tensor for tensor in node.inputs if not outline.is_number(tensor)):
             label = _label(f" {shape(tensor)}") if tensor in makers else None
             dot.edge(makers.get(tensor, ids[tensor]), f"node{number}", label)
-    for step, members in _members(outline).items():
+    for step, members in _members(
+        outline, {pick.group.nodes[0].name for pick in picks if pick.group.is_anchored_by(Attention)}
+    ).items():
         with dot.subgraph(name=f"cluster{step}") as box:
             title = _label(f"GPU step {step + 1}", *engines[step : step + 1])
             box.attr(label=title, labeljust="l", style="filled,rounded", color="#d97706", fillcolor="#fef3c7")
@@ -62,13 +66,13 @@ class _Name(str):
     """A node's name as an object of its own, by whose identity the node is followed through the passes."""
 
 
-def _members(outline: Outline) -> dict[int, list[int]]:
+def _members(outline: Outline, attentions: Container[str]) -> dict[int, list[int]]:
     """The declared nodes of each step. A view, or a node that is folded or dropped, is in none."""
     numbered = [replace(node, name=_Name(node.name)) for node in outline.lowered.nodes]
     positions = {id(node.name): number for number, node in enumerate(numbered)}
     try:
         with using_examples():
-            groups = kernel_groups(operation_nodes(numbered))
+            groups = kernel_groups(find_attention(operation_nodes(numbered), lambda match: match.name in attentions))
     except FrontendError:  # the graph cannot be planned; building it reports why
         return {}
     parts = [(step, part) for step, group in enumerate(groups) for part in _parts(group) if id(part.name) in positions]

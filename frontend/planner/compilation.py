@@ -23,6 +23,7 @@ from .backend import Backend
 from .choices import Choices, Combination
 from .plan import Plan
 from .selection import Selection
+from .written_attention import with_fused_attention
 
 Preference = tuple[str, int]  # an engine, or "" for any, and a rank among its candidates
 BEST: Preference = ("", 0)
@@ -67,7 +68,8 @@ class Compilation:
     @cached_property
     def choices(self) -> Choices:
         """Fuses the nodes into groups, and asks the engines for candidates."""
-        return Choices(self.backend, self.backend.groups(self.nodes), self.selection)
+        nodes = with_fused_attention(self.nodes, self.backend, self.selection)
+        return Choices(self.backend, self.backend.groups(nodes), self.selection)
 
     @cached_property
     def ranking(self) -> list[Combination]:

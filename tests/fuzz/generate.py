@@ -1,6 +1,6 @@
 """Draws a case from a seed."""
 
-from tests.fuzz import elementwise, indexing, integers, moving, norms, products
+from tests.fuzz import elementwise, indexing, integers, moving, norms, products, written_attention
 from tests.fuzz.case import Case
 
 ELEMENTS = 8192  # in a typical tensor
@@ -9,6 +9,7 @@ HEAVY = {
     products.matmul: 9,
     products.convolution: 14,
     products.attention: 4,
+    written_attention.attention: 3,
     moving.pool: 5,
     moving.resize: 2,
     moving.gather: 3,
