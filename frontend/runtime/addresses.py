@@ -53,8 +53,9 @@ class AddressCheck:
         is_aligned, starts, ends = self._spans(sizes, *addresses, workspace)
         ordered = sorted(starts)
         if ordered and not (is_aligned and ordered[0] > 0 and ordered[-1] <= MAX_ADDRESS):
-            for value, start in zip(self._values, starts, strict=True):
-                _check_start(value, start)
+            for value, start, end in zip(self._values, starts, ends, strict=True):
+                if end > start or value.ragged_offset:  # some named sizes may need no workspace
+                    _check_start(value, start)
         if all(map(le, sorted(ends), ordered[1:])):  # each span ends before the next starts
             return
         for pair in overlapping(starts, ends):

@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Buffer(NamedTuple):
 
 
 class Library(ABC):
+    address: Callable[[Any], int]
     reserves_captured_memory = False  # whether its allocator keeps for a CUDA graph what was freed during the capture
 
     @abstractmethod
@@ -52,9 +53,6 @@ class Library(ABC):
     @abstractmethod
     def mark(array: Any) -> Mark:
         """A cheap key that changes whenever `describe` would: the address, shape, strides, type, GPU and a flag."""
-
-    def address(self, array: Any) -> int:
-        return self.mark(array)[0]
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -83,6 +81,8 @@ def _in_elements(array: Any) -> Dims:
 
 
 class NumPy(Library):
+    address = attrgetter("ctypes.data")
+
     @staticmethod
     def mark(array: Any) -> Mark:
         return array.ctypes.data, array.shape, array.strides, array.dtype, None, array.flags.writeable
@@ -101,6 +101,8 @@ class NumPy(Library):
 
 
 class CuPy(Library):
+    address = attrgetter("data.ptr")
+
     @staticmethod
     def mark(array: Any) -> Mark:
         return array.data.ptr, array.shape, array.strides, array.dtype, array.data.device_id, None
@@ -145,7 +147,7 @@ class _ForeignStream(NamedTuple):
 
 class PyTorch(Library):
     reserves_captured_memory = True
-    address = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
+    address = methodcaller("data_ptr")
 
     @staticmethod
     def mark(array: Any) -> Mark:

@@ -46,7 +46,7 @@ class Launches(threading.local):
 
     def __init__(self, kernels: Sequence[Kernel], functions: Sequence[Function]) -> None:
         *starts, end = accumulate((kernel.parameter_bytes for kernel in kernels), initial=len(kernels) * CONFIG.size)
-        buffer = (ctypes.c_uint64 * ((end + _TAIL_PADDING) // 8))()
+        buffer = (ctypes.c_uint64 * ((end + _TAIL_PADDING) // 8 + 1))()
         self._kernels, self._buffer, first = kernels, memoryview(buffer).cast("B")[:end], ctypes.addressof(buffer)
         # Each kernel has one parameter, so a pointer to its address is a whole list of parameters.
         self._calls = [
