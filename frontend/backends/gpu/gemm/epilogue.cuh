@@ -7,18 +7,19 @@
 //
 // An operand's KIND says how it is accessed:
 //   PER_COLUMN  is the same in every row. It is held in registers, spread over the lanes, from word WORD on.
-//   STAGED      is 16 bits wide, and passes through buffer SLOT in shared memory, so that global accesses coalesce.
+//   STAGED      is 16 bits wide, and passes through shared memory, so that global accesses coalesce. An input has
+//               buffer SLOT. An output waits in the registers of its SLOT, and the outputs take turns in buffer 0.
 //   DIRECT      is accessed in global memory, in the accumulators' layout.
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
-//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, STAGED_INPUTS
+//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
 //   Result                            the bounds of the output
 //   epilogue(), each_input(), each_output()    the fused operations and their operands
 //   HAS_TOTALS, Totals, put_totals()  the state of the fused reductions, and its store
 #pragma once
 
 constexpr int SUBTILES = ceil_div(WARP_COLUMNS, 64), SUBTILE_BYTES = 16 * 128;
-// Staged inputs are loaded whole, and the staged output overwrites the first. Without any, one subtile is reused.
+// Staged inputs are loaded whole, and the staged outputs overwrite the first. Without any, one subtile is reused.
 constexpr int INPUT_BYTES = MMA_M * SUBTILES * SUBTILE_BYTES;
 constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : SUBTILE_BYTES;
 
@@ -26,8 +27,9 @@ static_assert(WARP_COLUMNS % 16 == 0 && MMA_M_STRIDE % 16 == 0, "ldmatrix and st
 static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs");
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
-// A lane's part of a 16x16 tile of each staged input.
-using StagedFragment = Vec<Vec<u32, 4>, STAGED_INPUTS ? STAGED_INPUTS : 1>;
+// A lane's part of a 16x16 tile of each staged input, and then of each staged output.
+constexpr int SLOTS = STAGED_INPUTS > STAGED_OUTPUTS ? STAGED_INPUTS : STAGED_OUTPUTS;
+using StagedFragment = Vec<Vec<u32, 4>, SLOTS ? SLOTS : 1>;
 
 // The site (see Memory) of a lane's pair of columns. Where N IS_ODD, the output's edge can lie between the two.
 struct Fragment : Memory<2> {
@@ -59,7 +61,7 @@ struct Fragment : Memory<2> {
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, 2>& values) const {
-    if constexpr (T::KIND == STAGED) staged[0][pair] = reinterpret<u32>(values);
+    if constexpr (T::KIND == STAGED) staged[T::SLOT][pair] = reinterpret<u32>(values);
     else if constexpr (IS_ODD) store<T, 1>(p, at, {values[0]}, is_wanted), second.put<T>({values[1]});
     else Memory::put<T>(values);
   }
@@ -91,7 +93,7 @@ struct WarpEpilogue {
       for (int across = 0; across < smaller(64, WARP_COLUMNS - subtile * 64); across += ACROSS * T::VECTOR) {
         const int row = down + lane / ACROSS, inner = across + lane % ACROSS * T::VECTOR, column = subtile * 64 + inner;
         const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
-        const u32 offset = staged_at(m, subtile, row, inner / 8) + inner % 8 * 2 + T::SLOT * INPUT_BYTES;
+        const u32 offset = staged_at(m, subtile, row, inner / 8) + inner % 8 * 2;
         visit(offset, T::address(p, locate<T>(p, at)), column < WARP_COLUMNS && contains(at));
       }
   }
@@ -120,7 +122,8 @@ struct WarpEpilogue {
         } else if constexpr (T::KIND == STAGED) {
 #pragma unroll
           for (int m = 0; m < MMA_M; ++m)
-            each_vector<T>(m, subtile, [](u32 to, const void* from, bool is_inside) {
+            each_vector<T>(m, subtile, [](u32 offset, const void* from, bool is_inside) {
+              const u32 to = offset + T::SLOT * INPUT_BYTES;
               if constexpr (T::VECTOR > 1) copy_async<2 * T::VECTOR>(to, from, is_inside);
               else write(shared(to), read_if<u16, 1>(from, is_inside));  // too narrow for cp.async
             });
@@ -191,12 +194,12 @@ struct WarpEpilogue {
   }
 
   template <class T> DEVICE void store_staged(int m, int subtile, const StagedFragment (&staged)[4]) const {
-    each_matrix_tile(m, subtile, [&](int n, u32 address) { store_matrices(address, staged[n][0]); });
+    each_matrix_tile(m, subtile, [&](int n, u32 address) { store_matrices(address, staged[n][T::SLOT]); });
     sync_warp();
     each_vector<T>(m, subtile, [](u32 from, void* to, bool is_inside) {
       const auto vector = read<Bits<2 * T::VECTOR>>(shared(from));
       if (is_inside) write(to, vector);
     });
-    if (!STAGED_INPUTS) sync_warp();
+    if (!STAGED_INPUTS || T::SLOT + 1 < STAGED_OUTPUTS) sync_warp();  // the buffer is used again
   }
 };

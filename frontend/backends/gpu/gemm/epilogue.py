@@ -14,7 +14,7 @@ from frontend.ir.loops import Loop, LoopKind, Side, Walk, affine, count
 from frontend.ir.sizes import is_multiple, typical
 
 SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
-COLUMN_REGISTERS, MAX_STAGED_INPUTS = 16, 3
+COLUMN_REGISTERS, MAX_STAGED = 16, 3  # the latter of inputs, and of outputs
 DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-used sectors
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 
@@ -77,11 +77,11 @@ class Epilogue:
 
     @cached_property
     def staged_inputs(self) -> list[Access]:
-        return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED_INPUTS]
+        return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED]
 
     @cached_property
     def staged_outputs(self) -> list[Access]:
-        return _stageable(self.stores)[:1]
+        return _stageable(self.stores)[:MAX_STAGED]
 
     @property
     def access_instructions(self) -> float:
@@ -104,7 +104,7 @@ class Epilogue:
                 words += needed
         source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
         source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
-        source.constants(HAS_TOTALS=bool(self._partials))
+        source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_partials, Side.COLUMN)
         define_epilogue(source, self.group, self.walk, kinds)
