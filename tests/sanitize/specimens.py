@@ -150,6 +150,7 @@ SPECIMENS = {
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
     "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
+    "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
     "decoding": Specimen(attention(1, 1000), "^attention_mma"),

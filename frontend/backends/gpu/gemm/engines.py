@@ -1,11 +1,13 @@
-"""The implicit GEMM engines, and the plain loop that takes every contraction."""
+"""The implicit GEMM engines, matrix-vector products, and the plain loop that takes every contraction."""
 
 from frontend.backends.gpu.elementwise.kernel import direct_candidates
+from frontend.ops.matmul import Matmul
 
-from . import fma, mma, wgmma
+from . import fma, matvec, mma, wgmma
 from .registration import register_contraction
 
 register_contraction(wgmma.NAME, 10, wgmma.candidates, fuses_reductions=True)
 register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True)
 register_contraction(fma.NAME, 30, fma.candidates)
 register_contraction("direct", 90, direct_candidates)
+register_contraction(matvec.NAME, 95, matvec.candidates, kind=Matmul)

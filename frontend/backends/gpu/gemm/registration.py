@@ -17,11 +17,16 @@ class ReductionRoute(Enum):
 
 
 def register_contraction(
-    name: str, order: int, engine: Candidates, fuses_prologue: bool = False, fuses_reductions: bool = False
+    name: str,
+    order: int,
+    engine: Candidates,
+    fuses_prologue: bool = False,
+    fuses_reductions: bool = False,
+    kind: type[Contraction] = Contraction,
 ) -> None:
     """Prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
-    register(Engine(name, lambda group: group.is_anchored_by(Contraction), candidates, order))
+    register(Engine(name, lambda group: group.is_anchored_by(kind), candidates, order))
 
 
 def _with_reductions(engine: Candidates, can_fuse: bool) -> Candidates:
