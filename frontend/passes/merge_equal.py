@@ -23,7 +23,7 @@ def merge_equal(nodes: Sequence[Node]) -> list[Node]:
         if (inputs := tuple(merged.get(value, value) for value in node.inputs)) != node.inputs:
             node = replace(node, inputs=inputs)
         first = firsts.setdefault(_computation(node), node)
-        if first is node or (node.origin and node.origin is first.origin) or not all(map(_is_free, node.outputs)):
+        if first is node or not all(map(_is_free, node.outputs)):
             kept.append(node)
         else:
             merged |= zip(node.outputs, first.outputs, strict=True)

@@ -15,7 +15,6 @@ from .merge_equal import merge_equal
 from .order_writes import order_writes
 from .prune import prune
 from .simplify_reshapes import simplify_reshapes
-from .skip_widening import skip_widening
 from .split_concat import split_at_concatenations
 
 
@@ -26,4 +25,4 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
-    return order_writes(fuse(choose_layouts(split_at_concatenations(skip_widening(simplify_reshapes(nodes))))))
+    return order_writes(fuse(choose_layouts(split_at_concatenations(simplify_reshapes(nodes)))))

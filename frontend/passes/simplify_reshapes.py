@@ -1,6 +1,5 @@
-"""Moves reshapes out of the way of fusion, and merges them so that fewer need a copy.
+"""Merges reshapes, so that fewer need a copy.
 
-- Pointwise work moves before a reshape, where it can join the kernel that makes the reshape's input.
 - Two reshapes in a row become one.
 - A reshape that only splits axes moves before a transpose, where it may merge with an earlier reshape.
 """
@@ -8,13 +7,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from math import prod
 from operator import mul
 
 from frontend.ir import Node, Role, Value, layout
 from frontend.ir.layout import Dims
-from frontend.ops.pointwise import Pointwise
-from frontend.ops.views import Reshape, Transpose, View
+from frontend.ops.views import Reshape, Transpose
 
 from .prune import prune
 
@@ -35,39 +32,14 @@ class _Simplifier:
     def add(self, node: Node) -> Value:
         """Appends a node or its rewritten form, and returns the value that holds its first result."""
         node = node.given(self._replaced)
-        if node.origin is None:  # The parts of a composite are already arranged to fuse.
-            if isinstance(node.op, Pointwise):
-                node = self._hoisted(node)
-            if isinstance(node.op, Reshape):
-                node = self._merged(node)
+        if isinstance(node.op, Reshape) and node.origin is None:  # The parts of a composite are already arranged.
+            node = self._merged(node)
         result = node.outputs[0]
         if isinstance(node.op, Reshape) and _is_plain_view(node) and node.inputs[0].dims == result.dims:
             return self._replaced.setdefault(result, node.inputs[0])
         self.nodes.append(node)
         self._makers |= dict.fromkeys(node.outputs, node)
         return result
-
-    def _hoisted(self, node: Node) -> Node:
-        """Turns f(reshape(x), others) into reshape(f(x, others)), if the others are scalars or rows of x."""
-        reshaped = next((value for value in node.inputs if value.dims == node.op.dims), None)
-        source = self._before_reshape(reshaped) if reshaped else None
-        if source is None or not self._has_kernel(source, node.op.dims):
-            return node
-        if not all(v is reshaped or _is_scalar_or_row(v, source.dims) for v in node.inputs):
-            return node
-        inputs = tuple(source if v is reshaped else self._with_rank(node, v, len(source.dims)) for v in node.inputs)
-        (result,) = node.outputs
-        op = replace(node.op, dims=source.dims)
-        early = self.add(replace(node, op=op, inputs=inputs, outputs=(_temporary(result, source.dims),)))
-        return Node(node.name, Reshape(result.dims), (early,), node.outputs, result.dtype)
-
-    def _has_kernel(self, source: Value, dims: Dims) -> bool:
-        """Whether pointwise work on a value can join its producer's kernel, or the copy that reshapes it."""
-        maker = self._makers[source]
-        if not isinstance(maker.op, View):
-            return maker.op.takes_epilogue
-        view = maker.op.of(maker.inputs[0])
-        return not (view and Reshape(dims).of(view))
 
     def _merged(self, node: Node) -> Node:
         """Takes a reshape, and returns a node with the same result that reads an earlier value."""
@@ -90,10 +62,6 @@ class _Simplifier:
             return maker.inputs[0] if maker.inputs[0] in self._makers else None
         return None
 
-    def _with_rank(self, reader: Node, value: Value, rank: int) -> Value:
-        """Drops the leading axes, all of size 1, that a scalar or a row has beyond this rank."""
-        return value if len(value.dims) <= rank else self._reshaped(reader, value, value.dims[-rank:])
-
     def _reshaped(self, cause: Node, value: Value, dims: Dims) -> Value:
         return self.add(Node(cause.name, Reshape(dims), (value,), (_temporary(value, dims),), value.dtype))
 
@@ -102,12 +70,6 @@ def _is_plain_view(node: Node) -> bool:
     """Whether a node's result keeps the input's type, is not an output, and has no strides set by the user."""
     (source,), (result,) = node.inputs, node.outputs
     return result.role is Role.VIRTUAL and result.free_layout and result.dtype is source.dtype
-
-
-def _is_scalar_or_row(value: Value, dims: Dims) -> bool:
-    if value.is_scalar and len(value.dims) > len(dims):
-        return False  # The value is not in memory, so no view can drop its extra axes.
-    return prod(value.dims[:-1]) == 1 and value.dims[-1] in (1, dims[-1])
 
 
 def _temporary(like: Value, dims: Dims) -> Value:

@@ -153,7 +153,8 @@ def _planning(way, arenas):
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(size_classes, "points_near", wanted))
         if way == UNFUSED:
-            patches.enter_context(mock.patch("frontend.passes.fuse.MAX_NODES", 1))
+            patches.enter_context(mock.patch("frontend.passes.fuse.rules.MAX_NODES", 1))
+            patches.enter_context(mock.patch("frontend.passes.fuse.drafts.MAX_RECOMPUTED_NODES", 0))
         yield
 
 

@@ -4,7 +4,17 @@ from tests.fuzz import elementwise, indexing, integers, moving, norms, products,
 from tests.fuzz.case import Case
 
 ELEMENTS = 8192  # in a typical tensor
-# Each adds a node. These need a kernel of their own, or begin one:
+
+
+def across_a_view(case):
+    """Work on both sides of a view, which the planner restates in one shape, or recomputes for a slice."""
+    case.pick(elementwise.pointwise, products.matmul)(case)
+    for _ in range(case.pick(1, 1, 2)):
+        case.pick(moving.reshape, moving.transpose, moving.sliced)(case)
+    case.pick(elementwise.pointwise, elementwise.pointwise, norms.reduction, norms.softmax)(case)
+
+
+# Each adds a node, or a few. These need a kernel of their own, or begin one:
 HEAVY = {
     products.matmul: 9,
     products.convolution: 14,
@@ -25,6 +35,7 @@ HEAVY = {
     elementwise.rng: 1,
     elementwise.custom_kernel: 1,
     integers.chain: 5,
+    across_a_view: 6,
 }
 # And these can join one:
 LIGHT = {

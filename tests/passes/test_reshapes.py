@@ -30,12 +30,12 @@ def test_arithmetic_after_a_reshape_joins_the_product(device_handle, bias_shape)
     check(graph, {A: a, B: b, Bias: bias}, {Y: np.tanh(bias - (a @ b).reshape(2, 3, 5) * 2)}, device_handle, 1)
 
 
-def test_an_operand_along_a_new_axis_stays_after_the_reshape(device_handle):
+def test_an_operand_along_a_new_axis_moves_the_earlier_work_to_its_shape(device_handle):
     x, column = RNG.normal(size=(6, 3)).astype(np.float32), RNG.normal(size=(3, 1)).astype(np.float32)
     graph = fe.Graph()
     X, Column = map(graph.tensor_like, (x, column))
     Y = reshape(graph, -X, 2, 3, 3) + Column
-    check(graph, {X: x, Column: column}, {Y: -x.reshape(2, 3, 3) + column}, device_handle, 2)
+    check(graph, {X: x, Column: column}, {Y: -x.reshape(2, 3, 3) + column}, device_handle, 1)
 
 
 def test_arithmetic_on_a_mere_view_stays_with_its_reader(device_handle):

@@ -34,8 +34,8 @@ class Stages(NamedTuple):
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
-    stages = _stages(group)
-    whole = Rows(group, group.reductions[0].op.dims)
+    whole = Rows.of(group)
+    stages = _stages(whole)
     generator = partial(_kernels, whole, target)
     found = [
         Candidate(("reduction",), config, time, generator) for time, config in ranked_configs(whole.problem, target)
@@ -96,7 +96,7 @@ def _least_microseconds(rows: Rows, target: Target) -> float:
 
 def _finish(group: Group, target: Target) -> list[Kernel]:
     """The kernels that reduce partial results, which are too few to be worth splitting again."""
-    rows = Rows(group, group.reductions[0].op.dims)
+    rows = Rows.of(group)
     return rows.kernels(ranked_configs(rows.problem._replace(may_split=False), target)[0][1], target)
 
 
@@ -110,10 +110,9 @@ def _kernels(rows: Rows, target: Target, config: RowConfig) -> list[Kernel]:
     return [*replace(rows, group=first).kernels(config, target), *_finish(finishing, target)]
 
 
-def _stages(group: Group) -> list[Rows]:
+def _stages(whole: Rows) -> list[Rows]:
     """A kernel for each sweep. Each recomputes the full-size values, so only reduced ones pass between them."""
-    main = group.reductions[0].op.dims
-    whole, stages = Rows(group, main), list[Rows]()
+    group, stages = whole.group, list[Rows]()
     steps = [*whole.levels, *([whole.following(whole.column_reductions)] if whole.column_reductions else [])]
     reduced = {value for step in steps for node in step for value in node.outputs}
     elements = tuple(value for value in group.stores if value not in reduced)
@@ -126,7 +125,7 @@ def _stages(group: Group) -> list[Rows]:
         nodes = leading_to(group.epilogue, stores, reduced - set(made))
         stages.append(Rows(Group(None, nodes, stores), step[0].op.dims))
     if elements:
-        stages.append(Rows(Group(None, leading_to(group.epilogue, elements, reduced), elements), main))
+        stages.append(Rows(Group(None, leading_to(group.epilogue, elements, reduced), elements), whole.shape))
     return stages
 
 

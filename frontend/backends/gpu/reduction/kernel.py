@@ -45,6 +45,16 @@ class Rows:
     group: Group
     shape: Dims
 
+    @staticmethod
+    def of(group: Group) -> Rows:
+        """Of two kinds of reductions, the rows' is that whose result is broadcast, or else the contiguous one."""
+        made = {value for node in group.epilogue for value in node.outputs}
+        broadcast = {
+            v.dims for node in group.epilogue if node.op.domain == group.dims for v in node.inputs if v in made
+        }
+        options = (Rows(group, shape) for shape in dict.fromkeys(node.op.dims for node in group.reductions))
+        return max(options, key=lambda rows: (rows.shape in broadcast, rows.along is Side.K))
+
     @cached_property
     def column_reductions(self) -> tuple[Node, ...]:
         """The reductions across the rows, which keep K, such as the gradient of a layer norm's scale."""
