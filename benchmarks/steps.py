@@ -22,10 +22,11 @@ def compiled(model: nn.Module, peer: str, dynamic: bool | None = None) -> Any:
 
 
 def compiler_notes(peer: str) -> dict[str, Any]:
-    """The number of graphs that Dynamo has captured, and the operators that our back end has left to PyTorch."""
+    """The graphs that Dynamo has captured, those that AOTAutograd had cached, and what we have left to PyTorch."""
     from torch._dynamo.utils import counters
 
     notes = {"dynamo_graphs": counters["stats"]["unique_graphs"]}
+    notes["cached_graphs"] = counters["aot_autograd"]["autograd_cache_hit"]
     return notes | ({"fallbacks": sys.modules["frontend.torch"].fallbacks()} if peer == "ours" else {})
 
 

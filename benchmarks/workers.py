@@ -37,6 +37,7 @@ class Task:
     arguments: Mapping[str, Any]
     gigabytes: float = 0  # of GPU memory
     environment: Mapping[str, str] = field(default_factory=dict)
+    after: str = ""  # the name of an earlier task: this one waits for its end, and starts from its caches
 
 
 def clock() -> float:
@@ -56,7 +57,8 @@ def run(tasks: Sequence[Task], path: Path, workers: int, timeout: float, gigabyt
             while waiting or pool.workers:
                 for task in list(waiting):
                     needed = task.gigabytes + sum(worker.task.gigabytes for worker in pool.workers)
-                    if not pool.workers or (len(pool.workers) < workers and needed <= gigabytes):
+                    is_free = task.after not in {each.name for each in (*waiting, *(w.task for w in pool.workers))}
+                    if is_free and (not pool.workers or (len(pool.workers) < workers and needed <= gigabytes)):
                         pool.start(task)
                         waiting.remove(task)
                 pool.serve()
@@ -88,13 +90,13 @@ class _Worker:
 
 class _Pool:
     def __init__(self, path: Path, scratch: Path, timeout: float) -> None:
-        self.workers = list[_Worker]()
+        self.workers, self._caches = list[_Worker](), dict[str, str]()
         self._path, self._scratch, self._timeout = path, scratch, timeout
         self._start, self._paused = time.perf_counter(), 0.0
         (scratch / "paused").write_text("0")
 
     def start(self, task: Task) -> None:
-        caches = tempfile.mkdtemp(dir=self._scratch)
+        caches = self._caches[task.name] = self._caches.get(task.after) or tempfile.mkdtemp(dir=self._scratch)
         environment = os.environ | {name: os.path.join(caches, name) for name in CACHES} | dict(task.environment)
         ours, theirs = Pipe()
         with theirs:

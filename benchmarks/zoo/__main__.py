@@ -1,5 +1,6 @@
 """The command line."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from benchmarks.zoo import tables
 from benchmarks.zoo.jobs import GIGABYTES
 
 PEERS = ("inductor", "graphs", "ours", "eager")
+WARM_PEERS = ("inductor", "ours")
 # With a compiling process for each core in each worker, Inductor would exhaust the host's memory.
 SHARED_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "8"}
 
@@ -24,6 +26,9 @@ def main(
     workers: options.Workers = options.CORES,
     timeout: options.Timeout = 300,
     gigabytes: Annotated[float, typer.Option(help="The GPU memory that the processes share.")] = 76,
+    warm: Annotated[
+        bool, typer.Option(help="Also time a second process's first step, from the first's caches.")
+    ] = True,
 ) -> None:
     """Time each job's step in eager PyTorch, Inductor, Inductor with CUDA graphs, and our back end."""
     tasks = [
@@ -36,6 +41,11 @@ def main(
         )
         for job in options.chosen(jobs, GIGABYTES)
         for peer in options.chosen(peers, PEERS)
+    ]
+    tasks += [
+        replace(task, name=f"{task.name}/warm", arguments={**task.arguments, "is_warm": True}, after=task.name)
+        for task in tasks
+        if warm and task.arguments["peer"] in WARM_PEERS
     ]
     tasks.sort(key=lambda task: task.arguments["peer"] == "eager")  # The short tasks fill the gaps at the end.
     succeeded = run(tasks, results, workers, timeout, gigabytes)

@@ -48,7 +48,8 @@ class Step:
         return found | ({"gradient_error": torch.cat(gradients)} if gradients else {})
 
 
-def measure(job: str, peer: str, device: str, small: bool) -> Measurement:
+def measure(job: str, peer: str, device: str, small: bool, is_warm: bool = False) -> Measurement:
+    """From warm caches, it measures only the first step and the errors."""
     yield {"machine": records.machine(device)}
     expected = Step(job, "eager", device, small).samples(WARM_UP)  # on a model of its own, as steps change state
     release_memory()
@@ -58,6 +59,8 @@ def measure(job: str, peer: str, device: str, small: bool) -> Measurement:
     yield {"first_step_s": timed(step, device, workers.clock)[0]}
     actual = step.samples(WARM_UP - 1)
     yield {name: error(actual[name], expected[name]) for name in expected} | compiler_notes(peer)
+    if is_warm:
+        return
     release_memory()
 
     yield ALONE

@@ -1,6 +1,6 @@
 """The zoo's results as Markdown."""
 
-from benchmarks.markdown import MEAN, cell, mean, ratio, table, with_notes
+from benchmarks.markdown import MEAN, Row, cell, mean, ratio, table, with_notes
 from benchmarks.records import Record, Records
 
 PEERS = {"eager": "Eager", "inductor": "Inductor", "graphs": "Graphs", "ours": "Ours"}
@@ -35,7 +35,32 @@ def blocks(records: Records) -> dict[str, str]:
         )
     means = {"Ratio": cell(mean(steps.values()), ".2f"), "Ratio: replays": cell(mean(replays.values()), ".2f")}
     times += [{"Job": MEAN} | means] if any(means.values()) else []
-    return {"zoo": with_notes(f"{table(times)}\n\n{table(costs)}", records)}
+    parts = [table(rows) for rows in (times, costs, _starts(records)) if rows]
+    return {"zoo": with_notes("\n\n".join(parts), records)}
+
+
+def _starts(records: Records) -> list[Row]:
+    """First steps from warm caches, and ours as a share of Inductor's. It is empty if none was measured."""
+
+    def seconds(job: str, suffix: str) -> list[float | None]:
+        return [records.get(f"{job}/{peer}{suffix}", {}).get("first_step_s") for peer in ("inductor", "ours")]
+
+    cold, warm = ({job: seconds(job, suffix) for job in by_job(records)} for suffix in ("", "/warm"))
+    shares = {
+        f"Ours over Inductor's: {kind}": {job: ratio([ours], theirs) for job, (theirs, ours) in times.items()}
+        for kind, times in (("cold", cold), ("warm", warm))
+    }
+    rows: list[Row] = [
+        {
+            "Job": job,
+            "Warm first step: Inductor (s)": cell(theirs, ".1f"),
+            "Warm first step: Ours (s)": cell(ours, ".1f"),
+        }
+        | {name: cell(each[job], ".2f") for name, each in shares.items()}
+        for job, (theirs, ours) in warm.items()
+    ]
+    means = {name: cell(mean(each.values()), ".2f") for name, each in shares.items()}
+    return rows + [{"Job": MEAN} | means] * any(means.values()) if any(map(any, warm.values())) else []
 
 
 def _errors(record: Record) -> str:

@@ -38,8 +38,10 @@ def test_each_job_of_the_zoo_takes_a_step(job):
 
 def test_zoo(tmp_path):
     records, printed = benchmark("zoo", tmp_path, "--jobs=llama_training", "--peers=ours")
-    (record,) = records.values()
+    record, warm = records["llama_training/ours"], records["llama_training/ours/warm"]
     assert record["first_step_s"] > record["step_us"] / 1e6 > 0
+    assert (record["cached_graphs"], warm["cached_graphs"]) == (0, record["dynamo_graphs"])
+    assert (warm["error"], warm["gradient_error"]) == (record["error"], record["gradient_error"])
     assert record["dynamo_graphs"] > 0 and record["error"] < 0.01 and record["gradient_error"] < 0.05
     assert f"| llama_training | {record['step_us']:,.0f} |" in printed
 

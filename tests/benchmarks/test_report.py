@@ -36,6 +36,13 @@ def test_both_pages_show_the_same_ratio(folder):
     assert "<!-- zoo -->\nA card.\n" in manual
 
 
+def test_first_steps_are_compared_cold_and_warm(folder):
+    seconds = {"inductor": 50.0, "ours": 20.0, "inductor/warm": 10.0, "ours/warm": 8.0}
+    store(folder / "zoo.json", {f"job/{name}": {"first_step_s": each} for name, each in seconds.items()})
+    _, manual = report.pages(folder).values()
+    assert "| job | 10.0 | 8.0 | 0.40 | 0.80 |" in manual
+
+
 def test_a_failure_is_shown_and_leaves_no_mean(folder):
     records = {f"{job}/{peer}": {"step_us": 2.0} for job in "ab" for peer in ("inductor", "graphs", "ours")}
     store(folder / "zoo.json", records | {"b/ours": {"failure": "ValueError: bad shape\nTraceback"}})
