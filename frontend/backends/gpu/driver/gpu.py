@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import cupy
 import numpy as np
 from cuda.bindings import driver
 
@@ -34,10 +33,15 @@ KEPT_KERNELS = 4096  # the latest stay loaded without a plan, as the next plan m
 
 
 def open_gpu(ordinal: int | None) -> "Gpu":
+    """A GPU with a number, as PyTorch's are, opens without CuPy, which is slow to import."""
     try:
-        count = cupy.cuda.runtime.getDeviceCount()
-        ordinal = cupy.cuda.runtime.getDevice() if ordinal is None else ordinal
-    except RuntimeError as error:
+        if ordinal is None:
+            import cupy
+
+            ordinal = cupy.cuda.runtime.getDevice()
+        checked(driver.cuInit(0))
+        count = checked(driver.cuDeviceGetCount())
+    except (RuntimeError, FrontendError) as error:
         raise FrontendError(f"CUDA finds no GPU: {error}", error_code_t.INVALID_CUDA_DEVICE) from error
     if ordinal >= count:
         raise FrontendError(f"there is no cuda:{ordinal}; CUDA finds {count} GPU(s)", error_code_t.INVALID_CUDA_DEVICE)
@@ -59,7 +63,6 @@ class _Memory:
 class Gpu(Device):
     def __init__(self, ordinal: int) -> None:
         super().__init__()
-        checked(driver.cuInit(0))
         device = checked(driver.cuDeviceGet(ordinal))
         self.ordinal, self._current = ordinal, Context(device)
         self._attribute = attribute = partial(_attribute, device)
@@ -151,6 +154,8 @@ class Gpu(Device):
         return self._current.around(launch)
 
     def microseconds(self, launchers: Sequence[Callable[[int], Launch]]) -> float:
+        import cupy
+
         graph = CudaGraph(self._current, launchers)
         with self._current.private_stream() as stream:
             # Work on the default stream would distort the times. The query fails if waiting would end a capture.
