@@ -12,6 +12,7 @@ from frontend.ir.loops import Side
 from frontend.ir.sizes import actual
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.contraction import Contraction
+from frontend.ops.gather import Select
 from frontend.ops.lookup import Lookup
 
 
@@ -38,7 +39,7 @@ def traffic(group: Group, at: Callable[[int], int] = actual) -> int:
 def _elements_read(node: Node, value: Value, at: Callable[[int], int]) -> int:
     """The elements that a node reads of an input. A gather or a strided convolution may skip some."""
     op, everything = node.op, prod(map(at, value.dims))
-    if isinstance(op, Lookup) and not op.is_weighted and value is node.inputs[0]:
+    if (isinstance(op, Select) or (isinstance(op, Lookup) and not op.is_weighted)) and value is node.inputs[0]:
         return min(everything, prod(map(at, op.dims)))
     if isinstance(op, Contraction) and value is node.inputs[0]:
         return min(everything, prod(at(op.nest.sizes[side]) for side in (Side.BATCH, Side.ROW, Side.K)))

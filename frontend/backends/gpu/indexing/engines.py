@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import literal
@@ -14,6 +15,7 @@ from frontend.ir import Operation, Value
 from frontend.ir.group import Group
 from frontend.ir.layout import Dims, resized
 from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, axis_loops
+from frontend.ir.sizes import typical
 from frontend.ops.gather import Select, SumByRow
 from frontend.ops.lookup import Lookup
 from frontend.ops.pointwise import Iota
@@ -21,6 +23,7 @@ from frontend.ops.resample.primitive import Pool, Unpool
 from frontend.ops.scan import Scan
 from frontend.ops.scatter import Scatter
 from frontend.ops.sort import Sort
+from frontend.planner import roofline
 from frontend.planner.candidate import Candidate
 from frontend.planner.engines import Engine, register
 
@@ -132,7 +135,12 @@ def _counter(work: Work, strides: Dims) -> Access:
 
 def _candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
-    return [KERNELS[type(group.anchor.op)](group, target)]
+    candidate = KERNELS[type(group.anchor.op)](group, target)
+    if group.is_anchored_by(Lookup | Select | SumByRow):  # these visit only what their indices name, not all of K
+        memory = roofline.traffic(group, typical) / target.bytes_per_microsecond
+        latency = LAUNCH_MICROSECONDS + 2 * LOAD_MICROSECONDS  # an index, and then its element
+        candidate = replace(candidate, microseconds=min(candidate.microseconds, latency + memory))
+    return [candidate]
 
 
 register(
