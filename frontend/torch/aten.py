@@ -21,7 +21,7 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed, mapped
 
-from . import attention, dropout, indexing, norms, pointwise, reductions, windows
+from . import attention, dropout, flex_translation, indexing, norms, pointwise, reductions, windows
 from .pointwise import converted, numpy_type
 
 MAX_FOLDED = 2**16  # elements; kernels compute a larger constant, so that no plan holds a copy
@@ -140,6 +140,7 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     **VIEWS,
     **_ELEMENTWISE,
     **dropout.OPERATORS,
+    **flex_translation.OPERATORS,
     **indexing.OPERATORS,
     **reductions.OPERATORS,
     "arange": _arange,

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from frontend.ir.layout import Dims, packed, same_strides
 
-from . import indexing
+from . import flex, indexing
 from .aten import ANY_TYPE, ATEN, VIEWS
 from .symbols import TensorMeta, has_meta, meta_of
 
@@ -22,7 +22,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
     """Why PyTorch must run an operator, or "". The `constants` are the nodes whose values are known already."""
     if (name := name_of(node)) not in ATEN:
-        return "it has no translation"
+        return flex.refusal(node) or "it has no translation"
     results = results_of(node)
     if not (results and all(map(has_meta, node.all_input_nodes + results))):
         return "a tensor is not plain and strided, or a size or a number depends on data"

@@ -6,12 +6,14 @@ from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .dropout import check_seeds_are_saved, share_seeds
+from .flex import replace_flex_attention
 from .mutation import save_old_values
 from .paired_attention import pair_attention
 
 
 def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
+    replace_flex_attention(module)
     pair_attention(module.graph)
     share_seeds(module.graph)
     module.recompile()
