@@ -72,11 +72,15 @@ class Rng_attributes(NodeAttributes):
         return replace(Composite.of("rng", formula, inputs), like=None)
 
 
-def random_numbers(seed: Term, offset: Term, dims: Dims, is_normal: bool = False) -> Term:
+def check_seed(seed: Term, offset: Term) -> None:
     if prod(seed.dims + offset.dims) != 1:
         raise bad_shape(f"the seed is {seed.dims} and the offset {offset.dims}, but each must be one number")
     if not {seed.value.dtype, offset.value.dtype} <= {DataType_t.INT32, DataType_t.INT64, DataType_t.NOT_SET}:
         raise FrontendError("the seed and the offset must be INT32 or INT64")
+
+
+def random_numbers(seed: Term, offset: Term, dims: Dims, is_normal: bool = False) -> Term:
+    check_seed(seed, offset)
     return seed.computed_in(DataType_t.FLOAT).apply(Random(dims, is_normal), offset)[0]
 
 
@@ -104,11 +108,11 @@ class Random(Operation):
         return [numbers.ravel()[:count].reshape(self.dims).astype(np.float32)]
 
 
-def philox(key: int, counters: Array, upper_counter: int) -> Array:
+def philox(key: int, counters: Array, upper_counter: int, rounds: int = 10) -> Array:
     """Four 32-bit words for each counter."""
     a, b = counters & _LOW, counters >> 32
     c, d = (np.full_like(counters, word) for word in (upper_counter & _LOW, upper_counter >> 32))
-    for step in range(10):
+    for step in range(rounds):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
         low_key, high_key = (key + step * 0x9E3779B9) & _LOW, ((key >> 32) + step * 0xBB67AE85) & _LOW
         a, b, c, d = second >> 32 ^ b ^ low_key, second & _LOW, first >> 32 ^ d ^ high_key, first & _LOW

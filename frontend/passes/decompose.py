@@ -42,6 +42,7 @@ def _parts(node: Node) -> list[Node]:
         return [node]
     with memory.room_for(node.outputs[0], None):  # a formula's tables are as long as the node's axes
         parts, results = node.op.expand(node)
+    parts = [replace(part, allows_tf32=node.allows_tf32) if isinstance(part.op, Attention) else part for part in parts]
     # A result that the formula uses again must stay unrounded, so its output is a copy.
     unread = {value for part in parts for value in part.outputs} - {value for part in parts for value in part.inputs}
     renamed: dict[Value, Value] = {}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from frontend.errors import GraphNotSupportedError
 from frontend.ir import Node, Role, Value
+from frontend.ops.attention.dropout import DropoutMask
 from frontend.ops.attention.primitive import (
     GRADIENT,
     KEEP,
@@ -18,7 +19,6 @@ from frontend.ops.attention.primitive import (
 from frontend.ops.composite import Term
 from frontend.ops.derivatives import derivative
 from frontend.ops.pointwise import Iota, Pointwise
-from frontend.ops.rng import Random
 
 from .prune import prune
 
@@ -64,8 +64,8 @@ def _belongs(part: Node, attention: Node) -> bool:
         return part.name == attention.name and part.op.dims == scores
     if part.outputs[0].role is not Role.VIRTUAL:
         return False
-    if isinstance(part.op, Random):
-        return part.op.dims == scores and not part.op.is_normal
+    if isinstance(part.op, DropoutMask):
+        return part.op.dims == scores
     return isinstance(part.op, Pointwise | Iota) and part.op.dims[-2:] == scores[-2:]
 
 

@@ -16,6 +16,7 @@ from .order_writes import order_writes
 from .prune import prune
 from .simplify_reshapes import simplify_reshapes
 from .split_concat import split_at_concatenations
+from .summarize_masks import summarize_masks
 
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
@@ -25,4 +26,4 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
-    return order_writes(fuse(choose_layouts(split_at_concatenations(simplify_reshapes(nodes)))))
+    return order_writes(fuse(summarize_masks(choose_layouts(split_at_concatenations(simplify_reshapes(nodes))))))

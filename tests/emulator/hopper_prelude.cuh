@@ -63,6 +63,7 @@ void tma_load_im2col(u32 to, const TensorMap& opaque, u32 barrier, Vec<int, RANK
 }
 
 constexpr bool MUST_INITIALIZE_ACCUMULATORS = false;
+inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() { sync_warp(); }
 template <int PENDING> void wgmma_wait() {}

@@ -73,11 +73,19 @@ template <class Words, class Use> auto with_warp(const Words& own, Use use) {
   return result;
 }
 inline u32 shuffle(u32 value, int from) { return with_warp(value, [&](auto lanes, int) { return lanes[from][0]; }); }
+inline u32 ballot(bool vote) {
+  return with_warp(u32(vote), [](auto lanes, int) {
+    u32 votes = 0;
+    for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane][0] << lane;
+    return votes;
+  });
+}
 
 // Arithmetic
 
 inline u32 opaque(u32 word) { return word; }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline int lowest_bit(u32 word) { return __builtin_ffs(word) - 1; }
 inline float add(float a, float b) { return a + b; }
 inline double add(double a, double b) { return a + b; }
 inline float multiply(float a, float b) { return a * b; }
@@ -86,6 +94,7 @@ inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float rough_reciprocal(float x) { return 1 / x; }
 inline float rough_exp2(float x) { return __builtin_exp2f(x); }
+inline float rough_tanh(float x) { return tanh(x); }
 
 inline float widen(f16 x) { return reinterpret<_Float16>(x); }
 inline void narrow(float x, f16& to) { to = reinterpret<f16>(_Float16(x)); }

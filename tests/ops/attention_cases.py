@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
+from frontend.ops.attention.dropout import DropoutMask
 from tests.helpers import Net, bfloat16, configure, dirty_the_memory_pool, exact, gapped, packed, row_major
 
 TORCH_TYPES = {
@@ -61,6 +62,8 @@ class Case:
     dropout: str | None = None  # "random" or "mask"
     sink: bool = False
     score_mod: str | None = None  # "softcap", "softcap with bprop" or "stripes"
+    mask: tuple | None = None  # as `bias`. It has empty, full and mixed blocks
+    mask_form: str = "select"  # or "select the other", "add" or "bias"
     backward: bool = True
     seed: int = 0
 
@@ -97,6 +100,8 @@ class Case:
             sink=bool(now_and_then(True)),
             score_mod=now_and_then("softcap", "softcap with bprop", "stripes"),
             backward=storage != "paged",
+            mask=pick(None, None, (1, 1, 1, 1), (1, 0, 1, 1), (1, 0, 0, 1), (0, 0, 1, 1)),
+            mask_form=pick("select", "select the other", "add", "bias"),
             seed=seed,
         )
 
@@ -184,6 +189,8 @@ class Problem:
                 [size if varies else 1 for size, varies in zip(self.scores, case.bias, strict=True)]
             )
             self.arrays["bias"] = net.feeds[settings["bias"]]
+        if case.mask:
+            self._choose_mask()
         if case.sink:
             settings["sink_token"] = net.random((1, case.heads[0], 1, 1), dtype=np.float32)
             self.arrays["sink"] = net.feeds[settings["sink_token"]]
@@ -192,15 +199,40 @@ class Problem:
             self.kept = self.rng.random(self.scores) >= PROBABILITY
             self.dropout = net.input(self.kept), 1 / (1 - PROBABILITY)
         if case.dropout == "random":
-            self.kept = uniform(self.scores) >= PROBABILITY
+            (self.kept,) = DropoutMask(self.scores, PROBABILITY).evaluate(np.array(SEED), np.array(OFFSET))
             self.dropout = PROBABILITY, *(net.input([n], dtype=np.int64) for n in (SEED, OFFSET))
+
+    def _choose_mask(self):
+        case, rng = self.case, self.rng
+        shape = [size if varies else 1 for size, varies in zip(self.scores, case.mask, strict=True)]
+        side = int(rng.choice([32, 50, 128]))
+        shares = rng.choice([0, 0, 1, 1, 0.5], [*shape[:2], *(-(-size // side) for size in shape[2:])])
+        self.visible = rng.random(shape) < shares.repeat(side, 2).repeat(side, 3)[:, :, : shape[2], : shape[3]]
+        if case.mask_form != "bias":
+            self.mask = self.net.input(self.visible != (case.mask_form == "select the other"))
+        elif case.bias:
+            self.mask = self.net.input(np.where(self.visible, 0, -np.inf))
+        else:
+            self.settings["bias"] = self.net.input(np.where(self.visible, 0, -np.inf))
+
+    def _masked(self, graph, scores):
+        match self.case.mask_form:
+            case "select":
+                return graph.binary_select(scores, -math.inf, self.mask)
+            case "select the other":
+                return graph.binary_select(-math.inf, scores, self.mask)
+            case "add":
+                return scores + graph.binary_select(0.0, -math.inf, self.mask).set_data_type(fe.DataType_t.HALF)
+        return scores + self.mask if self.case.bias else scores
 
     def _attributes(self, attributes):
         def score_mod(graph, scores):
             self.unmodified = scores
-            return (stripes if self.case.score_mod == "stripes" else softcap)(graph, scores)
+            if self.case.score_mod:
+                scores = (stripes if self.case.score_mod == "stripes" else softcap)(graph, scores)
+            return self._masked(graph, scores) if self.case.mask else scores
 
-        if self.case.score_mod:
+        if self.case.score_mod or self.case.mask:
             attributes.set_score_mod(score_mod)
         if self.case.dropout:
             attributes.set_dropout(*self.dropout)
@@ -234,6 +266,7 @@ class Problem:
         visible = (
             visible & (distance > -(case.left or 2**40)) & (distance <= (2**40 if case.right is None else case.right))
         )
+        visible = visible & torch.tensor(self.visible if case.mask else True)
         if case.score_mod == "stripes":
             visible = visible & ((row - column + torch.arange(heads).view(-1, 1, 1)) % 3 != 0)
         elif case.score_mod:
@@ -300,10 +333,3 @@ def slopes(heads):
     return [2 ** (-8 * (n + 1) / whole) for n in range(whole)] + (
         slopes(2 * whole)[::2][: heads - whole] if heads > whole else []
     )
-
-
-def uniform(dims):
-    graph = fe.Graph()
-    attributes = fe.Rng_attributes().set_distribution(fe.RngDistribution_t.UNIFORM).set_dim(dims)
-    numbers = graph.rng(SEED, OFFSET, attributes).set_output(True)
-    return graph.run({}, fe.create_handle("cpu"))[numbers]

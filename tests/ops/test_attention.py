@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import frontend as fe
 from conftest import create_handle
+from frontend.ops.attention.dropout import DropoutMask
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, configure, row_major
 from tests.ops.attention_cases import TORCH_TYPES, Case, Problem
 
@@ -16,8 +17,7 @@ WGMMA, MMA, DIRECT = ENGINES = ["attention_wgmma", "attention_mma", "direct"]
 
 
 def random_case(engine, seed, longest, largest):
-    case = Case.random(100 * ENGINES.index(engine) + seed, longest, largest)
-    return replace(case, page=0, dbias=False, backward=True) if engine == WGMMA else case
+    return Case.random(100 * ENGINES.index(engine) + seed, longest, largest)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -147,16 +147,97 @@ def test_the_lowest_float_masks_and_a_negative_scale_works(handle, engine):
         assert_close(actual, F.scaled_dot_product_attention(-q, k, v, is_causal=True), np.float16)
 
 
-def test_the_dump_is_the_mask_of_rng(handle):
+def test_the_dump_is_the_mask_that_dropout_applies(handle):
     net = Net(np.float16)
-    x, dump = net.random((2, 2, 9, 8)), net.graph.tensor(fe.Tensor_attributes())
-    o, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(0.5, 3, 4).set_rng_dump(dump))
-    same, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(dump, 2.0))
-    uniform = fe.Rng_attributes().set_distribution(fe.RngDistribution_t.UNIFORM).set_dim([2, 2, 9, 9])
-    numbers = net.graph.rng(3, 4, uniform).set_data_type(fe.DataType_t.FLOAT)
-    o, same, dump, numbers = net.run(handle, o, same, dump, numbers)
-    assert_equal(dump, numbers >= 0.5)
+    x, dump = net.random((2, 2, 41, 8)), net.graph.tensor(fe.Tensor_attributes())
+    o, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(0.3, 3, 4).set_rng_dump(dump))
+    same, _ = net.graph.sdpa(x, x, x, fe.SDPA_attributes().set_dropout(dump, 1 / 0.7))
+    o, same, dump = net.run(handle, o, same, dump)
+    assert_equal(dump, DropoutMask(dump.shape, 0.3).evaluate(np.array(3), np.array(4))[0])
     assert_close(o, same)
+
+
+@pytest.mark.parametrize("probability", [0, 0.001, 0.1, 0.5, 0.999])
+def test_dropout_drops_its_share_independently(probability):
+    masks = [DropoutMask((2, 4, 512, 512), probability).evaluate(*np.array(key))[0] for key in [(1, 0), (1, 1), (2, 0)]]
+    dropped, variance = ~masks[0] - probability, probability * (1 - probability)
+    assert abs(dropped.mean()) <= 4 * (variance / dropped.size) ** 0.5
+    others = [np.roll(dropped, shift, axis) for axis in range(4) for shift in (1, 3, 9)]
+    for other in [*others, *(~mask - probability for mask in masks[1:])]:
+        assert abs((dropped * other).mean()) <= 0.01 * variance
+
+
+def masked(net, q, mask, as_bias=False):
+    if as_bias:
+        return net.graph.sdpa(q, q, q, fe.SDPA_attributes().set_bias(mask))[0]
+    attributes = fe.SDPA_attributes().set_score_mod(lambda graph, scores: graph.binary_select(scores, -np.inf, mask))
+    return net.graph.sdpa(q, q, q, attributes)[0]
+
+
+@pytest.mark.parametrize("as_bias", [False, True])
+def test_hidden_blocks_are_not_read(device_handle, engine, as_bias):
+    net, is_seen = on(Net(np.float16), device_handle, engine), np.arange(300) < 100
+    x = net.rng.standard_normal((1, 2, 300, 8)).astype(np.float16)
+    x[:, :, 192:] = np.nan
+    o = masked(net, net.input(x), net.input(np.where(is_seen, 0, -np.inf) if as_bias else is_seen), as_bias)
+    q = torch.tensor(x[:, :, :192]).double()
+    expected = F.scaled_dot_product_attention(q, q[:, :, :100], q[:, :, :100], scale=1)
+    assert_close(net.run(device_handle, o)[:, :, :192], expected, np.float16)
+
+
+def test_layers_share_the_summary_of_their_mask():
+    net = Net(np.float16)
+    x, masks = net.random((1, 2, 256, 64)), [net.input(np.ones((256, 256), bool)) for _ in range(2)]
+    for number in (0, 1, 0, 0):
+        x = masked(net, x, masks[number])
+    x.set_output(True)
+    kernels = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().kernels
+    assert sorted(kernel.name for kernel in kernels) == ["mask_summary"] * 2 + ["sdpa"] * 4
+
+
+def test_a_mask_of_more_steps_than_a_warp_has_lanes(device_handle):
+    Problem(Case(batch=1, queries=20, keys=4500, sizes=(8, 8), mask=(0, 0, 0, 1), backward=False)).check(
+        device_handle, WGMMA
+    )
+
+
+def test_a_mask_whose_bits_would_be_too_large_is_evaluated_in_the_kernel(device_handle, engine, monkeypatch):
+    monkeypatch.setattr("frontend.passes.summarize_masks.SMALL_BYTES", 0)
+    problem = Problem(Case(batch=1, heads=(1, 1, 1), queries=200, keys=200, sizes=(8, 8), score_mod="stripes"))
+    problem.check(device_handle, engine)
+    ports = [
+        pick.group.anchor.op.ports for pick in problem.graph.compilation.plan().picks if "sdpa" in pick.group.label
+    ]
+    assert ports and all(each[-1] == "flags" for each in ports)
+
+
+def test_a_bprop_need_not_be_linear(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    q, k, v, do = (net.random((1, 1, 20, 8)) for _ in range(4))
+    attributes = fe.SDPA_backward_attributes().set_score_mod(lambda graph, scores: scores)
+    attributes.set_score_mod_bprop(lambda graph, gradient: graph.relu(gradient))
+    o, stats = net.graph.sdpa(q, k, v, fe.SDPA_attributes().set_generate_stats(True))
+    dq = net.run(handle, net.graph.sdpa_backward(q, k, v, o, do, stats, attributes)[0])
+    q, k, v, do = net.exact(q, k, v, do)
+    scores = (q @ k.mT).requires_grad_()
+    assert_close(dq, torch.autograd.grad(scores.softmax(3) @ v, scores, do)[0].relu() @ k, np.float16)
+
+
+@pytest.mark.parametrize("keys", [70, 700])
+def test_latent_attention(device_handle, keys):
+    case = Case(batch=1, heads=(16, 1, 1), queries=1, keys=keys, sizes=(576, 512), backward=False, padded=keys > 99)
+    Problem(case).check(device_handle, MMA)
+
+
+@pytest.mark.parametrize("allows_tf32", [False, True])
+def test_float_attention_is_fused(device_handle, allows_tf32):
+    net = on(Net(np.float32), device_handle, MMA)
+    net.graph.set_allow_tf32(allows_tf32)
+    inputs = [net.random((1, 2, 90, size)) for size in (40, 40, 24, 24)]
+    results = net.run(device_handle, *both_passes(net, *inputs, attn_scale=0.15, causal_mask=True))
+    for actual, expected in zip(results, pytorch(*net.exact(*inputs), scale=0.15, is_causal=True), strict=True):
+        assert_close(actual, expected, np.float16 if allows_tf32 else np.float32)
+    assert (fe.NumericalNote_t.DOWN_CONVERT_INPUTS in net.graph.compilation.plan().notes) == allows_tf32
 
 
 def test_a_score_mod_reads_a_table_by_distance(handle):
@@ -220,10 +301,10 @@ def test_scores_take_no_memory_and_lengths_no_new_kernels(architecture):
     plans = [
         long_graph(*lengths, architecture).compilation.plan() for lengths in [(2**17, 2**17), (2**17 + 40, 2**17 + 9)]
     ]
-    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17  # the statistics and the deltas
+    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17 + 2**24  # the statistics, the deltas and the mask's flags
     assert all(value.nbytes < 100 for kernel in plans[0].kernels for value in kernel.tensors if value.data is not None)
     first, second = ([k.source for k in plan.kernels if "attention_" in k.source] for plan in plans)
-    assert len(first) == 3 and first == second
+    assert len(first) == 4 and first == second
 
 
 def test_selecting_attentions_engine_leaves_matmuls_free():

@@ -69,7 +69,7 @@ def test_is_refused(message):
 
 
 def test_each_engine_says_why_it_declines():
-    net = Net()
+    net = Net(np.float64)
     attend(net)
     with pytest.raises(fe.GraphNotSupportedError, match=r"attention_mma: it needs operands that are all HALF"):
         net.graph.select_engines(["attention"]).build(fe.create_handle("sm_90"))

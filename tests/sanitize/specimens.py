@@ -69,6 +69,17 @@ def attention(queries=130, keys=200, is_backward=False):
     return outputs
 
 
+def attention_options(net):
+    q, do, k, v = (net.integers((2, 2, length, 16)) for length in (70, 70, 136, 136))
+    bias, dbias, dump = net.integers((1, 1, 70, 136)), *(net.graph.tensor(fe.Tensor_attributes()) for _ in range(2))
+    lengths, seed = net.input([136, 77], dtype=np.int32), net.input([5], dtype=np.int64)
+    settings = {"attn_scale": 0.125, "bias": bias, "seq_len_kv": lengths}
+    forward = fe.SDPA_attributes(generate_stats=True, rng_dump=dump, **settings).set_dropout(0.25, seed, 0)
+    o, stats = net.graph.sdpa(q, k, v, forward)
+    backward = fe.SDPA_backward_attributes(dbias=dbias, **settings).set_dropout(0.25, seed, 0)
+    return net.graph.sdpa_backward(q, k, v, o, do, stats, backward)
+
+
 def layernorm(rows, length):
     def outputs(net):
         return net.graph.layernorm(*map(net.integers, [(rows, length), (1, length)]), None, fe.Layernorm_attributes())
@@ -153,6 +164,7 @@ SPECIMENS = {
     "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
+    "attention's options": Specimen(attention_options, "^attention_wgmma"),
     "decoding": Specimen(attention(1, 1000), "^attention_mma"),
     "rows": Specimen(layernorm(9, 1000)),
     "unaligned rows": Specimen(layernorm(9, 333), config=lambda config, problem: config.is_unaligned(problem)),

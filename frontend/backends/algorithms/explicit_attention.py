@@ -8,7 +8,7 @@ from math import inf
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, leading_to
-from frontend.ops.attention.formulas import by_batch, positions
+from frontend.ops.attention.formulas import by_batch, delta_of, positions
 from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention
 from frontend.ops.composite import Composite, Term
 from frontend.ops.lookup import Lookup
@@ -54,7 +54,7 @@ class _Steps:
     def backward(self) -> list[Term]:
         do, stats = self._real("do"), self._terms["stats"]
         weights = self._masked((self._score - stats.where(stats.map(Mode.CMP_NEQ, -inf))).map(Mode.EXP))
-        dscore = self._masked(weights * (self._dropped(self._by_keys(do, self._v)) - self._terms["delta"]))
+        dscore = self._masked(weights * (self._dropped(self._by_keys(do, self._v)) - delta_of(self._real("o"), do)))
         gradient = self._masked(self._computed(GRADIENT, SCORE_GRADIENT, dscore))
         dk = _product(_transposed(_grouped(gradient, self._k)), _grouped(self._q, self._k))
         dv = _product(_transposed(_grouped(self._dropped(weights), self._v)), _grouped(do, self._v))

@@ -18,9 +18,10 @@ from frontend.ir.dtypes import FLOATING, Array
 from frontend.ir.layout import Dims, resized
 from frontend.ops.composite import Composite, Term
 from frontend.ops.pointwise import Iota
-from frontend.ops.rng import random_numbers
+from frontend.ops.rng import check_seed
 
 from .api import AttentionAttributes, SDPA_attributes, SDPA_backward_attributes
+from .dropout import DropoutMask
 from .primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Band, Placeholder
 
 MAX_LENGTH, MAX_HEADS = 2**29, 2**20
@@ -78,7 +79,7 @@ class Call:
         heads = lcm(terms["k"].dims[1], terms["v"].dims[1])  # the primitive needs as many key heads as value heads
         inputs = {"q": self._q, "k": _repeated(terms["k"], heads), "v": _repeated(terms["v"], heads)}
         results = {f"d{name}": term.dims for name, term in inputs.items()}
-        inputs |= {"do": terms["do"], "stats": terms["stats"], "delta": (terms["o"] * terms["do"]).sum([3])}
+        inputs |= {name: terms[name] for name in ("o", "do", "stats")}
         if "bprop" in terms:
             inputs[GRADIENT] = terms["bprop"] * terms["scale"]
         if "dbias" in wanted:
@@ -91,7 +92,7 @@ class Call:
             found["dbias"] = _summed_like(found["dscore"].map(Mode.IDENTITY), terms["bias"])
         if "dsink" in wanted:
             sink = self._given("sink", "set_dsink_token needs set_sink_token")
-            shares = (sink - terms["stats"]).map(Mode.EXP) * inputs["delta"].map(Mode.NEG)
+            shares = (sink - terms["stats"]).map(Mode.EXP) * delta_of(terms["o"], terms["do"]).map(Mode.NEG)
             is_real = terms["stats"].map(Mode.CMP_NEQ, -inf)
             if "seq_len_q" in terms:
                 is_real = is_real.map(
@@ -115,13 +116,11 @@ class Call:
 
     def _score(self) -> Term:
         score = self._terms["scores"]
-        if "bias" in self._terms:
-            score += self._terms["bias"]
         if self._attributes.alibi_mask:
             queries, keys = (score.apply(Iota(self._dims, axis))[0] for axis in (2, 3))
             distance = keys.computed_in(DataType_t.INT32) - queries
             score += score.constant(_alibi_slopes(self._dims[1]).reshape(-1, 1, 1)) * distance
-        return score
+        return score + self._terms["bias"] if "bias" in self._terms else score
 
     def _dropout(self) -> tuple[Term, Term | float] | None:
         """Dropout's mask of the weights that are kept, and their scale."""
@@ -130,8 +129,8 @@ class Call:
             return terms["dropout_mask"], terms["dropout_scale"]
         if "seed" not in terms:
             return None
-        numbers = random_numbers(terms["seed"], terms["offset"], self._dims)
-        return numbers.map(Mode.CMP_GE, probability).computed_in(self._q.compute), 1 / (1 - probability)
+        check_seed(terms["seed"], terms["offset"])
+        return terms["seed"].apply(DropoutMask(self._dims, probability), terms["offset"])[0], 1 / (1 - probability)
 
     def _placeholder(self, kind: str) -> Term:
         return self._q.apply(Placeholder(self._dims, kind))[0]
@@ -211,6 +210,11 @@ class Call:
                 raise FrontendError(f"{name} cannot be both ragged and paged")
         if self._attributes.padding_mask and not {"seq_len_q", "seq_len_kv"} & terms.keys():
             raise not_set("the padding mask has no lengths; call set_seq_len_q and set_seq_len_kv")
+
+
+def delta_of(o: Term, do: Term) -> Term:
+    """What the softmax's gradient subtracts in each row."""
+    return (o * do).sum([3])
 
 
 def positions(like: Term, axis: int) -> Term:

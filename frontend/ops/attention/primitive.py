@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from frontend.ir import Node, Operation, Value
+from frontend.ir import Node, Operation, Value, leading_to
 from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 
@@ -35,16 +35,32 @@ class Placeholder(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """Pointwise nodes, indices and random numbers, as a function of its parameters and of the placeholders."""
+    """Pointwise nodes, indices and dropout's mask, as a function of its parameters and of the placeholders."""
 
     nodes: tuple[Node, ...] = ()
     parameters: tuple[Value, ...] = ()
     results: Mapping[str, Value] = field(default_factory=dict)
 
+    @staticmethod
+    def leading_to(nodes: Sequence[Node], results: Mapping[str, Value]) -> Scoring:
+        """The nodes that the results need. What they read from elsewhere is a parameter."""
+        needed = leading_to(nodes, results.values())
+        made = {node.outputs[0] for node in needed}
+        read = (*(value for node in needed for value in node.inputs), *results.values())
+        return Scoring(needed, tuple(dict.fromkeys(value for value in read if value not in made)), results)
+
     def __repr__(self) -> str:
         """A description without tensors' names, as it is part of the key of tuning records."""
         values = [*self.parameters, *(node.outputs[0] for node in self.nodes)]
         return repr([(node.op, node.outputs[0].dtype, [*map(values.index, node.inputs)]) for node in self.nodes])
+
+    @property
+    def structure(self) -> str:
+        """What `repr` leaves out of `Operation.structure`."""
+        values = [*self.parameters, *(node.outputs[0] for node in self.nodes)]
+        return repr(
+            ({name: values.index(v) for name, v in self.results.items()}, [node.compute for node in self.nodes])
+        )
 
     def given(self, values: Mapping[Value, Value]) -> Scoring:
         """A copy with some tensors replaced. The nodes that produced those tensors are left out."""
@@ -54,6 +70,20 @@ class Scoring:
             tuple(values.get(value, value) for value in self.parameters),
             {name: values.get(value, value) for name, value in self.results.items()},
         )
+
+    def given_results(self, values: Mapping[Value, Value]) -> Scoring:
+        return replace(self, results={name: values.get(value, value) for name, value in self.results.items()})
+
+    def called_with(self, arguments: Sequence[Value]) -> Scoring:
+        return self.given(dict(zip(self.parameters, arguments, strict=True)))
+
+    def maker(self, value: Value) -> Node | None:
+        return next((node for node in self.nodes if node.outputs[0] is value), None)
+
+    def loads(self, results: Iterable[Value]) -> list[Value]:
+        """The tensors in memory that these results read."""
+        needed = Scoring.leading_to(self.nodes, {str(number): value for number, value in enumerate(results)})
+        return [value for value in needed.parameters if not value.is_scalar]
 
     def placeholders(self, kind: str) -> list[Value]:
         return [node.outputs[0] for node in self.nodes if isinstance(node.op, Placeholder) and node.op.kind == kind]
@@ -71,9 +101,8 @@ class Band(NamedTuple):
 class Attention(Operation):
     """Attention or its gradient. The named inputs are followed by the arguments of its `Scoring`.
 
-    Forward it gives "o", "stats" and perhaps "peak", each row's greatest score. Backward it also takes "do", "stats"
-    and "delta", each row's sum of o * do, and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be
-    summed over.
+    Forward it gives "o", "stats" and perhaps "peak", each row's greatest score. Backward it also takes "o", "do"
+    and "stats", and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over.
     """
 
     scores: Dims  # batch, heads, queries, keys
@@ -86,9 +115,7 @@ class Attention(Operation):
 
     @property
     def structure(self) -> str:
-        values = [*self.scoring.parameters, *(node.outputs[0] for node in self.scoring.nodes)]
-        results = {name: values.index(value) for name, value in self.scoring.results.items()}
-        return repr((self, results, [node.compute for node in self.scoring.nodes]))
+        return repr((self, self.scoring.structure))
 
     @property
     def is_backward(self) -> bool:
@@ -108,7 +135,7 @@ class Attention(Operation):
         return {name: output for (name, _), output in zip(self.results, outputs, strict=True)}
 
     def scoring_of(self, inputs: Sequence[Value]) -> Scoring:
-        return self.scoring.given(dict(zip(self.scoring.parameters, inputs[len(self.ports) :], strict=True)))
+        return self.scoring.called_with(inputs[len(self.ports) :])
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        raise AssertionError("NumPy runs attention as planning/explicit_attention.py spells it out")
+        raise AssertionError("NumPy runs attention as backends/algorithms/explicit_attention.py spells it out")

@@ -1,65 +1,134 @@
 // A backward pass of attention. One block sums each row of a gradient, so the order is fixed and there are no atomics.
 //
-//                Resident0, 1   Streamed0, 1   Out, if HAS_GRADIENT   OutSecond, if HAS_DV
-//   plain        Q, dO          K, V           dQ = dS K
-//   transposed   K, V           Q, dO          dK = dS' Q             dV = P' dO
+//                 Resident0, 1   Streamed0, 1   Out          OutSecond, if HAS_DV   ScoreGradient
+//   plain         Q, dO          K, V           dQ = dS K
+//   transposed    K, V           Q, dO          dK = dS' Q   dV = P' dO
+//   SUMS_SCORES   Q, dO          K, V                                               dS, summed over sequences
 //
 // Phases of each step:
 //   1. S = Q K' and dP = dO V'.
-//   2. Recompute the probabilities P from S and the saved log-sum-exp; dS = P * (dP - delta).
-//   3. Accumulate the products in the table, which are stored after the job's last step.
+//   2. While dP is computed, recompute the probabilities P from S and the saved log-sum-exp, and start dV += P' dO.
+//   3. dS = P * (dP - delta), and the other product in the table. The results are stored after the job's last step.
 //
-// Expects attention.cuh, a Mainloop, the results Out, OutSecond and ScoreGradient, and score(), keep(), gradient() and
-// GRADIENT_SCALE.
+// Expects attention.cuh, a Mainloop, the results Out, OutSecond and ScoreGradient, and gradient() and GRADIENT_SCALE.
+// HAS_DERIVATIVE says whether gradient() does anything, and IS_LINEAR whether it only multiplies its argument.
 #pragma once
 
-template <class T> DEVICE void add_to(const Params& p, const Point& at, float d_score) {
-  if constexpr (!same<T, void>) T::row(p, at[BATCH], at[K], at[ROW])[at[COLUMN] * T::step(p)] += d_score;
+// Stores the tile of dS that a job has summed over its sequences.
+template <class T> DEVICE void put_scores(const Params& p, const Job& job, const float (&sums)[SCORES]) {
+  if constexpr (!same<T, void>) {
+    int batch = job.batch;
+    batch = take_narrow(batch, p.batches);
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      const int query = job.position(tile_row_of(job.warp, half_of(i)));
+      const int key = job.split * TILE_COLUMNS + first_column() + column_of(i);
+      if (query < p.queries && key < p.keys)
+        T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] = sums[i];
+    }
+  }
+}
+
+// Computes the deltas of a thread's two rows, and stores them for the other passes.
+template <class O, class DO, class D>
+DEVICE void find_deltas(const Params& p, const Job& job, Vec<Vec<float, 2>, 2>& of_rows) {
+  if constexpr (!same<O, void>) {
+    Vec<float, 2> sums{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto *o = resident_row<O>(p, job, tile_row_of(job.warp, half)),
+                 *d_o = resident_row<DO>(p, job, tile_row_of(job.warp, half));
+#pragma unroll
+      for (int first = 0; first < O::COLUMNS; first += 4 * VECTOR) {
+        const int column = first + first_column() / 2 * VECTOR;
+        const bool is_real = o && (first + 4 * VECTOR <= O::COLUMNS || column < O::COLUMNS);
+        const auto a = cast<float>(read_if<typename O::Type, VECTOR>(o + column, is_real));
+        const auto b = cast<float>(read_if<typename O::Type, VECTOR>(d_o + column, is_real));
+#pragma unroll
+        for (int i = 0; i < VECTOR; ++i) sums[half] += a[i] * b[i];
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int tile_row = tile_row_of(job.warp, half), query = job.position(tile_row);
+      of_rows[half][1] = across_row(sums[half], [](float a, float b) { return a + b; });
+      if (first_column() == 0 && query < job.rows)
+        *D::row(p, job.batch, job.head_of(tile_row), query) = of_rows[half][1];
+    }
+  }
 }
 
 DEVICE void compute(const Params& p, Mainloop& mainloop) {
+  constexpr bool HAS_OUT = !same<Out, void>;
+  float sums[SCORES]{};
   for (Job job(mainloop.warp); job.next(p);) {
     const u32 resident = mainloop.begin(job);
     Vec<Vec<float, 2>, 2> of_rows;
 #pragma unroll
     for (int half = 0; half < 2 && !IS_TRANSPOSED; ++half) {
       const int tile_row = tile_row_of(mainloop.warp, half), query = job.position(tile_row);
-      of_rows[half] =
-          statistics_of<Stats, Delta>(p, job.batch, job.head_of(tile_row), query, u32(query) < u32(job.rows));
+      of_rows[half] = statistics_of<Stats, Delta>(p, job.batch, job.head_of(tile_row), query, query < job.rows);
     }
+    find_deltas<Output, OutputGradient, Delta>(p, job, of_rows);
     float acc[PADDED<Streamed0> / 2]{}, dv_acc[PADDED<Streamed1> / 2]{};
     do {
-      float scores[SCORES], d_scores[SCORES]{};
+      float products[SCORES], d_scores[SCORES]{}, probabilities[SCORES];
       const u32 first = mainloop.take<STREAMED0>(), second = mainloop.take<STREAMED1>();
-      mainloop.start_scores<Streamed0>(scores, resident, first);
+      mainloop.start_scores<Streamed0>(products, resident, first);
       if (HAS_GRADIENT) mainloop.start_scores<Streamed1>(d_scores, resident + RESIDENT1_OFFSET, second);
-      const u32 of_columns = IS_TRANSPOSED ? mainloop.take<STATISTICS>() + 8 * first_column() : 0;
-      mainloop.await<0>(scores);
-      if (HAS_GRADIENT) mainloop.await<0>(d_scores);
+      const Mask mask(p, job);
+      const Dropout dropout(p, job);
+      const u32 of_columns = IS_TRANSPOSED ? mainloop.take<STATISTICS>() + 4 * first_column() : 0;
+      const u32 tiles = has_staged_tiles(job) ? mainloop.take<STAGED_TILES>() : 0;
+      const auto statistic = [&](int which, int i) {  // the log-sum-exp, or the delta
+        if (!IS_TRANSPOSED) return of_rows[half_of(i)][which];
+        return read<Vec<float, 2>>(shared(of_columns + 4 * (which * TILE_COLUMNS + i / 4 * 8)))[i % 2];
+      };
+      const auto differentiate = [&](float (&x)[SCORES]) {
+        each_score<true>(p, job, [&](int i, const auto& site) { x[i] = gradient(site, products[i], x[i]); }, tiles);
+        if (has_staged_tiles(job)) mainloop.release<STAGED_TILES>();
+        mask.apply(p, job, x, 0);  // the derivative may be NaN where the score is hidden
+      };
+
+      mainloop.await<HAS_GRADIENT>(products);
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) probabilities[i] = products[i];
+      modify(p, job, probabilities, tiles);
+      if (has_staged_tiles(job) && !HAS_DERIVATIVE) mainloop.release<STAGED_TILES>();
+      if (is_moderate(job)) {
+#pragma unroll
+        for (int i = 0; i < SCORES; ++i)
+          probabilities[i] = probabilities[i] * (SCORE_SCALE * LOG2_E) - multiply(statistic(0, i), LOG2_E / STATS_UNIT);
+      } else {
+#pragma unroll
+        for (int i = 0; i < SCORES; ++i) probabilities[i] = (probabilities[i] - statistic(0, i)) * LOG2_E;
+      }
+      float factors[SCORES];  // of dP - delta
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) factors[i] = probabilities[i] = rough_exp2(probabilities[i]);
+      if (HAS_DERIVATIVE && IS_LINEAR) differentiate(factors);  // which frees the products' registers early
+      mask.apply(p, job, probabilities, 0);
+#pragma unroll
+      for (int i = 0; i < SCORES && !(HAS_DERIVATIVE && IS_LINEAR); ++i) factors[i] = probabilities[i];
+      dropout.apply(p, job, probabilities);
+      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand(probabilities), second);
+
+      if (HAS_GRADIENT) mainloop.await<HAS_DV>(d_scores);
       if (!HAS_DV) mainloop.release<STREAMED1>();
       mainloop.release<RESIDENT>(job.is_last_step());
-
-      each_score(job, [&](int i, const Point& at, bool is_visible) {
-        const auto pair =
-            IS_TRANSPOSED ? read<Vec<Vec<float, 2>, 2>>(shared(of_columns + 8 * column_of(i / 4 * 4))) : of_rows;
-        const auto [row_max, delta] = pair[IS_TRANSPOSED ? i % 2 : half_of(i)].items;
-        const Memory<1> site{p, at, is_visible};
-        const float product = scores[i], kept = keep(site);
-        const float prob = probability(IS_SCALE_ONLY ? product : score(site, product), row_max);
-        const float d_score = prob * (d_scores[i] * kept - delta);
-        if (is_visible) add_to<ScoreGradient>(p, at, d_score);
-        scores[i] = is_visible ? prob * kept : 0;
-        d_scores[i] = is_visible ? gradient(site, product, d_score) : 0;
-      });
+      dropout.apply(p, job, d_scores);
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) d_scores[i] = factors[i] * (d_scores[i] * KEEP_SCALE - statistic(1, i));
       if (IS_TRANSPOSED) mainloop.release<STATISTICS>();
-
-      const OperandA probabilities = as_operand(scores), gradients = as_operand(d_scores);
-      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, probabilities, second);
-      if (HAS_GRADIENT) mainloop.start_accumulate<Streamed0>(acc, gradients, first), mainloop.await<0>(acc);
+      if (HAS_DERIVATIVE && !IS_LINEAR) differentiate(d_scores);
+#pragma unroll
+      for (int i = 0; i < SCORES && SUMS_SCORES; ++i) sums[i] += d_scores[i];
+      if (HAS_OUT) mainloop.start_accumulate<Streamed0>(acc, as_operand(d_scores), first), mainloop.await<0>(acc);
       if (HAS_DV) mainloop.await<0>(dv_acc), mainloop.release<STREAMED1>();
       mainloop.release<STREAMED0>();
-    } while (job.next_step());
+    } while (job.next_step(p));
+    if (SUMS_SCORES && job.ends_sum(p)) put_scores<ScoreGradient>(p, job, sums), clear(sums);
     put_rows<Out>(p, job, mainloop.warp, acc, {GRADIENT_SCALE, GRADIENT_SCALE}, mainloop.staging());
-    put_rows<OutSecond>(p, job, mainloop.warp, dv_acc, {1, 1}, mainloop.staging());
+    put_rows<OutSecond>(p, job, mainloop.warp, dv_acc, {KEEP_SCALE, KEEP_SCALE}, mainloop.staging());
   }
 }

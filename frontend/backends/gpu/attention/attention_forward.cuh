@@ -7,24 +7,23 @@
 //   3. O += P V.
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
-// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, and score(), keep(), sink() and HAS_DROPOUT.
+// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, and sink().
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
 
-DEVICE float across_row(float x, auto merge) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2)
-    x = merge(x, reinterpret<float>(shuffle(reinterpret<u32>(x), thread_index() % 32 ^ bit)));
-  return x;
-}
-
 template <class T> DEVICE void put_stats(const Params& p, const TileCoord& coord, int tile_row, float statistic) {
   if constexpr (!same<T, void>)
     if (const int batch = coord.result_batch(p);
-        first_column() == 0 && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
+        first_column() == 0 && !coord.part && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
       *T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) = cast<typename T::Type>(statistic);
 }
+
+// A step's maximum score in each of a thread's rows, and its dropout.
+struct Step {
+  Vec<float, 2> row_max;
+  Dropout dropout;
+};
 
 struct Softmax {
   Vec<float, 2> row_max, row_sum;  // each of a row's four threads holds a partial row_sum
@@ -33,32 +32,35 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int tile_row = tile_row_of(job.warp, half);
-      row_max[half] = job.split || job.position(tile_row) >= job.rows
-                          ? -infinity()
-                          : sink(p, job.batch, job.head_of(tile_row)) * (1 / MAX_UNIT);
+      row_max[half] =
+          job.split || job.position(tile_row) >= job.rows ? -infinity() : sink(p, job.batch, job.head_of(tile_row));
       row_sum[half] = row_max[half] == -infinity() ? 0 : 0.25f;
     }
   }
 
   // Turns a step's scores into probabilities, and rescales the accumulators to the new maxima. The rescaling and the
   // rounding overlap the latency of the exponentials.
-  DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& step_max,
-                         Accumulators& acc) {
+  DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Step& step, Accumulators& acc) {
+    const float unit = job.has_bias() ? 1 : SCORE_SCALE;
     Vec<float, 2> base, rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = row_max[half];
-      row_max[half] = maximum(before, multiply(step_max[half], PRE_SCALE));
+      row_max[half] = maximum(before, multiply(step.row_max[half], unit));
       base[half] = row_max[half] == -infinity() ? 0 : row_max[half];
-      rescale[half] = rough_exp2((before - base[half]) * POST_SCALE), row_sum[half] *= rescale[half];
+      rescale[half] = rough_exp2((before - base[half]) * LOG2_E), row_sum[half] *= rescale[half];
+    }
+    if (!is_moderate(job))
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) scores[i] -= base[half_of(i)];
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      const float offset = is_moderate(job) ? multiply(base[half_of(i)], -LOG2_E) : -0.f;
+      row_sum[half_of(i)] += scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset);
     }
 #pragma unroll
-    for (int i = 0; i < SCORES; ++i) row_sum[half_of(i)] += scores[i] = probability(scores[i], base[half_of(i)]);
-#pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
-    if (HAS_DROPOUT)
-      each_score(job,
-                 [&](int i, const Point& at, bool is_visible) { scores[i] *= keep(Memory<1>{p, at, is_visible}); });
+    step.dropout.apply(p, job, scores);
     return as_operand(scores);
   }
 
@@ -67,29 +69,30 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float denominator = across_row(row_sum[half], [](float a, float b) { return a + b; });
-      factors[half] = denominator == 0 ? 0 : rough_reciprocal(denominator);
-      put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] * MAX_UNIT + log(denominator));
-      put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] * MAX_UNIT);
+      factors[half] = denominator == 0 ? 0 : rough_reciprocal(denominator) * KEEP_SCALE;
+      put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] + log(denominator));
+      put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), row_max[half]);
     }
     put_rows<Out>(p, coord, mainloop.warp, acc, factors, mainloop.staging());
   }
 };
 
-// Waits for a step's Q K', turns it into masked scores, and returns each row's maximum.
+// Waits for a step's Q K', and turns it into masked scores.
 template <int PENDING>
-DEVICE Vec<float, 2> take_scores(const Params& p, Mainloop& mainloop, const Job& job, float (&scores)[SCORES]) {
+DEVICE Step take_scores(const Params& p, Mainloop& mainloop, const Job& job, float (&scores)[SCORES]) {
+  const Mask mask(p, job);
+  const Dropout dropout(p, job);
   mainloop.await<PENDING>(scores), mainloop.release<STREAMED0>();
   mainloop.release<RESIDENT>(job.is_last_step());
-  each_score(job, [&](int i, const Point& at, bool is_visible) {
-    const float modified = IS_SCALE_ONLY ? scores[i] : score(Memory<1>{p, at, is_visible}, scores[i]);
-    scores[i] = is_visible ? modified : -infinity();
-  });
+  modify(p, job, scores, has_staged_tiles(job) ? mainloop.take<STAGED_TILES>() : 0);
+  if (has_staged_tiles(job)) mainloop.release<STAGED_TILES>();
+  mask.apply(p, job, scores, -infinity());
   const auto greater = [](float a, float b) { return maximum(a, b); };
   Vec<float, 4> step_max{scores[0], scores[1], scores[2], scores[3]};  // two independent chains for each row
 #pragma unroll
   for (int i = 4; i < SCORES; ++i) step_max[i % 4] = greater(step_max[i % 4], scores[i]);
-  return {across_row(greater(step_max[0], step_max[1]), greater),
-          across_row(greater(step_max[2], step_max[3]), greater)};
+  return {{across_row(greater(step_max[0], step_max[1]), greater), across_row(greater(step_max[2], step_max[3]), greater)},
+          dropout};
 }
 
 DEVICE void one_step_at_a_time(const Params& p, Mainloop& mainloop) {
@@ -102,10 +105,10 @@ DEVICE void one_step_at_a_time(const Params& p, Mainloop& mainloop) {
       float scores[SCORES];
       mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
       const u32 values = mainloop.take<STREAMED1>();
-      const auto step_max = take_scores<0>(p, mainloop, job, scores);
-      mainloop.start_accumulate<Streamed1>(acc, softmax.update(p, job, scores, step_max, acc), values);
+      const Step step = take_scores<0>(p, mainloop, job, scores);
+      mainloop.start_accumulate<Streamed1>(acc, softmax.update(p, job, scores, step, acc), values);
       mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-    } while (job.next_step());
+    } while (job.next_step(p));
     softmax.finish(p, job, mainloop, acc);
   }
 }
@@ -118,13 +121,13 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
   Accumulators acc{};
   float scores[SCORES];
 
-  job.next(p);
+  if (!job.next(p)) return;
   u32 queries = mainloop.begin(job);
   softmax.start(p, job);
   mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
   OperandA probabilities = softmax.update(p, job, scores, take_scores<0>(p, mainloop, job, scores), acc);
   while (true) {
-    const bool is_new = !job.next_step();
+    const bool is_new = !job.next_step(p);
     if (is_new) {
       coord = job;
       if (!job.next(p)) break;
@@ -132,11 +135,11 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
     }
     mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
     mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
-    const auto step_max = take_scores<1>(p, mainloop, job, scores);
+    const Step step = take_scores<1>(p, mainloop, job, scores);
     // The branch keeps ptxas from moving the wait ahead of the search for the maxima.
     if (is_new) mainloop.await<0>(acc), softmax.finish(p, coord, mainloop, acc), clear(acc), softmax.start(p, job);
     mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-    probabilities = softmax.update(p, job, scores, step_max, acc);
+    probabilities = softmax.update(p, job, scores, step, acc);
   }
   mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
   mainloop.await<0>(acc);

@@ -5,21 +5,20 @@
 //
 // Shared memory: the resident operands, then STAGES stages of Streamed0, Streamed1 and statistics.
 //
-// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES and MMA_INSTRUCTION.
+// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES, IS_3XTF32 and MMA_INSTRUCTION.
 #include "attention.cuh"
 
 constexpr int THREADS = 2 * TILE_ROWS;
-constexpr u32 STAGE_BYTES =
-    OPERAND_BYTES.items[STREAMED0] + OPERAND_BYTES.items[STREAMED1] + OPERAND_BYTES.items[STATISTICS];
-constexpr u32 FIRST_STAGE = OPERAND_BYTES.items[RESIDENT];
+constexpr u32 STAGE_BYTES = OPERAND_BYTES[STREAMED0] + OPERAND_BYTES[STREAMED1] + OPERAND_BYTES[STATISTICS];
+constexpr u32 FIRST_STAGE = OPERAND_BYTES[RESIDENT];
 static_assert(FIRST_STAGE + STAGES * STAGE_BYTES <= SHARED_BYTES, "mma.py reserves too little shared memory");
-static_assert(!PERSISTENT && !ENDS_ON_TILE);
+static_assert(!PERSISTENT && !STAGED_BYTES);
 
 // Copies a tile to shared memory with cp.async. Rows for which `start_of` gives null are filled with zeros.
 template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, auto start_of) {
   constexpr int AT_ONCE = THREADS / 8, ROUNDS = ceil_div(ROWS, AT_ONCE);
   const u32 thread = opaque(thread_index());  // otherwise the addresses would hold registers in the mainloop
-  const int tile_row = thread / 8, column = thread % 8 * 8;
+  const int tile_row = thread / 8, column = thread % 8 * VECTOR;
   Vec<const typename T::Type*, ROUNDS> starts;  // found before any copy, as they may come from a page table
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i)
@@ -27,10 +26,10 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i)
 #pragma unroll
-    for (int slab = 0; slab < PADDED<T>; slab += 64)
+    for (int slab = 0; slab < PADDED<T>; slab += SLAB)
       if ((ROWS % AT_ONCE == 0 || i * AT_ONCE + tile_row < ROWS) &&
-          (slab + 64 <= PADDED<T> || slab + column < PADDED<T>)) {
-        const bool is_real = starts[i] && (slab + 64 <= T::COLUMNS || slab + column < T::COLUMNS);
+          (slab + SLAB <= PADDED<T> || slab + column < PADDED<T>)) {
+        const bool is_real = starts[i] && (slab + SLAB <= T::COLUMNS || slab + column < T::COLUMNS);
         copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab), starts[i] + slab + column,
                        is_real);
       }
@@ -45,12 +44,9 @@ struct Mainloop {
   u32 stage;  // of the current step
 
   DEVICE u32 begin(const Job& job) {
-    if (job.round) sync_block();
+    if (job.round || SUMS_SCORES) sync_block();
     const auto resident = [&]<class T>(T, u32 to) {
-      fetch_tile<T, TILE_ROWS>(p, to, [&](int tile_row) {
-        return job.position(tile_row) < job.rows ? T::row(p, job.batch, job.head_of(tile_row), job.position(tile_row))
-                                                 : nullptr;
-      });
+      fetch_tile<T, TILE_ROWS>(p, to, [&](int tile_row) { return resident_row<T>(p, job, tile_row); });
     };
     resident(Resident0{}, 0);
     if (HAS_GRADIENT) resident(Resident1{}, RESIDENT1_OFFSET);
@@ -61,26 +57,25 @@ struct Mainloop {
   }
 
   DEVICE void fetch_step() {
-    const auto streamed = [&]<class T>(T, u32 to) {
+    const auto streamed = [&]<class T>(T, u32 to, int part) {
       fetch_tile<T, TILE_COLUMNS>(p, to, [&](int tile_row) {
-        return ahead.column + tile_row >= 0
-                   ? T::row(p, ahead.batch, ahead.head + ahead.serial_head, ahead.column + tile_row)
-                   : nullptr;
+        const auto* start = streamed_row<T>(p, ahead, tile_row);
+        return start ? start + part * T::COLUMNS : nullptr;
       });
     };
     if (has_more) {
-      streamed(Streamed0{}, place<STREAMED0>()), streamed(Streamed1{}, place<STREAMED1>());
+      streamed(Streamed0{}, place<STREAMED0>(), 0), streamed(Streamed1{}, place<STREAMED1>(), ahead.part);
       if (IS_TRANSPOSED)
         put_statistics<THREADS>(place<STATISTICS>(), column_statistics<THREADS>(p, ahead, thread_index()),
                                 thread_index());
-      has_more = ahead.next_step();
+      has_more = ahead.next_step(p);
     }
     commit_copies();
   }
 
   template <Operand WHICH> DEVICE u32 place() const {
     constexpr u32 BEFORE =
-        (WHICH > STREAMED0) * OPERAND_BYTES.items[STREAMED0] + (WHICH > STREAMED1) * OPERAND_BYTES.items[STREAMED1];
+        (WHICH > STREAMED0) * OPERAND_BYTES[STREAMED0] + (WHICH > STREAMED1) * OPERAND_BYTES[STREAMED1];
     return FIRST_STAGE + stage * STAGE_BYTES + BEFORE;
   }
 
@@ -101,29 +96,63 @@ struct Mainloop {
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 resident, u32 tile) const {
     clear(scores);
 #pragma unroll
-    for (int k = 0; k < PADDED<T>; k += 16) {
-      const auto a = load_matrices<false>(resident + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, lane / 16 * 8, k));
+    for (int k = 0; k < PADDED<T>; k += MMA_K) {
+      const auto a = load_matrices<false>(resident + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, lane / 16 * VECTOR, k));
 #pragma unroll
       for (int i = 0; i < TILE_COLUMNS; i += 16)
         multiply_add(&scores[i / 2], a,
                      load_matrices<false>(tile + i * 128 +
-                                          tile_offset<TILE_COLUMNS>(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8, k)));
+                                          tile_offset<TILE_COLUMNS>(lane % 8 + lane / 16 * 8, lane / 8 % 2 * VECTOR, k)));
     }
   }
 
   template <class T>
   DEVICE void start_accumulate(float (&acc)[PADDED<T> / 2], const OperandA& probabilities, u32 tile) const {
+    if constexpr (ELEMENT == 2) {
 #pragma unroll
-    for (int k = 0; k < TILE_COLUMNS; k += 16)
+      for (int k = 0; k < TILE_COLUMNS; k += 16)
 #pragma unroll
-      for (int i = 0; i < PADDED<T>; i += 16)
-        multiply_add(&acc[i / 2], probabilities[k / 16],
-                     load_matrices<true>(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 16, lane / 16 * 8, i)));
+        for (int i = 0; i < PADDED<T>; i += 16)
+          multiply_add(&acc[i / 2], probabilities[k / 16],
+                       load_matrices<true>(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 16, lane / 16 * 8, i)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < PADDED<T>; i += 16) {
+        float step[8]{};  // tensor cores truncate their sums, so 3xTF32 keeps those short
+#pragma unroll
+        for (int k = 0; k < TILE_COLUMNS; k += 8) {
+          Vec<u32, 4> b;  // ldmatrix cannot transpose 4-byte elements
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            b[j] = read<u32>(shared(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
+          multiply_add(IS_3XTF32 ? step : &acc[i / 2], probabilities[k / 8], b);
+        }
+#pragma unroll
+        for (int j = 0; j < 8 && IS_3XTF32; ++j) acc[i / 2 + j] += step[j];
+      }
+    }
   }
 
+  // Two MMAs, side by side. 3xTF32 also multiplies by what rounding to TF32 drops of each operand.
   static DEVICE void multiply_add(float* acc, const Vec<u32, 4>& a, const Vec<u32, 4>& b) {
-    mma<Streamed0::Type, Streamed0::Type>(acc, a, b[0], b[1]),
-        mma<Streamed0::Type, Streamed0::Type>(acc + 4, a, b[2], b[3]);
+    const auto both = [&](const Vec<u32, 4>& a, const Vec<u32, 4>& b) {
+      using Type = Streamed0::Type;
+      mma<Type, Type>(acc, a, b[0], b[1]), mma<Type, Type>(acc + 4, a, b[2], b[3]);
+    };
+    if (IS_3XTF32) both(dropped(a), rounded(b)), both(rounded(a), dropped(b));
+    both(rounded(a), rounded(b));
+  }
+
+  static DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
+#pragma unroll
+    for (int i = 0; i < 4 && ELEMENT == 4; ++i) words[i] = round_to_tf32(words[i]);
+    return words;
+  }
+
+  static DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
+#pragma unroll
+    for (u32& word : words.items) word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
+    return words;
   }
 };
 

@@ -1,82 +1,152 @@
 // Attention's mainloop and kernel for Hopper, with TMA and wgmma. Each SM runs one persistent, warp-specialized block.
 //
-//   Producer warpgroup    Each warp keeps the pipeline of one Operand full.
+//   Producer warpgroup    Each warp keeps the pipeline of one Operand full; the last also that of STAGED_TILES.
 //   Consumer warpgroups   Each runs the PASS's phases on 64 rows. The two drift out of step without explicit ping-pong
 //                         barriers, so that one's softmax overlaps the other's MMAs.
 //
 // Shared memory: the stages of each Operand in turn, staging for the stores, then a full and an empty mbarrier for each
 // stage and Operand.
 //
-// Expects from wgmma.py: the names in attention.cuh (the operands with tensor maps), PASS, RESIDENT_STAGES,
-// SHARED_BYTES, and the instructions behind `wgmma` and `wgmma_from_registers`.
+// Expects from wgmma.py: the names in attention.cuh, PASS, RESIDENT_STAGES, STAGED_STAGES, PRODUCER_REGISTERS,
+// SHARED_BYTES, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has a tensor
+// map unless its BOX_ROWS is 0, and says whether it HAS_LENGTHS.
 #include "attention.cuh"
 #include "hopper_prelude.cuh"
 
 constexpr int CONSUMERS = 2;
-// The warp that loads statistics needs more than the minimum of 24 registers. It gets them unless the accumulators are
-// too wide to spare any.
-constexpr int PRODUCER_REGISTERS =
-    IS_TRANSPOSED && (SERIAL_HEADS > 1 || !HAS_GRADIENT || Streamed0::COLUMNS < 128) ? 40 : 24;
 static_assert(TILE_ROWS == 64 * CONSUMERS);
-static_assert(PERSISTENT && PACKED_HEADS == 1 && !IS_SPLIT);
+static_assert(PERSISTENT && !IS_SPLIT && VALUE_PARTS == 1 && ELEMENT == 2);
+
+constexpr u32 STAGE_COUNTS[]{RESIDENT_STAGES, STAGES, STAGES, STAGES, STAGED_STAGES};
+// The statistics come last, as the other stages must be aligned to the swizzle.
+template <Operand WHICH> constexpr u32 START = [] {
+  u32 start = 0;
+  for (int i = 0; i < OPERANDS; ++i)
+    if (i != STATISTICS && (i < WHICH || WHICH == STATISTICS)) start += STAGE_COUNTS[i] * OPERAND_BYTES[i];
+  return start;
+}();
+constexpr u32 STAGING = ceil_div(START<STATISTICS> + STAGES * OPERAND_BYTES[STATISTICS], 128) * 128;
+constexpr u32 BARRIERS = STAGING + TILE_ROWS * 128;
+static_assert(BARRIERS + STAGES * OPERANDS * 16 <= SHARED_BYTES, "wgmma.py reserves too little shared memory");
+static_assert(RESIDENT_STAGES <= STAGES && STAGED_STAGES <= STAGES, "only STAGES stages have mbarriers");
 
 template <Operand WHICH> struct Pipeline {
-  static constexpr u32 COUNT = WHICH == RESIDENT ? RESIDENT_STAGES : STAGES, BYTES = OPERAND_BYTES.items[WHICH];
-  static constexpr u32 START = [] {
-    u32 start = 0;
-    for (int i = 0; i < WHICH; ++i) start += (i == RESIDENT ? RESIDENT_STAGES : STAGES) * OPERAND_BYTES.items[i];
-    return start;
-  }();
+  static constexpr u32 COUNT = STAGE_COUNTS[WHICH], BYTES = OPERAND_BYTES[WHICH];
   u32 uses = 0;
 
-  DEVICE u32 stage() const { return START + uses % COUNT * BYTES; }
+  DEVICE u32 stage() const { return START<WHICH> + uses % COUNT * BYTES; }
   DEVICE u32 phase() const { return uses / COUNT % 2; }
-  DEVICE u32 full() const;
+  DEVICE u32 full() const { return BARRIERS + (uses % COUNT * OPERANDS + WHICH) * 16; }
   DEVICE u32 empty() const { return full() + 8; }
+
+  // A producer warp waits for its next stage. TMA then completes it; otherwise the warp writes it and calls `commit`.
+  DEVICE void acquire(bool is_by_tma) const {
+    if (thread_index() % 32 == 0) {
+      mbarrier_wait(empty(), phase() ^ 1);
+      if (is_by_tma) mbarrier_arrive_expect_tx(full(), BYTES);
+    }
+    sync_warp();
+  }
+
+  DEVICE void commit() const {
+    sync_warp();
+    if (thread_index() % 32 == 0) mbarrier_arrive(full());
+  }
 };
 
-constexpr u32 STAGING = ceil_div(Pipeline<STATISTICS>::START + STAGES * Pipeline<STATISTICS>::BYTES, 128) * 128;
-constexpr u32 BARRIERS = STAGING + TILE_ROWS * 128;
-static_assert(BARRIERS + STAGES * 4 * 16 <= SHARED_BYTES, "wgmma.py reserves too little shared memory");
-static_assert(RESIDENT_STAGES <= STAGES, "only STAGES stages have mbarriers");
-template <Operand WHICH> DEVICE u32 Pipeline<WHICH>::full() const { return BARRIERS + (uses % COUNT * 4 + WHICH) * 16; }
-
-template <class T, int ROWS>
-DEVICE void fetch_tile(const Params& p, u32 to, u32 barrier, int batch, int head, int row) {
-  auto at = T::coordinates(p, batch, head, row);
+// Loads a tile by TMA. A paged one takes several boxes, one from each lane.
+template <class T, int ROWS> DEVICE void load_tile(const Params& p, u32 to, u32 barrier, int batch, int head, int row) {
+  if constexpr (T::BOX_ROWS > 0)
+    if (const int first = T::BOX_ROWS == ROWS ? 0 : thread_index() % 32 * T::BOX_ROWS;
+        thread_index() % 32 < ROWS / T::BOX_ROWS) {
+      auto at = T::coordinates(p, batch, head, row + first);
 #pragma unroll
-  for (; at[0] < T::COLUMNS; at[0] += 64, to += ROWS * 128) tma_load(to, T::map(p), barrier, at);
+      for (; at[0] < T::COLUMNS; at[0] += 64, to += ROWS * 128) tma_load(to + first * 128, T::map(p), barrier, at);
+    }
+}
+
+// Copies a tile by cp.async, with zeros for the rows for which `start_of` gives null. TMA cannot stop at a length.
+template <class T, int ROWS> DEVICE void copy_tile(u32 to, auto start_of) {
+  const int column = thread_index() % 8 * 8;
+#pragma unroll 2
+  for (int tile_row = thread_index() % 32 / 8; tile_row < ROWS; tile_row += 4) {
+    const auto* start = start_of(tile_row);
+#pragma unroll
+    for (int slab = 0; slab < T::COLUMNS; slab += 64)
+      copy_async<16>(to + tile_offset<ROWS>(tile_row, column, slab), start + slab + column,
+                     start && slab + column < T::COLUMNS);
+  }
+}
+
+template <class T, int ROWS> DEVICE bool suits_tma(int first, int length) {
+  return T::BOX_ROWS && (!T::HAS_LENGTHS || (first >= 0 && first + ROWS <= length));
+}
+
+DEVICE void finish_copies() { commit_copies(), await_copies<0>(), fence_proxy_async(); }
+
+template <class T> DEVICE void fetch_resident(const Params& p, const Job& job, u32 to, u32 barrier, bool is_by_tma) {
+  if (is_by_tma) load_tile<T, TILE_ROWS>(p, to, barrier, job.batch, job.head, job.row);
+  else if constexpr (T::HAS_LENGTHS || !T::BOX_ROWS)
+    copy_tile<T, TILE_ROWS>(to, [&](int tile_row) { return resident_row<T>(p, job, tile_row); });
+}
+
+// The consumers read O straight from global memory, at the start of a job.
+template <class T> DEVICE void prefetch_rows(const Params& p, const Job& job) {
+  if constexpr (!same<T, void>)
+#pragma unroll 1
+    for (int tile_row = thread_index() % 32; tile_row < TILE_ROWS; tile_row += 32)
+      if (const auto* start = resident_row<T>(p, job, tile_row))
+#pragma unroll
+        for (int slab = 0; slab < T::COLUMNS; slab += SLAB) prefetch_to_l2(start + slab);
 }
 
 DEVICE void produce_resident(const Params& p) {
   Pipeline<RESIDENT> pipeline;
   for (Job job; job.next(p); ++pipeline.uses) {
-    const int row = ENDS_ON_TILE ? smaller(job.row, job.rows - TILE_ROWS) : job.row;
-    mbarrier_wait(pipeline.empty(), pipeline.phase() ^ 1), mbarrier_arrive_expect_tx(pipeline.full(), pipeline.BYTES);
-    fetch_tile<Resident0, TILE_ROWS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head, row);
-    if (HAS_GRADIENT)
-      fetch_tile<Resident1, TILE_ROWS>(p, pipeline.stage() + RESIDENT1_OFFSET, pipeline.full(), job.batch, job.head,
-                                       row);
+    const bool is_by_tma = suits_tma<Resident0, TILE_ROWS>(job.row, job.rows);
+    prefetch_rows<Output>(p, job);
+    pipeline.acquire(is_by_tma);
+    fetch_resident<Resident0>(p, job, pipeline.stage(), pipeline.full(), is_by_tma);
+    if (HAS_GRADIENT) fetch_resident<Resident1>(p, job, pipeline.stage() + RESIDENT1_OFFSET, pipeline.full(), is_by_tma);
+    if (!is_by_tma) finish_copies(), pipeline.commit();
   }
 }
 
 template <Operand WHICH, class T> DEVICE void produce(const Params& p) {
   Pipeline<WHICH> pipeline;
   for (Job job; job.next(p);) do {
-    mbarrier_wait(pipeline.empty(), pipeline.phase() ^ 1), mbarrier_arrive_expect_tx(pipeline.full(), pipeline.BYTES);
-    fetch_tile<T, TILE_COLUMNS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head + job.serial_head,
-                                job.column);
-  } while (++pipeline.uses, job.next_step());
+    const bool is_by_tma = suits_tma<T, TILE_COLUMNS>(job.column, job.columns);
+    pipeline.acquire(is_by_tma);
+    if (is_by_tma) {
+      load_tile<T, TILE_COLUMNS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head + job.serial_head, job.column);
+    } else if constexpr (T::HAS_LENGTHS || !T::BOX_ROWS) {
+      copy_tile<T, TILE_COLUMNS>(pipeline.stage(), [&](int tile_row) { return streamed_row<T>(p, job, tile_row); });
+      finish_copies(), pipeline.commit();
+    }
+  } while (++pipeline.uses, job.next_step(p));
 }
 
-DEVICE void produce_statistics(const Params& p, int lane) {
-  Pipeline<STATISTICS> pipeline;
+// The statistics of a transposed pass, and the staged tiles.
+DEVICE void produce_for_scores(const Params& p) {
+  Pipeline<STATISTICS> statistics;
+  Pipeline<STAGED_TILES> tiles;
+  const int lane = thread_index() % 32;
   for (Job job; job.next(p);) do {
-    const auto found = column_statistics<32>(p, job, lane);
-    mbarrier_wait(pipeline.empty(), pipeline.phase() ^ 1);
-    put_statistics<32>(pipeline.stage(), found, lane), sync_warp();
-    if (lane == 0) mbarrier_arrive(pipeline.full());
-  } while (++pipeline.uses, job.next_step());
+    if (IS_TRANSPOSED) {
+      const auto found = column_statistics<32>(p, job, lane);
+      statistics.acquire(false), put_statistics<32>(statistics.stage(), found, lane), statistics.commit();
+      ++statistics.uses;
+    }
+    if (has_staged_tiles(job)) {
+      tiles.acquire(true);
+      each_staged([&]<class T>(T) {
+        auto at = T::coordinates(job.point(0, job.row, job.column));
+        at[0] += 128 * lane;
+        if (lane < T::SLABS) tma_load(tiles.stage() + T::STAGED_AT + lane * STAGED_QUERIES * 128, T::map(p), tiles.full(), at);
+      });
+      ++tiles.uses;
+    }
+  } while (job.next_step(p));
 }
 
 // A tile in shared memory as a wgmma operand: K-major, or with ALONG = COLUMN, N-major.
@@ -95,7 +165,7 @@ template <Side ALONG> struct SharedOperand {
 struct Mainloop {
   static constexpr bool IS_ASYNCHRONOUS = true;
   const int warp;
-  Vec<u32, 4> uses{};
+  Vec<u32, OPERANDS> uses{};
 
   DEVICE u32 begin(const Job&) const { return take<RESIDENT>() + warp / 4 * 64 * 128; }
 
@@ -106,7 +176,7 @@ struct Mainloop {
   }
 
   template <Operand WHICH> DEVICE void release(bool is_done = true) {
-    if (WHICH == STATISTICS) sync_warp();  // every lane reads the statistics itself, and must be done
+    if (WHICH >= STATISTICS) sync_warp();  // every lane reads these itself, and must be done
     const Pipeline<WHICH> pipeline{uses[WHICH]};
     if (is_done && thread_index() % 32 == 0) mbarrier_arrive(pipeline.empty());
     uses[WHICH] += is_done;
@@ -142,21 +212,23 @@ struct Mainloop {
 
 #include PASS
 
+template <class T> DEVICE void prefetch_map(const Params& p) {
+  if constexpr (T::BOX_ROWS > 0) prefetch_tensor_map(T::map(p));
+}
+
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
-  if (const int i = thread_index(); i < 8 * STAGES) mbarrier_init(BARRIERS + 8 * i, i % 2 ? 4 * CONSUMERS : 1);
-  if (thread_index() == 64)
-    prefetch_tensor_map(Resident0::map(p)), prefetch_tensor_map(Streamed0::map(p)), prefetch_tensor_map(Streamed1::map(p));
+  if (const int i = thread_index(); i < 2 * OPERANDS * STAGES) mbarrier_init(BARRIERS + 8 * i, i % 2 ? 4 * CONSUMERS : 1);
+  if (thread_index() == 64) prefetch_map<Resident0>(p), prefetch_map<Streamed0>(p), prefetch_map<Streamed1>(p);
   sync_block();
   await_previous_kernel();
 
   if (warp < 4) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    const int lane = thread_index() % 32;
-    if (warp == RESIDENT && lane == 0) produce_resident(p);
-    else if (warp == STREAMED0 && lane == 0) produce<STREAMED0, Streamed0>(p);
-    else if (warp == STREAMED1 && lane == 0) produce<STREAMED1, Streamed1>(p);
-    else if (warp == STATISTICS && IS_TRANSPOSED) produce_statistics(p, lane);
+    if (warp == RESIDENT) produce_resident(p);
+    else if (warp == STREAMED0) produce<STREAMED0, Streamed0>(p);
+    else if (warp == STREAMED1) produce<STREAMED1, Streamed1>(p);
+    else if (IS_TRANSPOSED || STAGED_BYTES) produce_for_scores(p);
   } else {
     setmaxnreg_inc<252 - PRODUCER_REGISTERS / 2>();
     Mainloop mainloop{warp - 4};

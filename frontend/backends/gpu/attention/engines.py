@@ -16,19 +16,25 @@ from frontend.enums import DataType_t, NumericalNote_t
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import SIXTEEN_BIT
 from frontend.ir.group import Group
-from frontend.ir.layout import packed
-from frontend.ir.sizes import typical
+from frontend.ir.layout import ceil_div, packed, resized
+from frontend.ir.sizes import minimum, typical
+from frontend.ops.attention.dropout import DropoutMask
+from frontend.ops.attention.formulas import delta_of
+from frontend.ops.attention.masks import MaskSummary
 from frontend.ops.attention.primitive import Attention
+from frontend.ops.composite import Composite
 from frontend.ops.pointwise import copy_node
 from frontend.ops.ragged import Repack
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
 
 from . import mma, wgmma
-from .passes import Pass, Tile
+from .dropout import dropout_mask
+from .passes import MAX_ACCUMULATED, Pass, Tile
+from .summary import summarize
 from .varlen import Sequences, repack
 
-MAX_HEAD_SIZE, CANDIDATES = 256, 8
+MAX_FORWARD_HEAD_SIZE, CANDIDATES, JOBS_PER_SM = 576, 8, 4
 _OPERANDS = ("q", "k", "v", "do")
 
 
@@ -47,17 +53,24 @@ def _on_tensor_cores(
     _check(group.anchor)
     node, copies = _with_aligned_operands(without_data(group.anchor))
     copied = [value for copy in copies for value in copy.outputs]
-    passes = Pass.all_for(node, {n: v for n, v in op.named_outputs(node.outputs).items() if v in group.stores})
+    stored = {name: value for name, value in op.named_outputs(node.outputs).items() if value in group.stores}
+    results, sums = _in_groups(node, stored, target)
+    delta = Value("delta", rows := (*op.scores[:3], 1), packed(rows), DataType_t.FLOAT)
+    passes = Pass.all_for(node, results, delta)
+    before = [*copies, *_deltas(node, delta)] if op.is_backward and not passes[0].computes_delta else copies
     timed = [[(tile.microseconds(work, target), tile) for tile in tiles(work, target)] for work in passes]
+    if not all(timed):
+        raise Declined("its tiles do not fit in shared memory")
     ranked = [sorted(options, key=itemgetter(0)) for options in timed]
 
     def kernels(config: AttentionConfig) -> list[Kernel]:
         main = (
             kernel for work, tile in zip(passes, config.tiles, strict=True) for kernel in tile.kernels(work, target)
         )
-        return [*kernels_for(copies, copied, target), *main]
+        return [*_kernels_of(before, target), *main, *_kernels_of(sums, target)]
 
-    found, notes = [], frozenset({NumericalNote_t.TENSOR_CORE})
+    is_tf32 = node.inputs[0].dtype is DataType_t.FLOAT and node.allows_tf32
+    found, notes = [], frozenset([NumericalNote_t.TENSOR_CORE, *[NumericalNote_t.DOWN_CONVERT_INPUTS] * is_tf32])
     for rank in range(max(map(len, ranked)))[:CANDIDATES]:
         times, picks = zip(*(options[min(rank, len(options) - 1)] for options in ranked), strict=True)
         total = sum(times) + 2 * memory_microseconds(copied, target)
@@ -65,14 +78,46 @@ def _on_tensor_cores(
     return found
 
 
+def _kernels_of(nodes: list[Node], target: Target) -> list[Kernel]:
+    return [kernel for node in nodes for kernel in kernels_for([node], node.outputs, target)]
+
+
+def _deltas(node: Node, delta: Value) -> list[Node]:
+    assert isinstance(node.op, Attention)
+    o, do = (node.op.named(node.inputs)[name] for name in ("o", "do"))
+    formula = Composite.of("delta", lambda *terms: [delta_of(*terms)], [o.dims, do.dims])
+    return [Node(node.name, formula, (o, do), (delta,), node.compute)]
+
+
 def _check(node: Node) -> None:
     assert isinstance(node.op, Attention)
     operands = [value for name, value in node.op.named(node.inputs).items() if name in _OPERANDS]
     types = {value.dtype for value in operands}
-    if len(types) > 1 or not types <= set(SIXTEEN_BIT) or node.arithmetic is not DataType_t.FLOAT:
-        raise Declined("it needs operands that are all HALF or all BFLOAT16, computed in FLOAT")
-    if any(value.dims[3] % 8 or value.dims[3] > MAX_HEAD_SIZE for value in operands):
-        raise Declined(f"it takes head sizes that are multiples of 8, up to {MAX_HEAD_SIZE}")
+    if len(types) > 1 or not types <= {*SIXTEEN_BIT, DataType_t.FLOAT} or node.arithmetic is not DataType_t.FLOAT:
+        raise Declined("it needs operands that are all HALF, all BFLOAT16 or all FLOAT, computed in FLOAT")
+    largest = MAX_ACCUMULATED if node.op.is_backward else MAX_FORWARD_HEAD_SIZE
+    if any(value.dims[3] % 8 or value.dims[3] > largest for value in operands):
+        raise Declined(f"it takes head sizes that are multiples of 8, up to {largest}")
+    size = node.op.named(node.inputs)["v"].dims[3]
+    if size % (multiple := 8 * ceil_div(size, MAX_ACCUMULATED)):
+        raise Declined(f"it takes a head size of {size} for V only in equal parts, so as a multiple of {multiple}")
+
+
+def _in_groups(node: Node, results: dict[str, Value], target: Target) -> tuple[dict[str, Value], list[Node]]:
+    """If the scores' gradient has too few tiles to fill the GPU: one for each group of sequences, and their sum."""
+    assert isinstance(node.op, Attention)
+    if not (dscore := results.get("dscore")) or dscore.dims[0] > 1:
+        return results, []
+    heads, queries, keys = map(typical, dscore.dims[1:])
+    wanted = JOBS_PER_SM * target.sms // (heads * ceil_div(queries, 128) * ceil_div(keys, 128))
+    if min(wanted, typical(node.op.scores[0])) < 2:
+        return results, []
+    dims = resized(dscore.dims, 0, minimum(wanted, node.op.scores[0]))
+    partials, total = (
+        Value("partials", dims, packed(dims), dscore.dtype),
+        Composite.of("sum", lambda x: [x.sum([0])], [dims]),
+    )
+    return results | {"dscore": partials}, [Node(node.name, total, (partials,), (dscore,), node.compute)]
 
 
 def _with_aligned_operands(node: Node) -> tuple[Node, list[Node]]:
@@ -80,7 +125,9 @@ def _with_aligned_operands(node: Node) -> tuple[Node, list[Node]]:
     assert isinstance(node.op, Attention)
     inputs, copies = list(node.inputs), []
     for number, (name, value) in enumerate(node.op.named(node.inputs).items()):
-        if name in _OPERANDS and (Sequences(value, 1).vector == 1 or (value.dims[2] > 1 and not value.strides[2])):
+        if name in (*_OPERANDS, "o") and (
+            Sequences(value, 1).vector == 1 or (value.dims[2] > 1 and not value.strides[2])
+        ):
             inputs[number] = Value(value.name, value.dims, packed(value.dims), value.dtype)
             copies.append(copy_node(node, value, inputs[number]))
     return replace(node, inputs=tuple(inputs)), copies
@@ -110,3 +157,5 @@ register(Engine("attention_wgmma", _is_attention, partial(_on_tensor_cores, "att
 register(Engine("attention_mma", _is_attention, partial(_on_tensor_cores, "attention_mma", mma.tiles), 120))
 register(Engine("direct", _is_attention, _direct, 190))
 register(Engine("repack", lambda group: group.is_anchored_by(Repack), repack))
+register(Engine("mask_summary", lambda group: group.is_anchored_by(MaskSummary), summarize))
+register(Engine("dropout_mask", lambda group: group.is_anchored_by(DropoutMask), dropout_mask))

@@ -13,7 +13,7 @@ from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
-from frontend.ir import Node, Value
+from frontend.ir import Value
 from frontend.ir.layout import ceil_div, packed, resized, round_up
 from frontend.ir.sizes import typical
 from frontend.ops.composite import Composite, Term
@@ -38,16 +38,12 @@ class Model:
 
 
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
-    needed = typical(work.lengths[0]) * _packed(work)
+    needed = typical(work.lengths[0]) * work.packable_heads
     for rows, columns, stages in product(ROWS, COLUMNS, STAGES):
         tile = MmaTile(rows, columns, stages)
         if (rows == ROWS[0] or rows < 2 * needed) and (wave := tile.blocks_per_sm(work, target) * target.sms):
             most = 1 if work.op.is_backward else min(MAX_SPLITS, int(work.steps(rows, columns)) // 4)
             yield from (replace(tile, splits=n) for n in {1, max(1, min(most, wave // tile.jobs(work)))})
-
-
-def _packed(work: Pass) -> int:
-    return work.heads_per_kv // work.serial_heads
 
 
 @dataclass(frozen=True)
@@ -59,14 +55,15 @@ class MmaTile(Tile):
         return super().name + (f", keys split {self.splits} ways" if self.splits > 1 else "")
 
     def jobs(self, work: Pass) -> int:
-        batch, heads, rows = map(typical, (*work.op.scores[:2], work.lengths[0]))
-        return batch * heads // work.heads_per_kv * ceil_div(rows * _packed(work), self.rows) * self.splits
+        return work.jobs(self.rows, self.columns, work.packable_heads) * self.splits
 
     def shared_bytes(self, work: Pass) -> int:
         return work.resident_bytes(self.rows) + self.stages * work.stage_bytes(self.columns)
 
     def registers(self, work: Pass) -> int:
-        scores = self.columns * (len(work.score_dims) / 2 + work.scoring_registers)
+        scores = self.columns * (
+            (len(work.score_dims) + work.sums_scores) / 2 + work.scoring_registers() + work.scores.is_strict / 2
+        )
         return round_up(round(sum(work.accumulator_widths) / 2 + scores + 64 + 8 * self.columns / self.rows), 8)
 
     def blocks_per_sm(self, work: Pass, target: Target) -> int:
@@ -78,14 +75,17 @@ class MmaTile(Tile):
 
     def microseconds(self, work: Pass, target: Target) -> float:
         warps, jobs, blocks_per_sm = self.rows // 16, self.jobs(work), self.blocks_per_sm(work, target)
-        steps = work.steps(max(1, self.rows // _packed(work)), self.columns) * work.serial_heads / self.splits
+        steps = work.steps(max(1, self.rows // work.packable_heads), self.columns) * work.serial_heads / self.splits
         loads = (self.columns * (sum(work.score_dims) + sum(work.accumulator_widths)) / 16 + sum(work.score_dims)) / 16
+        loads *= work.element_bytes / 2
+        each = 3 if work.element_bytes == 2 else 21 if work.scores.is_strict else 13  # instructions for each load
         fetches = work.stage_bytes(self.columns) / 512 / warps
-        issued = 3 * loads + self.columns / 2 * (work.instructions + 1) + sum(work.accumulator_widths) / 2
+        issued = each * loads + self.columns / 2 * (work.instructions() + 1) + sum(work.accumulator_widths) / 2
         issued += 6 * fetches + Model.STEP_INSTRUCTIONS
-        products = loads * max(Model.MATRICES, 4096 / target.mma_rate)
+        products = loads * max(Model.MATRICES, (3 if work.scores.is_strict else 1) * 4096 / target.mma_rate)
         busy = ceil_div(jobs, target.sms) * warps * steps * soft_maximum(products, issued / Model.ISSUE_RATE)
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
+        step += Model.LATENCY * work.sums_scores  # whose steps are not pipelined
         waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + Model.LATENCY)
         in_flight = min(blocks_per_sm, ceil_div(jobs, target.sms)) * (self.stages - 1)
         memory = work.memory_microseconds(target) * (1 + Model.GAPS / in_flight**2)
@@ -96,7 +96,7 @@ class MmaTile(Tile):
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         if self.splits == 1:
-            return [*_zeroing(work, target), self._kernel(work, target)]
+            return [self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
         partials = {name: Value("partials", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
         merge = Composite.of("merge", partial(_merged, self.splits), [*dims.values()])
@@ -105,25 +105,20 @@ class MmaTile(Tile):
         return [first, *kernels_for([merging], work.results.values(), target)]
 
     def _kernel(self, work: Pass, target: Target) -> Kernel:
-        source, jobs = work.source(self, target, _packed(work), self.splits)
+        source, jobs = work.source(self, target, work.packable_heads, self.splits)
         source.constants(
             PERSISTENT=False, BLOCKS_PER_SM=self.blocks_per_sm(work, target), SHARED_BYTES=self.shared_bytes(work)
         )
-        tensor_cores.define_mma(source, 2, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT))
+        source.constants(IS_3XTF32=work.scores.is_strict)
+        tensor_cores.define_mma(
+            source, work.element_bytes, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
+        )
         for role, operand in work.operands.items():
-            operand.define(source, role)
+            operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
+        work.scores.define(source)
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")
-        # Sequences that add to the same gradient of the scores run in one block, in order, which needs no atomics.
-        block_jobs = work.op.scores[0] // work.results["dscore"].dims[0] if "dscore" in work.results else 1
-        return source.kernel("attention_mma.cuh", jobs // block_jobs, 2 * self.rows, self.shared_bytes(work))
-
-
-def _zeroing(work: Pass, target: Target) -> list[Kernel]:
-    if not (dscore := work.results.get("dscore")):
-        return []
-    zeros = Composite.of("zeros", lambda q: [q.lift(0).broadcast(dscore.dims)], [dscore.dims])
-    return kernels_for([Node(work.node.name, zeros, work.node.inputs[:1], (dscore,), dscore.dtype)], [dscore], target)
+        return source.kernel("attention_mma.cuh", jobs, 2 * self.rows, self.shared_bytes(work))
 
 
 def _merged(splits: int, *partials: Term) -> list[Term]:

@@ -18,32 +18,41 @@ from frontend.ir.dtypes import TYPES, Array
 from frontend.ir.layout import broadcast_strides, ceil_div, round_up
 from frontend.ir.sizes import gcd, typical
 from frontend.ops.attention.formulas import MAX_LENGTH
-from frontend.ops.attention.primitive import Attention
+from frontend.ops.attention.masks import BIAS, may_be_mask
+from frontend.ops.attention.primitive import GRADIENT, SCORE, Attention
 
-from .scores import define_scoring, instructions_for_each_score
-from .varlen import SLAB, Sequences, element_of
+from .scores import SLAB_BYTES, Scores
+from .summary import define_summary
+from .varlen import Sequences, element_of
 
 SECTION_BYTES = 24e6  # of streamed operands that L2 should hold at once
 PLAIN_INSTRUCTIONS = 5
+MAX_ACCUMULATED = 256  # columns of a result
 MAX_ACCUMULATORS = 160  # per thread, if one kernel is to compute both dk and dv
-_SEQUENCES = {"queries": ("q", "do", "stats"), "keys": ("k", "v")}
+_SEQUENCES = {"queries": ("q", "o", "do", "stats"), "keys": ("k", "v")}
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One kernel: the forward pass, the dq pass, or a transposed pass for dk and dv. See attention.cuh."""
+    """One kernel: the forward pass, or a backward one for dq, for dk and dv, or for dscore. See attention.cuh."""
 
     node: Node
+    scores: Scores
     results: Mapping[str, Value]  # the outputs that this kernel stores
+    delta: Value  # each query's rowsum(dO * O), for the backward passes
 
     @staticmethod
-    def all_for(node: Node, results: Mapping[str, Value]) -> list[Pass]:
+    def all_for(node: Node, results: Mapping[str, Value], delta: Value) -> list[Pass]:
         assert isinstance(op := node.op, Attention)
         k, v = (op.named(node.inputs)[name] for name in "kv")
         are_together = k.dims[3] + v.dims[3] <= 2 * MAX_ACCUMULATORS
-        sets = [["o", "stats", "peak"], ["dq", "dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
+        sets = [["o", "stats", "peak"], ["dq"], ["dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
         found = ({name: results[name] for name in names if name in results} for names in sets)
-        return [Pass(node, stored) for stored in found if stored]
+        return [
+            Pass(node, Scores(node, has_derivative="dq" in stored or "dk" in stored), stored, delta)
+            for stored in found
+            if stored
+        ]
 
     @property
     def op(self) -> Attention:
@@ -58,6 +67,11 @@ class Pass:
     def is_transposed(self) -> bool:
         """Whether the rows are keys, and the columns queries."""
         return "dk" in self.results or "dv" in self.results
+
+    @property
+    def computes_delta(self) -> bool:
+        """The dq pass runs first and takes each query once, so it computes the deltas for all."""
+        return "dq" in self.results and self.inputs["o"].dtype is self.inputs["do"].dtype
 
     @property
     def has_gradient(self) -> bool:
@@ -77,6 +91,32 @@ class Pass:
         return gcd(*(self.op.scores[1] // self.inputs[name].dims[1] for name in "kv"))
 
     @property
+    def packable_heads(self) -> int:
+        """The query heads whose rows may share a tile. Dropout and a summary need a tile's rows to be of one head."""
+        flags = self.inputs.get("flags")
+        return 1 if self.is_transposed or self.scores.dropout or (flags and flags.dims[1] > 1) else self.heads_per_kv
+
+    @property
+    def value_parts(self) -> int:
+        """The jobs that share out the columns of V, if they are too many for one job's accumulators."""
+        return ceil_div(self.inputs["v"].dims[3], MAX_ACCUMULATED)
+
+    @property
+    def sums_scores(self) -> bool:
+        """Whether a job is one tile of the scores' gradient, which it sums over sequences in registers."""
+        return "dscore" in self.results
+
+    @property
+    def batches(self) -> int:
+        """The sequences, or groups of them, that have jobs of their own."""
+        return self.results["dscore"].dims[0] if self.sums_scores else self.op.scores[0]
+
+    def has_lengths(self, role: str) -> bool:
+        """Whether an operand's rows may end before its tensor does."""
+        is_keys = role.startswith("Resident") == self.is_transposed
+        return ("seq_len_kv" if is_keys else "seq_len_q") in self.inputs or bool(self.operands[role].table)
+
+    @property
     def serial_heads(self) -> int:
         """The query heads that one job goes through in turn, to sum their gradients of K and V."""
         return self.heads_per_kv if self.is_transposed else 1
@@ -88,79 +128,117 @@ class Pass:
         return (keys, queries) if self.is_transposed else (queries, keys)
 
     @property
+    def element_bytes(self) -> int:
+        return TYPES[self.inputs["q"].dtype].size
+
+    @property
     def head_dims(self) -> tuple[int, int]:
-        return round_up(self.inputs["k"].dims[3], 16), round_up(self.inputs["v"].dims[3], 16)
+        return round_up(self.inputs["k"].dims[3], 16), round_up(self.inputs["v"].dims[3] // self.value_parts, 16)
 
     @property
     def accumulator_widths(self) -> list[int]:
         first, second = self.head_dims
-        return [first] * self.has_gradient + [second] * (not self.op.is_backward or "dv" in self.results)
+        return [first] * ("dq" in self.results or "dk" in self.results) + [second] * (
+            not self.op.is_backward or "dv" in self.results
+        )
 
     @property
     def score_dims(self) -> tuple[int, ...]:
         return self.head_dims[: 1 + self.has_gradient]
 
-    @cached_property
-    def instructions(self) -> int:
+    def instructions(self, is_staged: bool = False) -> int:
         """An estimate of the instructions per score."""
-        return PLAIN_INSTRUCTIONS + instructions_for_each_score(self.node) + 10 * ("dscore" in self.results)
+        return PLAIN_INSTRUCTIONS + self.scores.instructions(is_staged)
 
-    @property
-    def scoring_registers(self) -> float:
+    def scoring_registers(self, is_staged: bool = False) -> float:
         """An estimate of the extra registers that modifying the scores takes, per column of a step."""
-        return min(self.instructions - PLAIN_INSTRUCTIONS, 12) / 16
+        return self.scores.registers(is_staged)
 
     def memory_microseconds(self, target: Target) -> float:
         return memory_microseconds(
-            [*(operand.value for operand in self.operands.values()), *self.results.values()], target
+            [
+                *(operand.value for operand in self.operands.values()),
+                *self.results.values(),
+                *([self.inputs["o"]] if self.computes_delta else []),
+            ],
+            target,
         )
 
     def resident_bytes(self, rows: int) -> int:
-        return 2 * rows * sum(round_up(head_dim, SLAB) for head_dim in self.score_dims)
+        return rows * sum(round_up(size * self.element_bytes, SLAB_BYTES) for size in self.score_dims)
 
     def stage_bytes(self, columns: int) -> int:
-        return columns * (2 * sum(round_up(head_dim, SLAB) for head_dim in self.head_dims) + 8 * self.is_transposed)
+        row_bytes = sum(round_up(size * self.element_bytes, SLAB_BYTES) for size in self.head_dims)
+        return columns * (row_bytes + 8 * self.is_transposed)
 
     @property
     def is_balanced(self) -> bool:
-        """Whether all jobs take equally many steps, as they do without a band mask."""
-        return self.op.band.low is self.op.band.high is None
+        """Whether all jobs take equally many steps, as they do without a band or a summarized mask."""
+        return self.sums_scores or (self.op.band.low is self.op.band.high is None and "flags" not in self.inputs)
 
     def steps(self, rows: int, columns: int) -> float:
         """The steps per head of an average job with this tile."""
+        if self.sums_scores:
+            return typical(self.op.scores[0]) / typical(self.batches)
         return float(self._steps_of_tiles(rows, columns).mean())
 
-    def _steps_of_tiles(self, rows: int, columns: int) -> Array:
+    def jobs(self, rows: int, columns: int, packed: int) -> int:
+        """The typical number of jobs with this tile, if the keys are not split."""
+        batch, heads, length, width = map(typical, (self.batches, self.op.scores[1], *self.lengths))
+        tiles = ceil_div(length * packed, rows) * (ceil_div(width, columns) if self.sums_scores else self.value_parts)
+        return batch * heads // (packed * self.serial_heads) * tiles
+
+    def _steps_of_tiles(self, rows: int, columns: int, is_causal: bool = False) -> Array:
         (queries, keys), band = map(typical, self.op.scores[2:]), self.op.band
         length, limit = map(typical, self.lengths)
         shift = keys - queries if band.is_bottom_right else 0
         low, high = (bound + shift for bound in self._bounds)
+        high = min(high, keys - queries) if is_causal else high
         low, high = (-high, -low) if self.is_transposed else (low, high)
         firsts = np.arange(0, length, rows)
-        seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low)
+        seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low) // 16 * 16
         return np.asarray(np.maximum(1, -(-seen // columns)))
 
-    def source(
-        self, tile: Tile, target: Target, packed: int = 1, splits: int = 1, ends_on_tile: bool = False
-    ) -> tuple[Source, int]:
-        """The source without the operands' structs, and the number of jobs."""
-        source, (batch, heads, *lengths) = Source(self._name), self.op.scores
-        heads //= packed * self.serial_heads
-        tiles, section = (
-            ceil_div(self.lengths[0] * packed, tile.rows) + ends_on_tile,
-            self._section(tile, heads, target),
-        )
+    def source(self, tile: Tile, target: Target, packed: int = 1, splits: int = 1) -> tuple[Source, int]:
+        """The source without the operands' structs and the work on the scores, and the number of jobs."""
+        source = Source(self._name)
         source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
-        source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages, PACKED_HEADS=packed)
-        source.constants(SERIAL_HEADS=self.serial_heads, IS_SPLIT=splits > 1, ENDS_ON_TILE=ends_on_tile)
-        source.constants(IS_TRANSPOSED=self.is_transposed, IS_BOTTOM_RIGHT=self.op.band.is_bottom_right)
-        source.constants(HAS_GRADIENT=self.has_gradient, HAS_DV="dv" in self.results)
-        for name, size in dict(heads=heads, tiles=tiles, splits=splits, section=section).items():
+        source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages)
+        source.constants(IS_TRANSPOSED=self.is_transposed, HAS_GRADIENT=self.has_gradient, HAS_DV="dv" in self.results)
+        jobs = self._define_schedule(source, tile, target, packed, splits)
+        self._define_lengths(source)
+        define_summary(source, self.inputs, self.is_transposed)
+        bias = self.scores.scoring.results.get(BIAS)
+        is_summarized = bias and "flags" in self.inputs and may_be_mask(self.scores.scoring, bias, self.op.scores)
+        source.constants(SUMMARY_HAS_BIAS=bool(is_summarized))
+        (self._define_backward if self.op.is_backward else self._define_forward)(source)
+        return source, jobs
+
+    def _define_schedule(self, source: Source, tile: Tile, target: Target, packed: int, splits: int) -> int:
+        batch, heads = self.batches, self.op.scores[1] // (packed * self.serial_heads)
+        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows), self._section(tile, heads, target)
+        # A bias that all sequences share stays in L2 while they take their turns.
+        strides = (broadcast_strides(v.dims, v.strides, 4) for v in self.scores.loads(SCORE, BIAS, GRADIENT))
+        is_batch_inner = any(not each[0] and all(each[1:]) for each in strides)
+        is_by_blocks = "flags" in self.inputs or any(operand.table for operand in self.operands.values())
+        splits = ceil_div(self.lengths[1], tile.columns) if self.sums_scores else splits
+        source.constants(PACKED_HEADS=packed, SERIAL_HEADS=self.serial_heads, SUMS_SCORES=self.sums_scores)
+        source.constants(
+            IS_BATCH_INNER=is_batch_inner, IS_SPLIT=not self.sums_scores and splits > 1, VALUE_PARTS=self.value_parts
+        )
+        source.constants(STEP_ALIGNMENT=tile.columns if is_by_blocks else 16)
+        for name, size in dict(batches=batch, heads=heads, tiles=tiles, splits=splits, section=section).items():
             source.divisor(name, size)
-        jobs, (low, high) = batch * heads * tiles * splits, self._bounds
-        for name, size in dict(jobs=jobs, batches=batch, sections=batch * heads // section, low=low, high=high).items():
-            source.integer(name, size)
-        for noun, port, most in zip(("queries", "keys"), ("seq_len_q", "seq_len_kv"), lengths, strict=True):
+        source.integer("sections", batch * heads // section)
+        source.integer("sequences", self.op.scores[0])
+        source.integer("jobs", jobs := batch * heads * tiles * splits * self.value_parts)
+        return jobs
+
+    def _define_lengths(self, source: Source) -> None:
+        source.constants(IS_BOTTOM_RIGHT=self.op.band.is_bottom_right)
+        for name, bound in zip(("low", "high"), self._bounds, strict=True):
+            source.integer(name, bound)
+        for noun, port, most in zip(("queries", "keys"), ("seq_len_q", "seq_len_kv"), self.op.scores[2:], strict=True):
             count = source.integer(noun, most)
             if port in self.inputs:
                 count = (
@@ -171,9 +249,12 @@ class Pass:
                     stored = self._sequences(name).define_row_count(source, f"Stored_{name}")
                     count = f"smaller<i64>({count}, {stored})"
             source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
-        define_scoring(source, self.node)
-        (self._define_backward if self.op.is_backward else self._define_forward)(source)
-        return source, jobs
+        results, stored = [Sequences(value, self.op.scores[1]) for value in self.results.values()], "0"
+        if skips := all(each.value.ragged_offset for each in results):
+            for number, each in enumerate(results):
+                stored = f"maximum<Index>({stored}, {each.define_row_count(source, f'Room{number}')})"
+        source.constants(SKIPS_JOBS=skips)
+        source.define(f"DEVICE int count_stored(const Params& p, int batch) {{ return {stored}; }}")
 
     def _define_forward(self, source: Source) -> None:
         sink = "-infinity()"
@@ -183,17 +264,24 @@ class Pass:
             sink = f"cast<float>({source.pointer('sink', value)}[batch * {batch} + head * {head}])"
         source.define(f"DEVICE float sink(const Params& p, int batch, int head) {{ return {sink}; }}\n")
         self._define_results(source, Out="o", Stats="stats", RowMax="peak")
-        source.define("using Delta = void;")
+        source.define("using Delta = void;\nusing Output = void;")
 
     def _define_backward(self, source: Source) -> None:
-        for role, name in dict(Stats="stats", Delta="delta").items():
-            self._sequences(name).define(source, role)
+        self._sequences("stats").define(source, "Stats")
+        Sequences(self.delta, self.op.scores[1]).define(source, "Delta", is_written=self.computes_delta)
+        if self.computes_delta:
+            self._sequences("o").define(source, "Output")
+            self._sequences("do").define(source, "OutputGradient")
+        else:
+            source.define("using Output = void;\nusing OutputGradient = void;")
         self._define_results(source, Out="dk" if self.is_transposed else "dq", OutSecond="dv", ScoreGradient="dscore")
 
     def _define_results(self, source: Source, **roles: str) -> None:
         for role, name in roles.items():
             if name in self.results:
-                Sequences(self.results[name], self.op.scores[1]).define(source, role, is_written=True)
+                Sequences(self.results[name], self.op.scores[1]).define(
+                    source, role, True, self.value_parts if name == "o" else 1
+                )
             else:
                 source.define(f"using {role} = void;")
 
@@ -202,13 +290,14 @@ class Pass:
 
     def _section(self, tile: Tile, heads: int, target: Target) -> int:
         """The heads per scheduling section: of the counts whose operands fit in L2, the one that balances SMs best."""
-        if self.is_balanced or "dscore" in self.results:
+        if self.is_balanced:
             return 1
         streamed = [self.operands[role].value for role in ("Streamed0", "Streamed1")]
         row_bytes = sum(v.dims[1] * v.dims[3] * TYPES[v.dtype].size for v in streamed)
         each = typical(row_bytes * self.lengths[1]) / typical(heads)
         total, common = typical(self.op.scores[0] * heads), gcd(self.op.scores[0] * heads)
-        steps = self._steps_of_tiles(tile.rows, tile.columns)
+        # Of the masks that only the GPU sees, the causal one is the commonest.
+        steps = self._steps_of_tiles(tile.rows, tile.columns, is_causal="flags" in self.inputs)
         sizes = [n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if common % n == 0]
         longest_first = steps if self.is_transposed else steps[::-1]
         return min(sizes, key=lambda size: _busiest(longest_first + 0.5, size, total // size, target.sms))

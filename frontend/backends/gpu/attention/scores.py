@@ -1,85 +1,209 @@
-"""Generates the functions that attention's kernels apply to each score."""
+"""Generates the functions that attention's kernels apply to each score; see attention_scores.cuh."""
 
-from frontend.backends.gpu.codegen.access import Access
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import Statements, indented, instructions, literal
 from frontend.backends.gpu.codegen.source import Source
-from frontend.enums import DataType_t, PointwiseMode_t
+from frontend.backends.gpu.kernel import TensorMap
+from frontend.enums import DataType_t
+from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, Value, leading_to
 from frontend.ir.dtypes import TYPES
+from frontend.ir.layout import Dims, broadcast_strides, ceil_div
 from frontend.ir.loops import Side, Walk, affine, axis_loops
+from frontend.ir.sizes import is_multiple
+from frontend.ops.attention.dropout import DropoutMask
+from frontend.ops.attention.masks import BIAS, VISIBLE, number_of, separated
 from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Scoring
 from frontend.ops.pointwise import Iota, Pointwise
-from frontend.ops.rng import Random
 
-_SIDES = (Side.BATCH, Side.K, Side.ROW, Side.COLUMN)  # of a Point, for each axis of the scores
-_ARGUMENTS = {SCORE: [PRODUCTS], KEEP: [], GRADIENT: [PRODUCTS, SCORE_GRADIENT]}
-_LOAD, _RANDOM = 4, 60  # instructions
+from .dropout import define_dropout
+
+SIDES = (Side.BATCH, Side.K, Side.ROW, Side.COLUMN)  # of a Point, for each axis of the scores
+SLAB_BYTES = 128
+_SEED, _OFFSET = "dropout_seed", "dropout_offset"
+# Each function's result type, its arguments, and what it returns if the scoring has no such result.
+_FUNCTIONS = {
+    SCORE: ("float", [PRODUCTS], PRODUCTS),
+    BIAS: ("float", [], "0"),
+    VISIBLE: ("bool", [], "true"),
+    KEEP: ("float", [], "1"),
+    GRADIENT: ("float", [PRODUCTS, SCORE_GRADIENT], SCORE_GRADIENT),
+    _SEED: ("i64", [], "0"),
+    _OFFSET: ("i64", [], "0"),
+}
+# The hardware's tanh errs by at most 2**-11 of its result, which is no more than rounding the weights does.
+_ROUGH = {Mode.TANH_FWD: "rough_tanh({0})", Mode.TANH_BWD: "{0} * (1 - rough_tanh({1}) * rough_tanh({1}))"}
+_LOAD, _STAGED_LOAD, _DROPOUT, _TANH, _MANY = 4, 2, 4, 3, 20  # instructions
 
 
-def define_scoring(source: Source, node: Node) -> None:
-    """Defines `score`, `keep` (dropout) and `gradient`. Constant factors are left to the kernel, which folds them."""
-    assert isinstance(op := node.op, Attention)
-    scoring, loops = op.scoring_of(node.inputs), axis_loops(op.scores)
-    walk = Walk(tuple((loops[_SIDES.index(side)],) for side in Side), tuple(map(affine, loops)))
-    loads = {value: f"In{number}" for number, value in enumerate(_loads(scoring))}
+class Scores:
+    """An attention node's work on its scores, without the constant factors, which kernels fold into other work."""
+
+    def __init__(self, node: Node, has_derivative: bool) -> None:
+        assert isinstance(op := node.op, Attention)
+        self.is_strict = node.inputs[0].dtype is DataType_t.FLOAT and not node.allows_tf32
+        self._dims, scoring = op.scores, separated(op.scoring_of(node.inputs), op.scores)
+        results = dict(scoring.results)
+        rest, factor = _without_factor(scoring, results[SCORE])
+        is_tanh = getattr(getattr(scoring.maker(rest), "op", None), "mode", None) is Mode.TANH_FWD
+        self.is_moderate = (is_tanh or rest in scoring.placeholders(PRODUCTS)) and 2**-60 < factor < 2**60
+        results[SCORE], self._scale = (rest, factor) if self.is_moderate else (results[SCORE], 1.0)
+        self._gradient_scale, self._keep_scale, self.dropout = 1.0, 1.0, None
+        if (gradient := results.pop(GRADIENT, None)) and has_derivative:
+            gradient, self._gradient_scale = _without_factor(scoring, gradient)
+            results |= {} if gradient in scoring.placeholders(SCORE_GRADIENT) else {GRADIENT: gradient}
+        if KEEP in results:
+            results[KEEP], self._keep_scale = _without_factor(scoring, results[KEEP])
+            if (mask := scoring.maker(results[KEEP])) and isinstance(mask.op, DropoutMask):
+                self.dropout, (results[_SEED], results[_OFFSET]) = mask.op, mask.inputs
+                del results[KEEP]
+        self.has_mask, self.has_bias = VISIBLE in results, BIAS in results
+        if "query_bits" in op.ports:
+            del results[VISIBLE]
+        self.scoring = Scoring.leading_to(scoring.nodes, results)
+
+    @cached_property
+    def stageable(self) -> list[Value]:
+        """The tensors whose tiles TMA can load: those with aligned rows of keys, one for each query."""
+
+        def suits_tma(value: Value) -> bool:
+            *outer, step = broadcast_strides(value.dims, value.strides, 4)
+            size = TYPES[value.dtype].size
+            offsets = (value.alignment, *(stride * size for stride in outer))
+            return step == 1 and outer[2] != 0 and size <= 4 and all(is_multiple(n, VECTOR_BYTES) for n in offsets)
+
+        return list(filter(suits_tma, self.loads(SCORE, BIAS, GRADIENT)))
+
+    def loads(self, *names: str) -> list[Value]:
+        return self.scoring.loads(value for name, value in self.scoring.results.items() if name in names)
+
+    def instructions(self, is_staged: bool) -> int:
+        """An estimate of what each score takes, beyond the softmax. A mask is taken to leave most steps alone."""
+        names = (SCORE, BIAS, KEEP, GRADIENT)
+        nodes = leading_to(self.scoring.nodes, [v for name, v in self.scoring.results.items() if name in names])
+        total: int = sum(_TANH if _rough(n) else instructions([n]) for n in nodes if isinstance(n.op, Pointwise))
+        total += sum(_STAGED_LOAD if is_staged and value in self.stageable else _LOAD for value in self.loads(*names))
+        return total + _DROPOUT * bool(self.dropout) + 2 * (self.has_bias or not self.is_moderate)
+
+    def registers(self, is_staged: bool) -> float:
+        """An estimate of the extra registers, for each column of a step. Loads from global memory need the most."""
+        loads = sum(not (is_staged and value in self.stageable) for value in self.loads(SCORE, BIAS, KEEP, GRADIENT))
+        keeps_products = GRADIENT in self.scoring.results and not _is_linear(self.scoring)
+        return min(0.75, 0.375 * (loads + keeps_products + (self.instructions(is_staged) > _MANY)))
+
+    def staged_bytes(self, queries: int, keys: int) -> int:
+        return sum(_slabs(value, keys) * queries * SLAB_BYTES for value in self.stageable)
+
+    def define(self, source: Source, staged_tile: tuple[int, int] | None = None) -> None:
+        """`staged_tile` has the queries and the keys of a step, if TMA is to load tiles."""
+        members, start = dict[Value, list[str]](), 0
+        for number, value in enumerate(self.stageable) if staged_tile else ():
+            assert staged_tile
+            members[value] = [f"static constexpr int STAGED_AT = {start};", *_map(source, number, value, *staged_tile)]
+            start += _slabs(value, staged_tile[1]) * staged_tile[0] * SLAB_BYTES
+        names = define_functions(source, self.scoring, self._dims, members, is_rough=not self.is_strict)
+        calls = "".join(f" visit({names[value]}{{}});" for value in members)
+        source.define(f"template <class Visit> DEVICE void each_staged(Visit visit) {{{calls} }}")
+        is_always = any(value in members for value in self.loads(SCORE, GRADIENT))
+        source.constants(STAGED_BYTES=start, ALWAYS_STAGED=is_always, HAS_DERIVATIVE=GRADIENT in self.scoring.results)
+        source.constants(IS_LINEAR=_is_linear(self.scoring))
+        source.constants(IS_MODERATE=self.is_moderate, HAS_MASK=self.has_mask, HAS_BIAS=self.has_bias)
+        for name, factor in dict(SCORE=self._scale, GRADIENT=self._gradient_scale, KEEP=self._keep_scale).items():
+            source.macro(f"{name}_SCALE", f"float({literal(factor)})")
+        define_dropout(source, self.dropout)
+
+
+def define_functions(
+    source: Source, scoring: Scoring, dims: Dims, staged: Mapping[Value, list[str]], is_rough: bool = False
+) -> dict[Value, str]:
+    """Defines a struct for each tensor, whose names it returns, and a function for each possible result."""
+    loops = axis_loops(dims)
+    walk = Walk(tuple((loops[SIDES.index(side)],) for side in Side), tuple(map(affine, loops)))
+    loads = {value: f"In{number}" for number, value in enumerate(scoring.loads(scoring.results.values()))}
     for value, name in loads.items():
-        Access.broadcast(value, walk).define_input(source, name, Side.COLUMN, 1)
-    results, scale = dict(scoring.results), _sole_scale(scoring)
-    results[GRADIENT], factor = _without_factor(scoring, results.get(GRADIENT, results[SCORE]))
-    source.constants(IS_SCALE_ONLY=scale is not None, HAS_DROPOUT=KEEP in results)
-    source.macro("SCORE_SCALE", literal(scale or 1.0))
-    source.macro("GRADIENT_SCALE", f"float({literal(factor)})")
-    if any(isinstance(part.op, Random) for part in scoring.nodes):
-        source.define('#include "philox.cuh"\n')
-        for axis in range(1, 4):
-            source.integer(f"scores{axis}", op.scores[axis])
-    for name, arguments in _ARGUMENTS.items():
-        body = _body(source, scoring, results[name], loads) if name in results else ["return 1;"]
+        members = staged.get(value, ["static constexpr int STAGED_AT = -1;"])
+        Access.broadcast(value, walk).define_input(source, name, Side.COLUMN, 1, *members)
+    for name, (dtype, arguments, default) in _FUNCTIONS.items():
+        body = _body(source, scoring, name, loads, is_rough) if name in scoring.results else [f"return {default};"]
         parameters = "".join(f", float {argument}" for argument in arguments)
-        source.define("\n".join([f"DEVICE float {name}(const Memory<1>& site{parameters}) {{", *indented(body), "}\n"]))
+        source.define("\n".join([f"DEVICE {dtype} {name}(const auto& site{parameters}) {{", *indented(body), "}"]))
+    return loads
 
 
-def instructions_for_each_score(node: Node) -> int:
-    assert isinstance(op := node.op, Attention)
-    scoring = op.scoring_of(node.inputs)
-    randoms = sum(isinstance(part.op, Random) for part in scoring.nodes)
-    pointwise = instructions(part for part in scoring.nodes if isinstance(part.op, Pointwise))
-    return pointwise - 1 - op.is_backward + _LOAD * len(_loads(scoring)) + _RANDOM * randoms
+def _slabs(value: Value, keys: int) -> int:
+    return ceil_div(keys * TYPES[value.dtype].size, SLAB_BYTES)
 
 
-def _loads(scoring: Scoring) -> list[Value]:
-    return [value for value in dict.fromkeys(scoring.parameters) if not value.is_scalar]
-
-
-def _sole_scale(scoring: Scoring) -> float | None:
-    """The scale, if the score is only the dot product times a moderate positive constant."""
-    rest, factor = _without_factor(scoring, scoring.results[SCORE])
-    return factor if rest in scoring.placeholders(PRODUCTS) and 2**-60 < factor < 2**60 else None
+def _map(source: Source, number: int, value: Value, queries: int, keys: int) -> list[str]:
+    """The members through which TMA loads a tile. It copies bytes, as it would round FLOAT to TF32."""
+    size, strides = TYPES[value.dtype].size, broadcast_strides(value.dims, value.strides, 4)
+    dims = [dim if stride else 1 for dim, stride in zip((1, 1, *value.dims)[-4:], strides, strict=True)]
+    in_bytes = replace(value.viewed((value.nbytes,), (1,)), dtype=DataType_t.UINT8)
+    steps = tuple(stride * size or VECTOR_BYTES for stride in strides[2::-1])
+    tensor_map = TensorMap(in_bytes, (dims[3] * size, *dims[2::-1]), steps, (SLAB_BYTES, queries, 1, 1))
+    outer = (f"int(at[{SIDES[axis].name}])" if strides[axis] else "0" for axis in (2, 1, 0))
+    member, coordinates = (
+        source.tensor_map(f"staged{number}", tensor_map),
+        f"int(at[COLUMN]) * {size}, {', '.join(outer)}",
+    )
+    return [
+        f"static constexpr int SLABS = {_slabs(value, keys)};",
+        f"static DEVICE const TensorMap& map(const Params& p) {{ return {member}; }}",
+        f"static DEVICE Vec<int, 4> coordinates(const Point& at) {{ return {{{coordinates}}}; }}",
+    ]
 
 
 def _without_factor(scoring: Scoring, value: Value) -> tuple[Value, float]:
-    for node in leading_to(scoring.nodes, [value])[-1:]:
-        if isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode_t.MUL and value.dtype is DataType_t.FLOAT:
-            rest, factor = node.inputs
-            if factor.is_scalar and factor.data is not None:
-                return rest, float(factor.data.flat[0])
+    node = scoring.maker(value)
+    if node and isinstance(node.op, Pointwise) and node.op.mode is Mode.MUL and value.dtype is DataType_t.FLOAT:
+        for rest, other in (node.inputs, node.inputs[::-1]):
+            if (factor := number_of(other)) is not None and abs(factor) < 2**60:
+                return rest, factor
     return value, 1.0
 
 
-def _body(source: Source, scoring: Scoring, result: Value, loads: dict[Value, str]) -> list[str]:
-    names = {value: f"site.get<{name}>()[0]" for value, name in loads.items()}
+def _is_linear(scoring: Scoring) -> bool:
+    """Whether the gradient is that of the scores times a factor, as all are but some from `set_score_mod_bprop`."""
+    linear = set(scoring.placeholders(SCORE_GRADIENT))
+    for node in scoring.nodes:
+        if any(has := tuple(value in linear for value in node.inputs)):
+            assert isinstance(node.op, Pointwise)
+            mode, are_all = node.op.mode, all(v in linear or number_of(v) == 0 for v in node.inputs[:2])
+            is_product = has == (True, False) and (mode is Mode.DIV or mode.name.endswith("_BWD"))
+            is_sum = mode in (Mode.IDENTITY, Mode.NEG, Mode.ADD, Mode.SUB, Mode.BINARY_SELECT) and are_all
+            is_product |= mode is Mode.MUL and sum(has) == 1
+            if not (is_product or (is_sum and not any(has[2:]))) or node.outputs[0].dtype is not DataType_t.FLOAT:
+                return False
+            linear.add(node.outputs[0])
+    return scoring.results.get(GRADIENT) in linear
+
+
+def _body(source: Source, scoring: Scoring, name: str, loads: dict[Value, str], is_rough: bool) -> list[str]:
+    names = {value: f"site.template get<{struct}>()[0]" for value, struct in loads.items()}
     names |= {value: kind for kind in (PRODUCTS, SCORE_GRADIENT) for value in scoring.placeholders(kind)}
-    statements = Statements(source, names)
+    statements, result = Statements(source, names), scoring.results[name]
     for node in leading_to(scoring.nodes, [result]):
         if isinstance(node.op, Iota):
-            side = _SIDES[node.op.axis - len(node.op.dims)]
+            side = SIDES[node.op.axis - len(node.op.dims)]
             statements.define(node.outputs[0], f"site.at[{side.name}]" if node.op.dims[node.op.axis] > 1 else "0")
-        elif isinstance(node.op, Random):
-            element = "u64(site.at[BATCH])"
-            for axis in range(1, 4):
-                element = f"({element} * p.scores{axis} + site.at[{_SIDES[axis].name}])"
-            seed, offset = (f"cast<{TYPES[DataType_t.INT64].cuda}>({statements[value]})" for value in node.inputs)
-            statements.define(node.outputs[0], f"uniform({seed}, {offset}, {element})")
-        statements.compute([node])
-    returned = f"return cast<float>({statements[result]});"
-    return ["const Params& p = site.p;", *statements.lines, returned]
+        elif is_rough and name in (SCORE, GRADIENT) and (expression := _rough(node)):
+            operands = (f"cast<float>({statements[value]})" for value in node.inputs)
+            statements.define(node.outputs[0], expression.format(*operands))
+        else:
+            statements.compute([node])
+    return [
+        "const Params& p = site.p;",
+        *statements.lines,
+        f"return cast<{_FUNCTIONS[name][0]}>({statements[result]});",
+    ]
+
+
+def _rough(node: Node) -> str | None:
+    """A quicker expression for a node, whose error is small beside that of the tensor cores' operands."""
+    if not isinstance(node.op, Pointwise) or node.arithmetic is not DataType_t.FLOAT:
+        return None
+    return _ROUGH.get(node.op.mode)

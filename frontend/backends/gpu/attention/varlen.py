@@ -34,75 +34,100 @@ class Sequences:
     def _strides(self) -> tuple[int, ...]:
         return broadcast_strides(self.value.dims, self.value.strides, 4)
 
-    def define(self, source: Source, name: str, is_written: bool = False) -> None:
-        """Defines a struct: `row` gives a row's address, or null if it has no page; `rows` counts the stored rows."""
-        value, prefix = self.value, name.lower()
-        batch, head, row, column = (source.integer(f"{prefix}_stride{n}", s) for n, s in enumerate(self._strides))
-        pointer, members = source.pointer(prefix, value, is_written), self._row_count(source, prefix)
-        start, guard = "start(p, batch)" if value.ragged_offset else f"batch * {batch}", ""
+    def define(self, source: Source, name: str, is_written: bool = False, parts: int = 1) -> None:
+        """Defines a struct: `row` gives a row's address, or null if it has no page; `rows` counts the stored rows.
+
+        A job takes one of so many `parts` of the columns.
+        """
+        prefix = name.lower()
+        members = [*self._common(source, prefix, parts), *self._addressing(source, prefix, is_written)]
+        source.define(struct(name, members))
+
+    def define_for_tma(self, source: Source, name: str, box_rows: int, has_lengths: bool) -> None:
+        """Defines a struct with a tensor map, unless `box_rows` is 0, and with `row` if some tiles need that."""
+        prefix = name.lower()
+        members = [f"static constexpr int BOX_ROWS = {box_rows}, HAS_LENGTHS = {int(has_lengths)};"]
+        members += self._common(source, prefix)
+        members += self._addressing(source, prefix) if has_lengths or not box_rows else []
+        members += self._map(source, prefix, box_rows) if box_rows else []
+        source.define(struct(name, members))
+
+    def _common(self, source: Source, prefix: str, parts: int = 1) -> list[str]:
+        value = self.value
+        members = [
+            f"using Type = {TYPES[value.dtype].cuda};",
+            f"static constexpr int COLUMNS = {value.dims[3] // parts}, HAS_VECTORS = {int(self.vector == 8)};",
+        ]
+        if value.ragged_offset:
+            members.append(self._define_start(source, prefix))
         if self.table:
             table, pages = (
                 source.pointer(f"{prefix}_table", self.table),
                 source.integer(f"{prefix}_pages", value.dims[0]),
             )
             across, along = (source.integer(f"{prefix}_table{n}", self.table.strides[n]) for n in (0, 2))
-            guard = (
-                f"i64 page = {table}[batch * {across} + u32(row) / {value.dims[2]} * {along}]; "
-                f"row = u32(row) % {value.dims[2]}, page += page < 0 ? {pages} : 0; "
-                f"if (u64(page) >= u64({pages})) return nullptr; "
-            )
-            start = f"Index(page) * {batch}"
-        address = f"{pointer} + {start} + ({self._own_head} * {head} + row * {row})"
+            members += [
+                "static DEVICE int page(const Params& p, Index batch, Index row) {  // -1 if there is no such page",
+                f"  i64 page = {table}[batch * {across} + u32(row) / {value.dims[2]} * {along}];",
+                f"  page += page < 0 ? {pages} : 0;",
+                f"  return u64(page) < u64({pages}) ? page : -1;",
+                "}",
+            ]
+        return members
+
+    def _addressing(self, source: Source, prefix: str, is_written: bool = False) -> list[str]:
+        value = self.value
+        batch, head, row, column = (source.integer(f"{prefix}_stride{n}", s) for n, s in enumerate(self._strides))
+        start, paging = "start(p, batch)" if value.ragged_offset else f"batch * {batch}", ""
+        if self.table:
+            paging = f"if ((batch = page(p, batch, row)) < 0) return nullptr; row = u32(row) % {value.dims[2]}; "
+        address = f"{source.pointer(prefix, value, is_written)} + {start} + ({self._own_head} * {head} + row * {row})"
         qualifier = "" if is_written else "const "
-        members += [
-            f"using Type = {TYPES[value.dtype].cuda};",
-            f"static constexpr int COLUMNS = {value.dims[3]}, HAS_VECTORS = {int(self.vector == 8)};",
+        return [
+            self._row_count(source, prefix),
             f"static DEVICE Index step(const Params& p) {{ return {1 if self._strides[3] == 1 else column}; }}",
             f"static DEVICE {qualifier}Type* row(const Params& p, Index batch, Index head, Index row) "
-            f"{{ {guard}return {address}; }}",
+            f"{{ {paging}return {address}; }}",
         ]
-        source.define(struct(name, members))
 
-    def define_map(self, source: Source, name: str, box_rows: int) -> None:
-        """Defines a struct for TMA loads. A ragged tensor's last coordinate counts the vectors before its sequence.
+    def _map(self, source: Source, prefix: str, box_rows: int) -> list[str]:
+        """A ragged tensor's last coordinate counts the vectors before its sequence.
 
         Such a map has no end, so the kernel must ask only for rows that `define_row_count` says are stored.
         """
-        value, prefix, size = self.value, name.lower(), TYPES[self.value.dtype].size
+        value, size = self.value, TYPES[self.value.dtype].size
         dims = [dim if stride else 1 for dim, stride in zip(value.dims[2::-1], self._strides[2::-1], strict=True)]
         strides = [stride * size or VECTOR_BYTES for stride in self._strides[2::-1]]
-        head, batch, members = self._own_head if dims[1] > 1 else "0", "batch" if dims[2] > 1 else "0", []
+        row, head, batch = "row", self._own_head if dims[1] > 1 else "0", "batch" if dims[2] > 1 else "0"
         if value.ragged_offset:
-            members.append(self._define_start(source, prefix))
             dims[2], strides[2], batch = 2**31 - 1, VECTOR_BYTES, f"int(start(p, batch) / {self.vector})"
+        if self.table:  # TMA fills the page -1 with zeros
+            row, batch = f"int(u32(row) % {value.dims[2]})", "page(p, batch, row)"
+            batch = batch if dims[2] > 1 else f"smaller({batch}, 0)"
         tensor_map = TensorMap(value, (value.dims[3], *dims), tuple(strides), (SLAB, box_rows, 1, 1))
-        member = source.tensor_map(prefix, tensor_map)
-        members += [
-            f"using Type = {TYPES[value.dtype].cuda};",
-            f"static constexpr int COLUMNS = {value.dims[3]};",
+        member = source.tensor_map(f"{prefix}_map", tensor_map)
+        return [
             f"static DEVICE const TensorMap& map(const Params& p) {{ return {member}; }}",
             "static DEVICE Vec<int, 4> coordinates(const Params& p, int batch, int head, int row) "
-            f"{{ return {{0, row, int({head}), {batch}}}; }}",
+            f"{{ return {{0, {row}, int({head}), {batch}}}; }}",
         ]
-        source.define(struct(name, members))
 
     def define_row_count(self, source: Source, name: str) -> str:
         """Returns an expression for the number of rows that are stored of the sequence `batch`."""
-        source.define(struct(name, self._row_count(source, name.lower())))
+        source.define(struct(name, [*self._common(source, name.lower()), self._row_count(source, name.lower())]))
         return f"{name}::rows(p, batch)"
 
-    def _row_count(self, source: Source, prefix: str) -> list[str]:
-        value, members = self.value, []
+    def _row_count(self, source: Source, prefix: str) -> str:
+        value = self.value
         rows = source.integer(f"{prefix}_rows", value.dims[2])
         if value.ragged_offset:
             source.define('#include "ragged.cuh"')
             source.reaches(value.nbytes)
-            members.append(self._define_start(source, prefix))
             step = source.divisor(f"{prefix}_step", value.strides[2])
             row_span = source.integer(f"{prefix}_row_span", ragged.row_span(value))
             bounds = f"{rows}, {step}, {row_span}, {source.capacity(f'{prefix}_capacity', value)}"
             rows = f"stored_rows<{self.vector}>(start(p, batch), start(p, batch + 1), {bounds})"
-        return [*members, f"static DEVICE Index rows(const Params& p, Index batch) {{ return {rows}; }}"]
+        return f"static DEVICE Index rows(const Params& p, Index batch) {{ return {rows}; }}"
 
     @property
     def _own_head(self) -> str:

@@ -31,6 +31,7 @@ class Source:
         self._extents: dict[Hashable, str] = {}
         self._magnitudes: set[int] = set()
         self._reads, self._elementwise_reads, self._writes = list[Value](), list[Value](), list[Value]()
+        self._measured: list[Value] = []  # whose capacities are arguments; they count as read, if not as written
         self._scalars: dict[Value, str] = {}
 
     def macro(self, name: str, text: str) -> None:
@@ -88,6 +89,7 @@ class Source:
         return f"read<{TYPES[value.dtype].cuda}>(&p.{self._scalars[value]})"
 
     def capacity(self, name: str, value: Value) -> str:
+        self._measured.append(value)
         self._members.append(_Member(f"i64 {name};", lambda _: Capacity(value), 1))
         return f"p.{name}"
 
@@ -111,7 +113,8 @@ class Source:
             f'#include "{header}"\n',
         ]
         arguments = tuple(member.argument(8 if is_wide else 4) for member in members)
-        uses = tuple(self._writes), tuple(self._reads), tuple(self._elementwise_reads)
+        measured = (value for value in self._measured if value not in (*self._reads, *self._writes))
+        uses = tuple(self._writes), (*self._reads, *measured), tuple(self._elementwise_reads)
         return Kernel(self._name, "\n".join(lines), (blocks,), (int(threads),), int(shared_bytes), arguments, *uses)
 
 

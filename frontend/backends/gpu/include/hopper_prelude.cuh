@@ -83,6 +83,9 @@ template <int RANK> DEVICE void tma_prefetch(const TensorMap& map, const Vec<int
 // first wgmma overwrites them. Newer versions do not, and are spared the instructions that zero them.
 constexpr bool MUST_INITIALIZE_ACCUMULATORS = __CUDACC_VER_MAJOR__ < 13;
 
+// Makes this thread's writes to shared memory, by stores or cp.async, visible to later wgmmas and TMA.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

@@ -23,6 +23,7 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
 // With programmatic dependent launch, a kernel starts while the previous one still runs. It must call this before it
 // touches global memory.
@@ -58,6 +59,7 @@ DEVICE u32 opaque(u32 word) {
 }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE int lowest_bit(u32 word) { return __ffs(word) - 1; }
 
 // Sums and products that are never contracted into an FMA, which would skip the rounding of the tensor between them.
 DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
@@ -79,6 +81,10 @@ DEVICE float rough_reciprocal(float x) {
 }
 DEVICE float rough_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float rough_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -1,0 +1,166 @@
+// Which jobs a block takes, and which steps of each. Every warp works that out for itself, with all of its lanes.
+//
+// The steps go backwards over the columns that the band and the lengths leave, so only the first and the last few are
+// cut by those. With a summary of the mask (attention_summary.cuh), steps in which nothing is visible are left out.
+//
+// Expects from passes.py:
+//   PACKED_HEADS                query heads that share their keys and are interleaved down the rows
+//   SERIAL_HEADS                query heads that a transposed job goes through in turn
+//   SUMS_SCORES                 whether a job is one step, repeated for every p.batches-th of the p.sequences
+//   IS_BATCH_INNER              whether neighbouring jobs share a head rather than a sequence
+//   IS_SPLIT, VALUE_PARTS       whether jobs share out the keys; among how many the columns of V are shared out
+//   IS_BOTTOM_RIGHT             how the band is aligned
+//   PERSISTENT, STEP_ALIGNMENT  whether a block takes many jobs; what a step's first column is a multiple of
+//   HAS_SUMMARY, flags_at()     the flags of a block of the mask; SUMMARY_HAS_BIAS if they tell of the bias too
+//   count_queries(), count_keys(), p.low, p.high                          the lengths and the band
+//   SKIPS_JOBS, count_stored()                                            the rows that ragged results have room for
+//   p.jobs, p.batches, p.heads, p.tiles, p.splits, p.section, p.sections  the schedule
+#pragma once
+
+#include "attention_flags.cuh"
+
+static_assert(STEP_ALIGNMENT % 16 == 0 && (!HAS_SUMMARY || STEP_ALIGNMENT == TILE_COLUMNS));
+
+// As `take` in access.cuh, for an index that is known to fit 32 bits.
+DEVICE int take_narrow(int& i, const Extent& extent) {
+  const int whole = i;
+  i = (multiply_high(i, extent.multiplier) + u32(i)) >> extent.shift;
+  return whole - i * int(extent.value);
+}
+
+// The position of a job's tile, which says where its results go.
+struct TileCoord {
+  int batch, head, row, split, part;
+
+  // The sequence position and head of a row of the tile, down which PACKED_HEADS heads are interleaved.
+  DEVICE int position(int tile_row) const {
+    return PACKED_HEADS > 1 ? u32(row + tile_row) / PACKED_HEADS : row + tile_row;
+  }
+  DEVICE int head_of(int tile_row) const { return head + u32(row + tile_row) % PACKED_HEADS; }
+  DEVICE int result_batch(const Params& p) const { return batch + split * p.batches; }
+};
+
+struct Job : TileCoord {
+  int warp, round = -1;
+  int rows, columns, low, high;  // a row below `rows` sees the columns below `columns`, from row + low to row + high
+  int begin, last, column;       // the first columns of the job's lowest and highest steps, and of the current one
+  int serial_head;               // the current one of the SERIAL_HEADS
+  int uncut_begin;               // the band and the lengths hide nothing from this warp in steps that start here,
+  u32 uncut_span;                // or less than this many columns later
+
+  // With a summary, each lane looks at one of 32 steps. Bit i stands for the step i before the one at `window`.
+  int window;
+  u32 pending, partial, biased;
+  u32 flags;  // of the current step
+
+  DEVICE Job(int warp = 0) : warp(warp) {}
+
+  // Moves to the block's next job, if it has one.
+  DEVICE bool next(const Params& p) {
+    do
+      if (!next_tile(p)) return false;
+    while (SKIPS_JOBS && position(0) >= count_stored(p, batch));
+
+    const int queries = count_queries(p, batch), keys = count_keys(p, batch);
+    const int shift = IS_BOTTOM_RIGHT ? keys - queries : 0;
+    rows = IS_TRANSPOSED ? keys : queries, columns = IS_TRANSPOSED ? queries : keys;
+    low = IS_TRANSPOSED ? -shift - p.high : shift + p.low, high = IS_TRANSPOSED ? -shift - p.low : shift + p.high;
+
+    begin = u32(maximum(0, position(0) + low)) / STEP_ALIGNMENT * STEP_ALIGNMENT;
+    const int end = smaller(columns, smaller(rows, position(TILE_ROWS - 1) + 1) + high);
+    int steps = end > begin && position(0) < rows ? u32(end - begin - 1) / TILE_COLUMNS + 1 : 0;
+    if (SUMS_SCORES) {
+      const int own = split * TILE_COLUMNS;
+      steps = steps && own < end && own + TILE_COLUMNS > begin, begin = own;
+    } else if (IS_SPLIT) {
+      const int share = ceil_div(steps, p.splits.value);
+      begin += split * share * TILE_COLUMNS, steps = smaller(share, steps - split * share);
+    }
+    if (steps <= 0) begin = 0, steps = 0;  // one step before column 0, wholly hidden
+    last = begin + (steps - 1) * TILE_COLUMNS, serial_head = 0;
+    first_step(p);
+
+    const int top = position(warp * 16), bottom = position(warp * 16 + 15);
+    uncut_begin = maximum(0, bottom + low);
+    const int uncut_end = smaller(columns, top + high + 1) + 1 - TILE_COLUMNS;
+    uncut_span = bottom < rows && uncut_end > uncut_begin ? uncut_end - uncut_begin : 0;
+    return true;
+  }
+
+  DEVICE bool next_step(const Params& p) {
+    if (is_last_step()) return false;
+    if (SERIAL_HEADS > 1 && ends_head()) ++serial_head, first_step(p);
+    else if (HAS_SUMMARY) take_pending(p);
+    else column -= TILE_COLUMNS;
+    return true;
+  }
+
+  DEVICE bool is_last_step() const { return ends_head() && (SERIAL_HEADS == 1 || serial_head == SERIAL_HEADS - 1); }
+  DEVICE bool ends_sum(const Params& p) const { return batch + p.batches >= p.sequences; }
+  DEVICE bool is_cut() const { return u32(column - uncut_begin) >= uncut_span; }
+  DEVICE bool has_mask() const { return HAS_MASK && (!HAS_SUMMARY || flags & HAS_HIDDEN); }
+  DEVICE bool has_bias() const { return HAS_BIAS && (!SUMMARY_HAS_BIAS || flags & IS_BIASED); }
+
+  // The Point of a score of the current step.
+  DEVICE Point point(int tile_row, int position, int column) const {
+    return IS_TRANSPOSED ? Point{batch, column, position, head + serial_head}
+                         : Point{batch, position, column, head_of(tile_row)};
+  }
+
+ private:
+  // Jobs are ordered in sections of heads whose operands fit in L2, the longest first. To balance PERSISTENT blocks,
+  // every other round and every other section runs backwards.
+  DEVICE bool next_tile(const Params& p) {
+    if (SUMS_SCORES && round >= 0 && !ends_sum(p)) return batch += p.batches, true;
+    ++round;
+    int i = round * block_count() + (PERSISTENT && round % 2 ? block_count() - 1 - block_index() : block_index());
+    if (i >= p.jobs) return false;
+    part = u32(i) % VALUE_PARTS, i = u32(i) / VALUE_PARTS;
+    const int in_section = take_narrow(i, p.section), rank = take_narrow(i, p.tiles);
+    split = take_narrow(i, p.splits);
+    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && (p.sections - 1 - i) % 2);
+    row = (is_rising ? rank : int(p.tiles.value) - 1 - rank) * TILE_ROWS;
+    i = i * int(p.section.value) + in_section;
+    if (IS_BATCH_INNER) batch = take_narrow(i, p.batches), head = i;
+    else head = take_narrow(i, p.heads), batch = i;
+    head *= PACKED_HEADS * SERIAL_HEADS;
+    return true;
+  }
+
+  DEVICE bool ends_head() const { return HAS_SUMMARY ? !pending : column <= begin; }
+
+  DEVICE void first_step(const Params& p) {
+    if (HAS_SUMMARY) window = last + 32 * TILE_COLUMNS, pending = 0, search(p), take_pending(p);
+    else column = last;
+  }
+
+  DEVICE void take_pending(const Params& p) {
+    const u32 step = pending & -pending;
+    column = step ? window - lowest_bit(step) * TILE_COLUMNS : -TILE_COLUMNS;
+    flags = (partial & step ? HAS_HIDDEN : 0) | (SUMMARY_HAS_BIAS && biased & step ? IS_BIASED : 0);
+    pending ^= step, search(p);
+  }
+
+  // Moves the window on until it has a step to take, or none remains.
+  DEVICE void search(const Params& p) {
+    while (!pending && window - 32 * TILE_COLUMNS >= begin) {
+      window -= 32 * TILE_COLUMNS;
+      const int own = window - thread_index() % 32 * TILE_COLUMNS;
+      const u32 found = own >= begin ? flags_of_step(p, own) : 0;
+      pending = ballot(found & HAS_VISIBLE), partial = ballot(found & HAS_HIDDEN);
+      if (SUMMARY_HAS_BIAS) biased = ballot(found & IS_BIASED);
+    }
+  }
+
+  DEVICE u32 flags_of_step(const Params& p, int first) const {
+    constexpr int ROW_BLOCKS = ceil_div(ceil_div(TILE_ROWS, PACKED_HEADS), BLOCK) + (PACKED_HEADS > 1);
+    const int bottom = smaller(position(TILE_ROWS - 1), rows - 1);
+    u32 found = 0;
+#pragma unroll
+    for (int i = 0; i < ROW_BLOCKS; ++i)
+#pragma unroll
+      for (int j = 0; j < TILE_COLUMNS; j += BLOCK)
+        found |= *flags_at(p, point(0, smaller(position(0) + i * BLOCK, bottom), smaller(first + j, columns - 1)));
+    return found;
+  }
+};
