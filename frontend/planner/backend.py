@@ -50,6 +50,9 @@ class Backend(ABC, Generic[P]):
     @abstractmethod
     def plan(self, picks: Sequence[Pick]) -> P: ...
 
+    def anticipate(self, pick: Pick) -> None:  # noqa: B027
+        """May start to compile steps that will most likely be built."""
+
     @abstractmethod
     def build(self, plans: Sequence[P]) -> list[Executable]: ...
 

@@ -69,7 +69,10 @@ Combination = tuple[Candidate, ...]  # one for each Choice
 
 
 class Choices:
-    def __init__(self, backend: Backend[Any], groups: Iterable[Group], selection: Selection) -> None:
+    def __init__(
+        self, backend: Backend[Any], groups: Iterable[Group], selection: Selection, compiles_ahead: bool = False
+    ) -> None:
+        """If it `compiles_ahead`, each group's best candidate compiles while the next groups are planned."""
         self.backend, self.selection = backend, selection
         self._groups: list[tuple[Group, list[Value], Choice]] = []
         distinct: dict[Hashable, Choice] = {}
@@ -77,6 +80,8 @@ class Choices:
             structure, values = structure_of(group)
             if (choice := distinct.get(structure)) is None:
                 choice = distinct[structure] = self._choice(group, values)
+                if compiles_ahead and choice.candidates:
+                    backend.anticipate(choice.pick(choice.candidates[0]))
             self._groups.append((group, values, choice))
         self.choices = list(distinct.values())
 

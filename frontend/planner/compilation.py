@@ -40,6 +40,7 @@ class Compilation:
     selection: Selection = Selection()
     # A cache of compilations gives them all one, before they build.
     captured: Captured = field(default_factory=Captured)
+    compiles_ahead: bool = False  # whether the best plan is known to be built next
 
     def __post_init__(self) -> None:
         self.revision = self.declaration.revision
@@ -69,7 +70,7 @@ class Compilation:
     def choices(self) -> Choices:
         """Fuses the nodes into groups, and asks the engines for candidates."""
         nodes = with_fused_attention(self.nodes, self.backend, self.selection)
-        return Choices(self.backend, self.backend.groups(nodes), self.selection)
+        return Choices(self.backend, self.backend.groups(nodes), self.selection, self.compiles_ahead)
 
     @cached_property
     def ranking(self) -> list[Combination]:

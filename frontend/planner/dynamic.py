@@ -51,6 +51,7 @@ def plan_traced(
     captured: Captured,
     selection: Selection = _ANY,
     preference: Preference | None = BEST,
+    compiles_ahead: bool = False,
 ) -> Compilation:
     """Plans, without building, a declaration whose sizes are those of a Tracer. No preference means autotuning."""
     for tensor in declaration.tensors:
@@ -64,7 +65,7 @@ def plan_traced(
     for size in () if backend.has_symbolic_plans else declaration.sizes():
         int(size)
     compilation = Compilation.of(declaration, backend, selection)
-    compilation.captured = captured
+    compilation.captured, compilation.compiles_ahead = captured, compiles_ahead
     compilation.prefer(preference) if preference else compilation.tune()
     backend.check_limits(compilation.plan())
     return compilation

@@ -124,6 +124,7 @@ def _off_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[fx.GraphMo
 @dataclass
 class _PlannerFor(Planner):
     backend: Backend[Any] | None
+    will_build = False
 
     def backend_for(self, device: torch.device) -> Backend[Any]:
         is_replaced = self.backend is not None and (device.type == "cuda") == (self.backend.platform == "gpu")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import fx
@@ -45,6 +45,7 @@ class Planner:
     names: Sequence[str]  # of the named sizes
     settings: Settings
     captured: Captured
+    will_build: ClassVar[bool] = True
 
     def classified(self, graph: fx.Graph, reasons: dict[str, str]) -> tuple[set[fx.Node], set[fx.Node]]:
         return classified(graph, self.settings, reasons)
@@ -53,7 +54,9 @@ class Planner:
         translation = Translation(run, outputs, inlined, self.settings)
         declaration, backend = translation.graph.declaration, self.backend_for(translation.device)
         preference = None if self.settings.autotune else BEST
-        compilation = plan_traced(declaration, backend, self.captured, preference=preference)
+        compilation = plan_traced(
+            declaration, backend, self.captured, preference=preference, compiles_ahead=self.will_build
+        )
         return PlannedRun(_interface(translation), compilation)
 
     def backend_for(self, device: torch.device) -> Backend[Any]:

@@ -115,7 +115,7 @@ def _input_ends(kernel, packed, sizes):
 
 
 class Emulator(Device):
-    model, ordinal = "emulator", None
+    model, ordinal, runs_cubins = "emulator", None, False
 
     def __init__(self, architecture):
         super().__init__()

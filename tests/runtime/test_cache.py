@@ -10,7 +10,10 @@ import pytest
 
 import frontend as fe
 from frontend.backends.gpu.driver import nvrtc as compiler
+from frontend.planner.compilation import build_together
+from frontend.planner.dynamic import plan_traced
 from frontend.runtime import disk_cache
+from frontend.runtime.capture import Captured
 from tests.helpers import Net
 
 # All of them have compiled before any writes the entry.
@@ -155,3 +158,15 @@ def test_sixteen_cold_processes_race_for_one_entry(cache, compiled):
     assert sorted(path.suffix for path in (cache / "kernels").iterdir()) == [".cu", ".cubin"]
     build()
     assert compiled == []
+
+
+def test_kernels_compile_while_planning_goes_on_and_only_once(compiled, cache):
+    compiler._started.cache_clear()
+    cache.write_text("a file, so that no folder can be made here")
+    net = Net("float32")
+    net.op("NEG", net.random((8,))).set_output(True)
+    compilation = plan_traced(net.graph.declaration, fe.create_handle("sm_80").backend, Captured(), compiles_ahead=True)
+    (future,) = compiler._started().values()
+    assert future.result() and len(compiled) == 1
+    build_together([compilation])
+    assert len(compiled) == 1 and not compiler._started()

@@ -1,6 +1,7 @@
 """Joins the engines, the compiler and a device into a back end."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -73,6 +74,14 @@ class CudaBackend(Backend[CudaPlan]):
 
     def plan(self, picks: Sequence[Pick]) -> CudaPlan:
         return CudaPlan(tuple(picks), self.target)
+
+    def anticipate(self, pick: Pick) -> None:
+        if self.device is None or self.device.runs_cubins:
+            with suppress(FrontendError):  # `build` will say that there is no compiler
+                self._check_compiler()
+                from .driver import nvrtc
+
+                nvrtc.start([kernel.source for kernel in pick.steps], self.target)
 
     def build(self, plans: Sequence[CudaPlan]) -> list[Executable]:
         if self.device is None:

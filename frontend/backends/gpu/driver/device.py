@@ -34,6 +34,7 @@ class Device(ABC):
     target: Target
     model: str
     ordinal: int | None
+    runs_cubins = True
 
     def __init__(self) -> None:
         self.constants: WeakValueDictionary[Hashable, Allocation] = WeakValueDictionary()  # shared by plans

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,18 @@ def check_architecture(target: Target) -> None:
 
 
 def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
-    found = {source: disk_cache.read_checked(f"{_entry(source, target)}.cubin") for source in sources}
-    missing = [source for source, cubin in found.items() if not cubin]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return found | dict(zip(missing, pool.map(lambda source: _fresh(source, target), missing), strict=True))
+    futures = {source: _future(source, target) for source in sources}
+    try:
+        return {source: future.result() for source, future in futures.items()}
+    finally:
+        for source in futures:
+            _started().pop((source, target), None)
+
+
+def start(sources: Iterable[str], target: Target) -> None:
+    """Compiles in the background what `cubins` will soon be asked for."""
+    for source in sources:
+        _future(source, target)
 
 
 def compile_source(source: str, target: Target) -> tuple[bytes, str]:
@@ -50,10 +58,35 @@ def compile_source(source: str, target: Target) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _future(source: str, target: Target) -> Future[bytes]:
+    if future := _started().get((source, target)):
+        return future
+    if cubin := disk_cache.read_checked(f"{_entry(source, target)}.cubin"):
+        (future := Future[bytes]()).set_result(cubin)
+        return future
+    return _started().setdefault((source, target), _pool().submit(_fresh, source, target))
+
+
+@cache
+def _started() -> dict[tuple[str, Target], Future[bytes]]:
+    """The compilations whose results nobody has taken yet."""
+    return {}
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "nvrtc")
+
+
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_started.cache_clear)
+
+
 def _fresh(source: str, target: Target) -> bytes:
-    start = time.perf_counter()
+    began = time.perf_counter()
     cubin, report = compile_source(source, target)
-    logger.info("compiled %s.cu in %.2f s", disk_cache.folder() / _entry(source, target), time.perf_counter() - start)
+    logger.info("compiled %s.cu in %.2f s", disk_cache.folder() / _entry(source, target), time.perf_counter() - began)
     logger.debug("%s", report.strip())
     disk_cache.write(f"{_entry(source, target)}.cu", source.encode())
     disk_cache.write_checked(f"{_entry(source, target)}.cubin", cubin)
