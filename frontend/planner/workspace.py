@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from operator import add
+
+import numpy as np
 
 from frontend.ir import ALIGNMENT, Role, Value
 from frontend.ir.layout import round_up
@@ -15,48 +18,37 @@ def lay_out_workspace(steps: Sequence[Iterable[Value]]) -> tuple[dict[Value, int
     """Given the tensors that each step touches, returns the offset of each virtual one, and the total size.
 
     Tensors whose sizes are multiples of one expression share an arena, which is laid out in units of that expression.
+    The largest are placed first: in the order of the steps, small ones would break up the space that large ones need.
     """
-    touched = [dict.fromkeys(v.storage for v in step if v.role is Role.VIRTUAL) for step in steps]
-    last_use = {value: index for index, values in enumerate(touched) for value in values}
-    counts = {value: gcd(value.nbytes) for value in last_use}
-    units = {value: value.nbytes // count if count else 1 for value, count in counts.items()}
-    arenas, starts = defaultdict[int, _Gaps](_Gaps), dict[Value, int]()
+    lifetimes = dict[Value, tuple[int, int]]()  # the first and the last step
+    for index, step in enumerate(steps):
+        for value in (v.storage for v in step if v.role is Role.VIRTUAL):
+            lifetimes[value] = lifetimes.get(value, (index,))[0], index
+    counts = {value: gcd(value.nbytes) for value in lifetimes}
+    arenas = defaultdict[int, list[Value]](list)  # by hash, as `==` takes a named size that happens to be 1 for 1
+    for value, count in counts.items():
+        arenas[value.nbytes // count if count else 1].append(value)
 
-    def length(value: Value) -> int:
-        return round_up(counts[value], ALIGNMENT if is_fixed(units[value]) else _ROW_ALIGNMENT)
-
-    for index, values in enumerate(touched):
-        for value in sorted((v for v in values if v not in starts), key=lambda v: -counts[v]):
-            starts[value] = arenas[units[value]].take(length(value))
-        for value in values:
-            if last_use[value] == index:
-                arenas[units[value]].give_back(starts[value], starts[value] + length(value))
-
-    members = defaultdict[int, list[Value]](list)  # by hash, as `==` takes a named size that happens to be 1 for 1
-    for value in starts:
-        members[units[value]].append(value)
     offsets, total = dict[Value, int](), 0
-    for unit in sorted(members, key=is_fixed):  # the fixed arena comes last, as its end need not be aligned
-        scale = 1 if is_fixed(unit) else round_up(unit, _ROW_ALIGNMENT)
-        offsets |= {value: total + starts[value] * scale for value in members[unit]}
-        total += scale * max(starts[v] + (counts[v] if is_fixed(unit) else length(v)) for v in members[unit])
+    for unit in sorted(arenas, key=is_fixed):  # the fixed arena comes last, as its end need not be aligned
+        members = sorted(arenas[unit], key=lambda value: -counts[value])
+        scale, alignment = (1, ALIGNMENT) if is_fixed(unit) else (round_up(unit, _ROW_ALIGNMENT), _ROW_ALIGNMENT)
+        lengths = [round_up(counts[value], alignment) for value in members]
+        starts = _first_fit(lengths, [lifetimes[value] for value in members])
+        offsets |= {value: total + start * scale for value, start in zip(members, starts, strict=True)}
+        total += scale * max(map(add, starts, map(counts.__getitem__, members) if is_fixed(unit) else lengths))
     return offsets, total
 
 
-class _Gaps:
-    """The free ranges of an arena. The last range is unbounded."""
-
-    def __init__(self) -> None:
-        self._ends, self._starts = {0: 2**63}, {2**63: 0}  # each gap's end by its start, and its start by its end
-
-    def take(self, size: int) -> int:
-        start = min(start for start, end in self._ends.items() if start + size <= end)
-        end = self._ends.pop(start)
-        del self._starts[end]
-        if start + size < end:
-            self.give_back(start + size, end)
-        return start
-
-    def give_back(self, start: int, end: int) -> None:
-        start, end = self._starts.pop(start, start), self._ends.pop(end, end)
-        self._ends[start], self._starts[end] = end, start
+def _first_fit(lengths: Sequence[int], lifetimes: Sequence[tuple[int, int]]) -> list[int]:
+    """Places each tensor in turn at the lowest start that is free for all of its lifetime."""
+    firsts, lasts = np.array(lifetimes).T
+    starts = list[int]()
+    for number, (length, (first, last)) in enumerate(zip(lengths, lifetimes, strict=True)):
+        start, rivals = 0, np.flatnonzero((firsts[:number] <= last) & (lasts[:number] >= first)).tolist()
+        for rival in sorted(rivals, key=starts.__getitem__):
+            if start + length <= starts[rival]:
+                break
+            start = max(start, starts[rival] + lengths[rival])
+        starts.append(start)
+    return starts
