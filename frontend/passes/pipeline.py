@@ -11,6 +11,7 @@ from .drop_empty import drop_empty
 from .fold_constants import fold_constants
 from .fuse import fuse
 from .fuse_score_mod import absorb_scoring
+from .gather_first import gather_first
 from .merge_equal import merge_equal
 from .order_writes import order_writes
 from .prune import prune
@@ -26,4 +27,5 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
-    return order_writes(fuse(summarize_masks(choose_layouts(split_at_concatenations(simplify_reshapes(nodes))))))
+    rearranged = split_at_concatenations(gather_first(simplify_reshapes(nodes)))
+    return order_writes(fuse(summarize_masks(choose_layouts(rearranged))))
