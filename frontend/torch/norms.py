@@ -6,7 +6,7 @@ from typing import Any
 from frontend.enums import ReductionMode_t
 from frontend.importing import statistics
 from frontend.importing.model_tensor import ModelTensor
-from frontend.ops.norms.api import Batchnorm_attributes, Batchnorm_backward_attributes
+from frontend.ops.norms.api import Batchnorm_attributes, Batchnorm_backward_attributes, Groupnorm_attributes
 
 
 def _var_mean(
@@ -99,9 +99,11 @@ def _group_norm(
     x: ModelTensor, scale: ModelTensor | None, bias: ModelTensor | None, *sizes_and_eps: Any
 ) -> list[ModelTensor]:
     batch, _, _, groups, eps = sizes_and_eps
-    variance, mean = _var_mean(x.reshaped([batch, groups, x.size // batch // groups]), [2], correction=0)
-    y = statistics.group_norm(x, _per_channel(x, scale), _per_channel(x, bias, 0), num_groups=groups, epsilon=eps)
-    return [y, mean, (variance + eps).map("rsqrt")]
+    attributes = Groupnorm_attributes().set_groups(int(groups)).set_epsilon(eps)
+    image = x.reshaped([batch, int(x.shape[1]), *(x.shape[2:] or [1])])  # groups need a fixed number of channels
+    parameters = _per_channel(image, scale), _per_channel(image, bias, 0)
+    y, *vectors = image.through_several(lambda graph, *inputs: graph.groupnorm(*inputs, attributes), *parameters)
+    return [y.reshaped(x.shape), *(vector.reshaped([batch, groups]) for vector in vectors)]
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
