@@ -7,8 +7,10 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .dropout import check_seeds_are_saved, share_seeds
 from .flex import replace_flex_attention
+from .grouped_heads import group_heads
 from .mutation import save_old_values
 from .paired_attention import pair_attention
+from .restating import restate
 
 
 def use_own_operators(module: fx.GraphModule) -> None:
@@ -22,6 +24,8 @@ def use_own_operators(module: fx.GraphModule) -> None:
 def split_step(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Splits a training step into its two passes. The backward one recomputes what is cheaper than saving."""
     use_own_operators(joint)
+    group_heads(joint.graph)
+    restate(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     check_seeds_are_saved(forward.graph, backward.graph)
     save_old_values(joint, forward, backward, keywords["num_fwd_outputs"])
