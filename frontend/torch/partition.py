@@ -17,6 +17,7 @@ from frontend.ir.size_text import evaluator
 from frontend.ir.sizes import Size
 
 from .classification import reason_of
+from .pieces import pieces_of
 from .planning import Planner
 from .running import Run
 from .support import device_of, is_mutation
@@ -57,7 +58,9 @@ class Partition:
                 copies[each] = self.graph.create_node(each.op, each.target, *arguments, name=each.name)
             return copies[node]
 
-        runs = _runs(graph, supported, inlined)
+        runs = list[list[fx.Node]]()
+        for run in _runs(graph, supported, inlined):
+            runs += pieces_of(run, inlined) if run[0] in supported else [run]
         shared = _read_by_other_runs(graph, runs, inlined)
         for run in runs:
             if run[0] in supported:

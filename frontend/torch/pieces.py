@@ -1,0 +1,129 @@
+"""Cuts a run of supported operators into consecutive graphs, where that lowers the peak of memory.
+
+A graph holds its inputs, its outputs and its workspace for as long as it runs. Between two graphs, PyTorch frees what
+is dead. So a backward pass in a few pieces drops saved tensors while its gradients grow.
+
+A *step* is a GEMM or an attention with the nodes up to the next one. Cuts lie between steps, so epilogues stay fused.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
+from math import prod
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+from torch import fx
+
+from frontend.ir.sizes import typical
+
+from . import attention
+from .support import is_mutation, name_of
+from .symbols import has_meta, meta_of
+from .translation import dependencies
+
+# Each graph costs host time, so the peak may exceed the least possible by this share, or by these bytes if more.
+SLACK, SLACK_BYTES = 0.03, 2**25
+# AOTAutograd's names for a graph's inputs, other than the results that a forward pass saved.
+_HELD_BY_CALLER = re.compile(r"(primals|tangents|arg\d+)_\d+")
+_ANCHORS = {
+    "mm",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "convolution",
+    "convolution_backward",
+    *attention.PAIR,
+    *attention.OPERATORS,
+}
+
+
+class _Lifetime(NamedTuple):
+    first: int  # the step that makes a tensor; -1 for an input of the run
+    last: int  # the last step that reads it; the number of steps if it outlives the run
+    nbytes: int
+
+
+def pieces_of(run: Sequence[fx.Node], inlined: Collection[fx.Node]) -> list[list[fx.Node]]:
+    """Each piece is as long as the limit on memory allows, but ends where few bytes cross to the next."""
+    steps = _steps(run, inlined)
+    count = max(steps.values()) + 1
+    memory = _Memory(list(_lifetimes(steps, count, inlined)), count)
+    least = max(next(memory.peaks_from(step)) for step in range(count))
+    limit, cuts = least + max(SLACK * least, SLACK_BYTES), [0]
+    while (start := cuts[-1]) < count:
+        ends = [end for end, peak in enumerate(memory.peaks_from(start), start + 1) if peak <= limit]
+        far = [end for end in ends if 2 * end > start + ends[-1]]
+        cuts.append(count if count in ends else min(reversed(far), key=memory.crossing.__getitem__))
+    return [[node for node in run if start <= steps[node] < end] for start, end in pairwise(cuts)]
+
+
+class _Memory:
+    """Estimates the bytes that pieces hold. It assumes that kernels store just what another step or run reads."""
+
+    def __init__(self, lifetimes: Sequence[_Lifetime], count: int) -> None:
+        self._dying: list[list[_Lifetime]] = [[] for _ in range(count + 1)]
+        self._made = np.zeros(count)
+        self._held = np.zeros(count + 1)  # before each step
+        self.crossing = np.zeros(count + 1)  # the part of that which the run both makes and uses up
+        for each in lifetimes:
+            self._dying[each.last].append(each)
+            self._held[each.first + 1 : each.last + 1] += each.nbytes
+            if each.first >= 0:
+                self._made[each.first] += each.nbytes
+                self.crossing[each.first + 1 : each.last + 1] += each.nbytes if each.last < count else 0
+
+    def peaks_from(self, start: int) -> Iterator[float]:
+        """The peak of each piece that begins at a step, from the shortest to the longest."""
+        outputs, workspace = 0.0, np.zeros(len(self._made))
+        for step in range(start, len(self._made)):
+            outputs += self._made[step]
+            for first, _, nbytes in self._dying[step]:
+                if first >= start:
+                    outputs -= nbytes
+                    workspace[first : step + 1] += nbytes
+            yield self._held[start] + outputs + workspace.max()
+
+
+def _steps(run: Sequence[fx.Node], inlined: Collection[fx.Node]) -> dict[fx.Node, int]:
+    """An update of an input moves up to the last step that it waits for, as only within a graph is it in place."""
+    steps, step = dict[fx.Node, int](), 0
+    for position, node in enumerate(run):
+        step += position > 0 and name_of(node) in _ANCHORS
+        steps[node] = steps[node.args[0]] if node.target is getitem else step
+    for copy in filter(is_mutation, run):
+        destination, source = copy.args[:2]
+        earlier = {*_readers(destination, inlined), *_readers(source, inlined), source} - {copy}
+        steps[copy] = min(steps[copy], max(steps.get(node, step) for node in earlier))
+    return steps
+
+
+def _lifetimes(steps: dict[fx.Node, int], count: int, inlined: Collection[fx.Node]) -> Iterator[_Lifetime]:
+    touched = set[fx.Node]()
+    for node in steps:
+        for each in dependencies(node, inlined, touched):
+            touched.add(each)
+    for node in touched:
+        if node in inlined or is_mutation(node) or not has_meta(node):
+            continue
+        first, last = steps.get(node, -1), count
+        if not _HELD_BY_CALLER.fullmatch(node.name):
+            last = max((steps.get(reader, count) for reader in _readers(node, inlined)), default=first)
+        if first < last:
+            yield _Lifetime(first, last, _nbytes(node))
+
+
+def _readers(node: fx.Node, inlined: Collection[fx.Node]) -> set[fx.Node]:
+    """The nodes that read a tensor, directly or through views."""
+    readers, pending = set[fx.Node](), list(node.users)
+    while pending:
+        if (user := pending.pop()) not in readers:
+            readers.add(user)
+            pending += user.users if user in inlined else ()
+    return {reader for reader in readers if reader not in inlined}
+
+
+def _nbytes(node: fx.Node) -> int:
+    x = meta_of(node)
+    return int(x.dtype.itemsize) * prod(typical(size) for size, step in zip(*x[:2], strict=True) if typical(step))
