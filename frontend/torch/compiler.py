@@ -54,7 +54,8 @@ def lowered(module: fx.GraphModule, example_inputs: Sequence[Any], make: Maker) 
 
     def compiler(graph: fx.GraphModule, _: Any) -> CompiledPass:
         # We never overwrite a saved tensor. If any counts as donated, AOTAutograd refuses `retain_graph=True`.
-        if donated := getattr(TracingContext.get().fw_metadata, "bw_donated_idxs", None):
+        metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
+        if donated := getattr(metadata, "bw_donated_idxs", None):
             donated.clear()
         return CompiledPass(make, graph)
 
