@@ -174,12 +174,14 @@ class Emulator(Device):
             start = len(kernels) * CONFIG.size
             for kernel, config in zip(kernels, CONFIG.iter_unpack(everything[:start]), strict=True):
                 assert config[6] <= self.target.shared_bytes and min(config[:6]) > 0
-                shape = *config[: len(kernel.grid)], *config[3:][: len(kernel.block)], config[6]
+                shape, members = (config[0], config[3], config[6]), config[1]
                 library, packed = self._libraries[kernel.source], everything[start : start + kernel.parameter_bytes]
                 start += len(packed)
                 library.launch.restype = ctypes.c_char_p
-                failure = library.launch(packed, len(packed), _input_ends(kernel, packed, sizes), *shape)
-                assert not failure, f"{kernel.name}: {failure.decode()}"
+                ends, size = _input_ends(kernel, packed, sizes), len(packed) // members
+                for member in reversed(range(members)):  # backwards, so that one that needs an earlier one fails
+                    failure = library.launch(packed[member * size :][:size], size, ends, *shape)
+                    assert not failure, f"{kernel.name}: {failure.decode()}"
 
         return lambda everything, stream: functools.partial(launch, _SIZES.get({}), everything)
 

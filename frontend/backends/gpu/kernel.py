@@ -78,10 +78,16 @@ class Kernel:
     aligned_reads: tuple[Value, ...] = ()  # it reads each element of these before it writes the one at that position
     is_cooperative: bool = False  # its blocks wait for each other, and so must all run at once
     binary: bytes | None = field(default=None, repr=False)  # of one from a plan file, which needs no compiler
+    allows_spare_blocks: bool = False  # blocks beyond its grid would do nothing
 
     @property
     def is_custom(self) -> bool:
         return '#include "custom.cuh"' in self.source
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it joins several independent launches; see sharing.py."""
+        return self.source.startswith("#define MEMBERS ")
 
     @property
     def parameter_bytes(self) -> int:

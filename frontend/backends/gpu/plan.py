@@ -19,6 +19,7 @@ from .arch.target import Target
 from .driver.device import binaries
 from .elementwise import kernel as elementwise
 from .kernel import Kernel, Number
+from .sharing import joined, shared_launches
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class CudaPlan(Plan):
 
     @cached_property
     def kernels(self) -> list[Kernel]:
+        """One for each launch."""
+        return [joined([self._members[position] for position in launch]) for launch in self._launches]
+
+    @cached_property
+    def _launches(self) -> list[list[int]]:
+        return shared_launches(self._members)
+
+    @cached_property
+    def _members(self) -> list[Kernel]:
+        """The kernels before any share a launch."""
         if not self._detours:
             return self._picked
         copies = (_copy(stand_in, output) for output, stand_in in self._detours.items())
@@ -66,8 +77,9 @@ class CudaPlan(Plan):
     def titles(self) -> list[str]:
         """For each kernel: its nodes' names; or, where those are unknown, the names of what it writes."""
         nodes = [pick.names for pick in self.picks for kernel in pick.steps if not _is_setup(kernel)]
-        nodes += (tuple(value.name for value in kernel.writes) for kernel in self.kernels[len(nodes) :])
-        return [f"{', '.join(map(repr, names))}: {k.name}" for names, k in zip(nodes, self.kernels, strict=True)]
+        nodes += (tuple(value.name for value in kernel.writes) for kernel in self._members[len(nodes) :])
+        shared = (dict.fromkeys(name for position in launch for name in nodes[position]) for launch in self._launches)
+        return [f"{', '.join(map(repr, names))}: {k.name}" for names, k in zip(shared, self.kernels, strict=True)]
 
     @cached_property
     def traced_sizes(self) -> Mapping[str, int]:
@@ -136,6 +148,10 @@ class SavedPlan(CudaPlan):
     def _steps(self) -> Sequence[Kernel]:
         return self.saved_kernels
 
+    @cached_property
+    def _launches(self) -> list[list[int]]:
+        return [[position] for position in range(len(self._members))]
+
 
 class _Uses:
     """When each tensor's parts are read and written."""
@@ -143,6 +159,7 @@ class _Uses:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self._reads: dict[Value, list[tuple[int, Value, bool]]] = defaultdict(list)
         self._writes: dict[Value, list[tuple[int, Value]]] = defaultdict(list)
+        self._shared = {time for time, kernel in enumerate(kernels) if kernel.is_shared}
         for time, kernel in enumerate(kernels):
             for value in kernel.writes:
                 self._writes[value.storage].append((time, value))
@@ -151,9 +168,11 @@ class _Uses:
                     self._reads[value.storage].append((time, value, is_aligned))
 
     def are_safe(self, source: Value, output: Value) -> bool:
+        # In a shared launch, only a declared pair is known to belong to one member.
+        racing = set() if output.in_place_of is source else self._shared
         return all(
             reading < writing
-            or (reading == writing and is_aligned and read.lies_like(written))
+            or (reading == writing and is_aligned and read.lies_like(written) and reading not in racing)
             or (
                 read.is_fixed and written.is_fixed and not memory.overlap(memory.view(read, 1), memory.view(written, 1))
             )

@@ -199,4 +199,4 @@ class Work:
                 access.define_input(source, name, Side.COLUMN, width)
         configure(source)
         define_epilogue(source, self.group, nest.output)
-        return source.kernel(f"{self.header}.cuh", ceil_div(total, block), block)
+        return replace(source.kernel(f"{self.header}.cuh", ceil_div(total, block), block), allows_spare_blocks=True)

@@ -1,6 +1,7 @@
 // Wrappers for the intrinsics and PTX that kernels use on every architecture. The host emulator replaces this file.
 //
 // Expects KERNEL_NAME; CLUSTER_SIZE for a kernel with clusters; and MMA_INSTRUCTION and ACCUMULATOR_REGISTER for `mma`.
+// With MEMBERS, so many launches share one: each row of the grid has its own Params.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -9,9 +10,20 @@
 #else
 #define CLUSTERS
 #endif
-#define KERNEL(threads, blocks_per_sm)                                       \
+#ifdef MEMBERS
+#define KERNEL(threads, blocks_per_sm)                                     \
+  struct Members { Params each[MEMBERS]; };                                \
+  DEVICE void run_member(const Params& p);                                 \
+  extern "C" __global__ CLUSTERS __launch_bounds__(threads, blocks_per_sm) \
+  void KERNEL_NAME(const __grid_constant__ Members members) {              \
+    run_member(members.each[blockIdx.y]);                                  \
+  }                                                                        \
+  DEVICE void run_member(const Params& p)
+#else
+#define KERNEL(threads, blocks_per_sm)                                     \
   extern "C" __global__ CLUSTERS __launch_bounds__(threads, blocks_per_sm) \
   void KERNEL_NAME(const __grid_constant__ Params p)
+#endif
 
 #include "types.cuh"
 
