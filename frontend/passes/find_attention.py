@@ -144,7 +144,9 @@ class _Rewrite:
         (q, k), (own, v) = first.inputs[:: -1 if is_swapped else 1], second.inputs[:: -1 if is_last_swapped else 1]
         _require(own is weights and self._has_matrices(weights) and prod(second.op.dims[:-2]) == prod(own.dims[:-2]))
         types = {value.dtype for node in self.inside[start:-1] for value in node.outputs if value in self._is_swapped}
-        _require(q.dtype is k.dtype is v.dtype is weights.dtype and v.dtype in (FLOAT, *SIXTEEN_BIT))
+        _require(q.dtype is k.dtype is v.dtype is weights.dtype)
+        allows_tf32 = first.allows_tf32 and second.allows_tf32  # or FLOAT matmuls must stay off tensor cores
+        _require(v.dtype in SIXTEEN_BIT or (v.dtype is FLOAT and allows_tf32))
         _require(first.arithmetic is second.arithmetic is FLOAT and types <= {FLOAT, v.dtype})
 
         matrices = [
@@ -161,7 +163,6 @@ class _Rewrite:
         if dropout:
             terms |= {"dropout_mask": self._kept(terms["q"], dropout), "dropout_scale": terms["q"].lift(1)}
         self._result = self._finished(Call(SDPA_attributes(), terms).forward(["o", "stats"]), second, hides_nan)
-        allows_tf32 = first.allows_tf32 and second.allows_tf32
         self._nodes = [replace(node, allows_tf32=allows_tf32) for node in self._nodes]
 
         hidden = {value for node in self.inside for value in node.outputs} - {self._result}

@@ -215,6 +215,13 @@ def test_kernels_give_a_masked_row_what_a_softmax_does(write, device_handle):
     assert attentions(net.graph)
 
 
+@pytest.mark.parametrize("allows_tf32", [False, True])
+def test_float_matmuls_stay_unless_tf32_is_allowed(allows_tf32, cpu_handle):
+    graph = declared(plain, np.float32)[0].graph.set_allow_tf32(allows_tf32)
+    nodes = find_attention(graph.build_operation_graph(cpu_handle).compilation.nodes, lambda _: True)
+    assert [node.allows_tf32 for node in nodes if isinstance(node.op, Attention)] == [True] * allows_tf32
+
+
 def test_repeated_heads_are_not_copied():
     graph = declared(repeated_heads)[0].graph.build_operation_graph(HOPPER)
     (node,) = attentions(graph)
