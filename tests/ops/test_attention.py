@@ -211,6 +211,45 @@ def test_a_mask_whose_bits_would_be_too_large_is_evaluated_in_the_kernel(device_
     assert ports and all(each[-1] == "flags" for each in ports)
 
 
+def test_the_operands_of_a_score_mod_get_gradients(handle, engine):
+    net = on(Net(np.float16), handle, engine)
+    q, k, v, do = (net.random((3, 2, 40, 8)) for _ in range(4))
+    operands = [net.input(0.5 + net.rng.random(shape), dtype=np.float32) for shape in [(2, 1, 1), (3, 1, 1, 40), (1,)]]
+    gradients = [net.graph.tensor_like(net.feeds[operand]) for operand in operands]
+
+    def score_mod(module, scores, cap, gate):
+        return module.tanh(scores / module.exp(cap)) * cap * gate
+
+    settings = {
+        "attn_scale": operands[2],
+        "score_mod": lambda graph, s: score_mod(graph, s, *operands[:2]),
+        "right_bound": 0,
+    }
+    o, stats = net.graph.sdpa(q, k, v, fe.SDPA_attributes(generate_stats=True, **settings))
+    backward = fe.SDPA_backward_attributes(**settings)
+    for pair in zip(operands, gradients, strict=True):
+        backward.add_operand_gradient(*pair)
+    net.graph.set_intermediate_data_type(fe.DataType_t.FLOAT).sdpa_backward(q, k, v, o, do, stats, backward)
+    results = net.run(handle, *gradients)
+    q, k, v, do, *learned = (x.requires_grad_() for x in net.exact(q, k, v, do, *operands))
+    scores = score_mod(torch, q @ k.mT * learned[2], *learned[:2]) + torch.full((40, 40), -np.inf).triu(1)
+    for actual, expected in zip(results, torch.autograd.grad(scores.softmax(3) @ v, learned, do), strict=True):
+        assert_close(actual, expected, np.float16)
+    assert len(fe.Graph().deserialize(net.graph.to_json()).declaration.nodes) == len(net.graph.declaration.nodes)
+
+
+@pytest.mark.parametrize(("is_read", "message"), [(True, "through reshape"), (False, "no score reads it")])
+def test_an_operand_that_cannot_get_a_gradient_is_refused(is_read, message):
+    net = Net(np.float16)
+    x, stats, operand = net.random((1, 2, 8, 8)), net.random((1, 2, 8, 1), dtype=np.float32), net.random((8, 1))
+    row = net.graph.reshape(operand, fe.Reshape_attributes().set_dim([1, 8]))
+    backward = fe.SDPA_backward_attributes().set_score_mod(lambda graph, s: s * operand + row if is_read else s)
+    backward.add_operand_gradient(operand, net.graph.tensor(fe.Tensor_attributes()))
+    net.graph.sdpa_backward(x, x, x, x, x, stats, backward)
+    with pytest.raises(fe.GraphNotSupportedError, match=message):
+        net.graph.build(create_handle("cpu"))
+
+
 def test_a_bprop_need_not_be_linear(handle, engine):
     net = on(Net(np.float16), handle, engine)
     q, k, v, do = (net.random((1, 1, 20, 8)) for _ in range(4))

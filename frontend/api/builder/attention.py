@@ -34,6 +34,8 @@ class AttentionMethods(Core):
         expect(attributes, SDPA_backward_attributes, "sdpa_backward")
         nodes = _Nodes(self, "sdpa_backward", attributes, {"q": q, "k": k, "v": v, "o": o, "do": do, "stats": stats})
         nodes.add_modified("scores", attributes.score_mod)
+        for operand, gradient in attributes.operand_gradients:
+            nodes.add([], {"doperand": gradient}, operand=operand)
         if attributes.score_mod_bprop:
             nodes.add_modified("bprop", attributes.score_mod_bprop)
         dq, dk, dv, *_ = nodes.add(["dQ", "dK", "dV"], attributes._outputs())
@@ -54,7 +56,8 @@ class _Nodes:
         self._inputs[name] = modify(self._graph, matrix) if modify else matrix
         self.declaration.check_own(self._inputs[name], f"what the score_mod of {self._attributes.name!r} returned")
 
-    def add(self, new: Sequence[str], declared: Mapping[str, Tensor | None]) -> tuple[Tensor, ...]:
+    def add(self, new: Sequence[str], declared: Mapping[str, Tensor | None], **more: Tensor) -> tuple[Tensor, ...]:
         given = {name: tensor for name, tensor in declared.items() if tensor is not None}
-        ports = Ports(tuple(self._inputs), (*new, *given))
-        return self.declaration.add_node(self._kind, self._attributes, [*self._inputs.values()], ports, given)
+        inputs = self._inputs | more
+        ports = Ports(tuple(inputs), (*new, *given))
+        return self.declaration.add_node(self._kind, self._attributes, [*inputs.values()], ports, given)

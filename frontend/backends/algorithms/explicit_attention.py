@@ -58,8 +58,8 @@ class _Steps:
         gradient = self._masked(self._computed(GRADIENT, SCORE_GRADIENT, dscore))
         dk = _product(_transposed(_grouped(gradient, self._k)), _grouped(self._q, self._k))
         dv = _product(_transposed(_grouped(self._dropped(weights), self._v)), _grouped(do, self._v))
-        summed = [dscore.sum([0] if dims[0] == 1 else []) for _, dims in self._op.results[3:]]
-        return [self._by_queries(gradient, self._k), dk, dv, *summed]
+        found = {"dq": self._by_queries(gradient, self._k), "dk": dk, "dv": dv, "dscore": dscore, "doperand": gradient}
+        return [found[name].sum([0] if dims[0] == 1 else []) for name, dims in self._op.results]
 
     def _real(self, name: str) -> Term:
         """A matrix out of its pages, with zeros past its length, where anything may lie."""

@@ -178,6 +178,7 @@ class SDPA_backward_attributes(AttentionAttributes):
     score_mod_bprop: ScoreMod | None = None
     dbias: _Tensor | None = None
     dsink_token: _Tensor | None = None
+    operand_gradients: Annotated[tuple[tuple[_Tensor, _Tensor], ...], Field(exclude=True)] = ()
     deterministic_algorithm: Flag = True
 
     def set_score_mod_bprop(self, score_mod_bprop: ScoreMod) -> Self:
@@ -187,6 +188,10 @@ class SDPA_backward_attributes(AttentionAttributes):
     def set_dbias(self, dbias: Tensor) -> Self:
         """Makes a declared tensor an output: the gradient of the bias."""
         return self._set(dbias=dbias)
+
+    def add_operand_gradient(self, operand: Tensor, gradient: Tensor) -> Self:
+        """Makes a declared tensor an output: the gradient of the scale, or of a tensor that score_mod reads."""
+        return self._set(operand_gradients=(*self.operand_gradients, (operand, gradient)))
 
     def set_dsink_token(self, dsink: Tensor) -> Self:
         """Makes a declared tensor an output: the gradient of the sink token."""

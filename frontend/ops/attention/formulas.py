@@ -22,7 +22,7 @@ from frontend.ops.rng import check_seed
 
 from .api import AttentionAttributes, SDPA_attributes, SDPA_backward_attributes
 from .dropout import DropoutMask
-from .primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Band, Placeholder
+from .primitive import GRADIENT, KEEP, OPERAND, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Band, Placeholder
 
 MAX_LENGTH, MAX_HEADS = 2**29, 2**20
 _MATRICES = ("q", "k", "v", "o", "do")
@@ -80,6 +80,10 @@ class Call:
         inputs = {"q": self._q, "k": _repeated(terms["k"], heads), "v": _repeated(terms["v"], heads)}
         results = {f"d{name}": term.dims for name, term in inputs.items()}
         inputs |= {name: terms[name] for name in ("o", "do", "stats")}
+        if operand := terms.get(OPERAND):
+            dims = resized(self._dims, 0, _of_rank_4(operand.dims)[0])
+            found = self._attention(inputs | {OPERAND: operand}, {"doperand": dims})
+            return {"doperand": _summed_like(found["doperand"].map(Mode.IDENTITY), operand)}
         if "bprop" in terms:
             inputs[GRADIENT] = terms["bprop"] * terms["scale"]
         if "dbias" in wanted:
@@ -191,7 +195,7 @@ class Call:
     def _check_others(self) -> None:
         terms, batch = self._terms, self._dims[0]
         exact = {"o": self._output_dims, "do": self._output_dims, "stats": self._row_dims}
-        within = dict.fromkeys(["scores", "bprop", "bias", "dropout_mask"], self._dims)
+        within = dict.fromkeys(["scores", "bprop", "bias", "dropout_mask", OPERAND], self._dims)
         within |= {"sink": (*self._dims[:2], 1, 1), "scale": (1, 1, 1, 1), "dropout_scale": (1, 1, 1, 1)}
         for name, term in terms.items():
             if term.dims != exact.get(name, term.dims):
@@ -273,6 +277,6 @@ register_with_ports(
     "sdpa_backward",
     SDPA_backward_attributes,
     operation,
-    f"q k v o do stats {_OPTIONAL} scores bprop",
-    "dQ dK dV rng_dump dbias dsink scores bprop",
+    f"q k v o do stats {_OPTIONAL} scores bprop operand",
+    "dQ dK dV rng_dump dbias dsink doperand scores bprop",
 )

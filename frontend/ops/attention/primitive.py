@@ -16,6 +16,7 @@ T = TypeVar("T")
 # result, and the gradient of the products. Kernels compute them as they go, from two placeholders.
 SCORE, KEEP, GRADIENT = "score", "keep", "gradient"
 PRODUCTS, SCORE_GRADIENT = "products", "score_gradient"
+OPERAND = "operand"  # a tensor that the scores depend on. With this input, GRADIENT is with respect to it
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Attention(Operation):
     """Attention or its gradient. The named inputs are followed by the arguments of its `Scoring`.
 
     Forward it gives "o", "stats" and perhaps "peak", each row's greatest score. Backward it also takes "o", "do"
-    and "stats", and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over.
+    and "stats", and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over. For an
+    OPERAND it gives "doperand" alone, which is as large as "dscore".
     """
 
     scores: Dims  # batch, heads, queries, keys

@@ -106,7 +106,8 @@ def _check(node: Node) -> None:
 def _in_groups(node: Node, results: dict[str, Value], target: Target) -> tuple[dict[str, Value], list[Node]]:
     """If the scores' gradient has too few tiles to fill the GPU: one for each group of sequences, and their sum."""
     assert isinstance(node.op, Attention)
-    if not (dscore := results.get("dscore")) or dscore.dims[0] > 1:
+    name = "dscore" if "dscore" in results else "doperand"
+    if not (dscore := results.get(name)) or dscore.dims[0] > 1:
         return results, []
     heads, queries, keys = map(typical, dscore.dims[1:])
     wanted = JOBS_PER_SM * target.sms // (heads * ceil_div(queries, 128) * ceil_div(keys, 128))
@@ -117,7 +118,7 @@ def _in_groups(node: Node, results: dict[str, Value], target: Target) -> tuple[d
         Value("partials", dims, packed(dims), dscore.dtype),
         Composite.of("sum", lambda x: [x.sum([0])], [dims]),
     )
-    return results | {"dscore": partials}, [Node(node.name, total, (partials,), (dscore,), node.compute)]
+    return results | {name: partials}, [Node(node.name, total, (partials,), (dscore,), node.compute)]
 
 
 def _with_aligned_operands(node: Node) -> tuple[Node, list[Node]]:

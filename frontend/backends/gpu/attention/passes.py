@@ -46,10 +46,16 @@ class Pass:
         assert isinstance(op := node.op, Attention)
         k, v = (op.named(node.inputs)[name] for name in "kv")
         are_together = k.dims[3] + v.dims[3] <= 2 * MAX_ACCUMULATORS
-        sets = [["o", "stats", "peak"], ["dq"], ["dscore"], *([["dk", "dv"]] if are_together else [["dk"], ["dv"]])]
+        sets = [
+            ["o", "stats", "peak"],
+            ["dq"],
+            ["dscore"],
+            ["doperand"],
+            *([["dk", "dv"]] if are_together else [["dk"], ["dv"]]),
+        ]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [
-            Pass(node, Scores(node, has_derivative="dq" in stored or "dk" in stored), stored, delta)
+            Pass(node, Scores(node, has_derivative=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
             for stored in found
             if stored
         ]
@@ -104,12 +110,12 @@ class Pass:
     @property
     def sums_scores(self) -> bool:
         """Whether a job is one tile of the scores' gradient, which it sums over sequences in registers."""
-        return "dscore" in self.results
+        return "dscore" in self.results or "doperand" in self.results
 
     @property
     def batches(self) -> int:
         """The sequences, or groups of them, that have jobs of their own."""
-        return self.results["dscore"].dims[0] if self.sums_scores else self.op.scores[0]
+        return next(iter(self.results.values())).dims[0] if self.sums_scores else self.op.scores[0]
 
     def has_lengths(self, role: str) -> bool:
         """Whether an operand's rows may end before its tensor does."""
@@ -274,7 +280,8 @@ class Pass:
             self._sequences("do").define(source, "OutputGradient")
         else:
             source.define("using Output = void;\nusing OutputGradient = void;")
-        self._define_results(source, Out="dk" if self.is_transposed else "dq", OutSecond="dv", ScoreGradient="dscore")
+        out, scores = "dk" if self.is_transposed else "dq", "dscore" if "dscore" in self.results else "doperand"
+        self._define_results(source, Out=out, OutSecond="dv", ScoreGradient=scores)
 
     def _define_results(self, source: Source, **roles: str) -> None:
         for role, name in roles.items():
