@@ -8,16 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from frontend.ir import Node, Role, Value, layout
-from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims
-from frontend.ir.sizes import is_fixed
 from frontend.ops.conv.primitive import Convolution
 from frontend.ops.custom import Custom
-from frontend.ops.matmul import Matmul
+from frontend.ops.gather import Select
 from frontend.ops.pointwise import Pointwise, copy_node
-from frontend.ops.views import Concatenate, Placement, Reshape, View
+from frontend.ops.views import Concatenate, Placement, View
 
-LINE_BYTES, MIN_PADDED_ROW_BYTES = 128, 2048
+from .align_rows import odd_matrices, padded_dims
 
 
 def choose_layouts(nodes: Sequence[Node]) -> list[Node]:
@@ -41,40 +39,18 @@ def _is_loose(value: Value) -> bool:
 def _with_strides(nodes: Sequence[Node]) -> Iterator[Node]:
     chosen: dict[Value, Value] = {}
     broadcasts: set[Value] = set()  # their order of axes is arbitrary, so other tensors do not copy it
-    matrices = _matrices(nodes)
+    matrices = odd_matrices(nodes)
     for node in nodes:
         for value in node.outputs:
             if value.free_layout:
                 order = _best_order(node.given(chosen), broadcasts)
                 is_row_major = order is None or order[-1] == len(order) - 1
                 is_pitched = value in matrices and isinstance(node.op, Pointwise) and is_row_major
-                dims = _with_aligned_rows(value) if is_pitched else value.dims
+                dims = padded_dims(value) if is_pitched else value.dims
                 chosen[value] = replace(value, strides=layout.packed(dims, order), alignment=16)
                 if order is None and isinstance(node.op, Pointwise):
                     broadcasts.add(chosen[value])
         yield node.given(chosen)
-
-
-def _matrices(nodes: Sequence[Node]) -> set[Value]:
-    """The values that matmuls read, directly or through views, and whose rows no reshape joins or splits."""
-    read, reshaped = set[Value](), set[Value]()
-    for node in reversed(nodes):
-        source, result = node.values[0], node.outputs[0]
-        if isinstance(node.op, Matmul) or (isinstance(node.op, View) and result in read):
-            read.update(node.inputs)
-        if isinstance(node.op, View) and result in reshaped:
-            reshaped.add(source)
-        if isinstance(node.op, Reshape) and source.dims[-1] != result.dims[-1]:
-            reshaped.add(source)
-    return read - reshaped
-
-
-def _with_aligned_rows(value: Value) -> Dims:
-    """Pads long rows to whole cache lines. A GEMM would otherwise copy rows that are not aligned to 16 bytes."""
-    *outer, length = value.dims
-    size = TYPES[value.dtype].size
-    is_odd = is_fixed(length) and length * size % 16 and length * size > MIN_PADDED_ROW_BYTES
-    return (*outer, layout.round_up(length, LINE_BYTES // size)) if is_odd else value.dims
 
 
 def _best_order(node: Node, broadcasts: set[Value]) -> Dims | None:
@@ -83,6 +59,8 @@ def _best_order(node: Node, broadcasts: set[Value]) -> Dims | None:
     if isinstance(node.op, Pointwise | Concatenate):
         telling = [value for value in node.inputs if value not in broadcasts]
         return node.op.output_order(sorted(telling, key=lambda value: not value.free_layout)) if telling else None
+    if isinstance(node.op, Select) and len(node.op.dims) == len(node.inputs[0].dims):
+        return node.inputs[0].order  # so an image that is upsampled by indexing stays channels-last
     if isinstance(node.op, View):
         view = node.op.of(node.inputs[0])
         return view.order if view else None

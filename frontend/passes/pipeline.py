@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from frontend.ir import Node
 from frontend.ir.group import Group
 
+from .align_rows import share_padded_copies
 from .choose_layouts import choose_layouts
 from .decompose import decompose
 from .drop_empty import drop_empty
@@ -27,5 +28,5 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
-    rearranged = split_at_concatenations(gather_first(simplify_reshapes(nodes)))
+    rearranged = share_padded_copies(split_at_concatenations(gather_first(simplify_reshapes(nodes))))
     return order_writes(fuse(summarize_masks(choose_layouts(rearranged))))

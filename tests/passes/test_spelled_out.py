@@ -87,11 +87,23 @@ def test_a_widened_copy_is_not_stored_for_distant_readers():
     assert {value.dtype for pick in plan.picks for value in pick.group.stores} == {Type.BFLOAT16}
 
 
-def test_odd_rows_are_written_where_a_matmul_reads_them_in_place():
+@pytest.mark.parametrize("is_given", [False, True])
+def test_odd_rows_are_padded_once_for_all_their_matmuls(is_given):
     net = Net(bfloat16)
-    gradient = net.graph.exp(declare(net, (4096, 50257)))
+    gradient = declare(net, (4096, 50257))
+    gradient = gradient if is_given else net.graph.exp(gradient)
     products = gradient @ declare(net, (50257, 768)), net.transpose(gradient, [1, 0]) @ declare(net, (4096, 768))
-    assert "repack" not in [kernel.name for kernel in planned(net, products).kernels]
+    names = [kernel.name for kernel in planned(net, products).kernels]
+    assert names.count("pointwise") == 1 and "repack" not in names
+
+
+def test_padded_rows_give_the_same_products(device_handle):
+    net = Net(np.float16)
+    x, right, left = net.integers((5, 1027)), net.integers((1027, 8)), net.integers((8, 5))
+    results = net.run(device_handle, x @ right, left @ x)
+    x, right, left = net.exact(x, right, left)
+    assert_equal(results[0], x @ right)
+    assert_equal(results[1], left @ x)
 
 
 def test_random_numbers_keep_their_places_across_a_transpose(device_handle):
