@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from math import inf, nan, prod
+from math import inf, prod
 from typing import NamedTuple
 
 from frontend.enums import DataType_t
@@ -276,10 +276,16 @@ class _Rewrite:
             (result,) = readers[0].outputs
         stored = replace(o.value, dtype=result.dtype if result.dtype in SIXTEEN_BIT else FLOAT)
         self._nodes[:] = [node.given({o.value: stored}) for node in self._nodes]
-        is_finite = found["stats"].apply(Pointwise(o.dims, Mode.ABS))[0].map(Mode.CMP_LT, inf)
-        o = self._term(stored).where(is_finite, 0 if hides_nan else nan)
-        self._nodes[-1] = self._nodes[-1].given({o.value: (typed := replace(o.value, dtype=result.dtype))})
-        o = self._term(typed).computed_in(result.dtype)
+        o = self._term(stored)
+        if hides_nan:
+            o = o.where(found["stats"].apply(Pointwise(o.dims, Mode.ABS))[0].map(Mode.CMP_LT, inf))
+        else:
+            self._nodes[-1] = replace(last := self._nodes[-1], op=replace(last.op, gives_nan=True))  # type: ignore[call-arg]
+        if o.value.dtype is not result.dtype:
+            o = o if hides_nan else o.map(Mode.IDENTITY)
+            self._nodes[-1] = self._nodes[-1].given({o.value: (typed := replace(o.value, dtype=result.dtype))})
+            o = self._term(typed)
+        o = o.computed_in(result.dtype)
         if second.inputs[1] in self._is_swapped:
             (o,) = o.apply(Transpose(swapped(o.dims), (0, 1, 3, 2)))
         self._nodes.append(Node(second.name, Reshape(result.dims), (o.value,), (result,), result.dtype))

@@ -168,6 +168,17 @@ def masked_attention(net, n):
 
 
 @family
+def attention_with_a_mask_tensor(net, n):
+    q, k, v, do = (net.new(2, 2, n, 32) for _ in range(4))
+    is_seen, bias = net.new(2, 1, n, n) > 0, net.new(1, 2, n, n)
+    settings = {"bias": bias, "score_mod": lambda graph, scores: graph.binary_select(scores, -np.inf, is_seen)}
+    o, stats = net.graph.sdpa(q, k, v, attention(generate_stats=True, **settings))
+    backward = configure(fe.SDPA_backward_attributes(), attn_scale=0.2, **settings)
+    backward.set_dbias(dbias := net.graph.tensor(fe.Tensor_attributes()))
+    return [o, net.graph.sdpa_backward(q, k, v, o, do, stats, backward)[1], dbias]
+
+
+@family
 def paged_attention(net, n):
     table, k, v = net.new(2, 1, n, 1, dtype=np.int32), net.new(5, 2, 4, 32), net.new(5, 2, 4, 32)
     pages = attention(paged_attention_k_table=table, paged_attention_v_table=table)

@@ -64,7 +64,8 @@ def separated(scoring: Scoring, scores: Dims) -> Scoring:
         return Term(value, DataType_t.FLOAT, nodes)
 
     tests = [term(value).map(Mode.CMP_NEQ if holds else Mode.CMP_EQ, 0) for value, holds in conditions.items()]
-    if (summands := _summands(scoring, results[SCORE])) and scoring.loads([summands[1]]):
+    summands = _summands(scoring, results[SCORE]) if results[SCORE].dtype is DataType_t.FLOAT else None
+    if summands and scoring.loads([summands[1]]):
         results[SCORE], results[BIAS] = summands
         tests += [term(summands[1]).map(Mode.CMP_NEQ, -inf)] if may_be_mask(scoring, summands[1], scores) else []
     if tests:
@@ -99,6 +100,8 @@ def _conditions(scoring: Scoring) -> dict[Value, bool]:
             found |= dict([hiding[1:]] if (hiding := _hiding(scoring, added)) else [])
         elif hiding := _hiding(scoring, score):
             score, condition, found[condition] = hiding
+        elif node := _maker(scoring, score, Mode.IDENTITY):
+            score = node.inputs[0]
         else:
             return found
 
@@ -113,8 +116,8 @@ def _hiding(scoring: Scoring, value: Value) -> tuple[Value, Value, bool] | None:
 
 
 def _summands(scoring: Scoring, value: Value) -> tuple[Value, Value] | None:
-    """For a sum in FLOAT: the operand that reads the products, and the one that does not."""
-    if value.dtype is DataType_t.FLOAT and (node := _maker(scoring, value, Mode.ADD)):
+    """For a sum: the operand that reads the products, and the one that does not."""
+    if node := _maker(scoring, value, Mode.ADD):
         for score, added in (node.inputs, node.inputs[::-1]):
             if _reads_products(scoring, score) and not _reads_products(scoring, added):
                 return score, added
@@ -138,7 +141,7 @@ def _assuming(scoring: Scoring, conditions: dict[Value, bool]) -> Scoring:
         if chosen and result not in conditions and (number_of(chosen) == 0 or _is_unrounded(node, chosen)):
             same[result] = chosen
         else:
-            nodes.append(node)
+            nodes.append(replace(node, op=Pointwise(node.op.dims, Mode.IDENTITY), inputs=(chosen,)) if chosen else node)
     return replace(scoring, nodes=tuple(nodes)).given_results(same)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import nan
 from typing import NamedTuple, TypeVar
 
 from frontend.ir import Node, Operation, Value, leading_to
@@ -112,12 +113,18 @@ class Attention(Operation):
     ports: tuple[str, ...]
     results: tuple[tuple[str, Dims], ...]
     scoring: Scoring = Scoring()
+    gives_nan: bool = field(default=False, repr=False)  # for a query that sees nothing, as a softmax does; else zeros
 
     takes_epilogue = False
 
     @property
     def structure(self) -> str:
-        return repr((self, self.scoring.structure))
+        return repr((self, self.scoring.structure, self.gives_nan))
+
+    @property
+    def unseen(self) -> float:
+        """The output for a query that sees nothing."""
+        return nan if self.gives_nan else 0
 
     @property
     def is_backward(self) -> bool:

@@ -7,7 +7,7 @@
 //   3. O += P V.
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
-// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, and sink().
+// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), and GIVES_NAN for a row that sees nothing.
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
@@ -69,7 +69,7 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float denominator = across_row(row_sum[half], [](float a, float b) { return a + b; });
-      factors[half] = denominator == 0 ? 0 : rough_reciprocal(denominator) * KEEP_SCALE;
+      factors[half] = denominator == 0 && (IS_SPLIT || !GIVES_NAN) ? 0 : rough_reciprocal(denominator) * KEEP_SCALE;
       put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] + log(denominator));
       put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), row_max[half]);
     }

@@ -99,7 +99,7 @@ class MmaTile(Tile):
             return [self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
         partials = {name: Value("partials", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
-        merge = Composite.of("merge", partial(_merged, self.splits), [*dims.values()])
+        merge = Composite.of("merge", partial(_merged, self.splits, work.op.unseen), [*dims.values()])
         merging = replace(work.node, op=merge, inputs=tuple(partials.values()))
         first = self._kernel(replace(work, results=partials), target)
         return [first, *kernels_for([merging], work.results.values(), target)]
@@ -121,12 +121,12 @@ class MmaTile(Tile):
         return source.kernel("attention_mma.cuh", jobs, 2 * self.rows, self.shared_bytes(work))
 
 
-def _merged(splits: int, *partials: Term) -> list[Term]:
+def _merged(splits: int, unseen: float, *partials: Term) -> list[Term]:
     """Merges the splits of the keys, weighting each output by its share of the softmax's denominator."""
     o, stats, *maxima = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in partials)
     row_max = stats.reduce(Monoid.MAX, [0])
     row_max = row_max.where(row_max.map(Mode.CMP_NEQ, -inf))
     weights = (stats - row_max).map(Mode.EXP)
     total = weights.sum([0])
-    merged = (o * (weights / total).where(total)).sum([0]), row_max + total.map(Mode.LOG)
+    merged = (o * (weights / total).where(total, unseen)).sum([0]), row_max + total.map(Mode.LOG)
     return [x.reshaped(x.dims[1:]) for x in (*merged, *(each.reduce(Monoid.MAX, [0]) for each in maxima))]

@@ -263,6 +263,7 @@ class Pass:
         source.define(f"DEVICE int count_stored(const Params& p, int batch) {{ return {stored}; }}")
 
     def _define_forward(self, source: Source) -> None:
+        source.constants(GIVES_NAN=self.op.gives_nan)
         sink = "-infinity()"
         if value := self.inputs.get("sink"):
             strides = broadcast_strides(value.dims, value.strides, 4)
@@ -280,8 +281,11 @@ class Pass:
             self._sequences("do").define(source, "OutputGradient")
         else:
             source.define("using Output = void;\nusing OutputGradient = void;")
-        out, scores = "dk" if self.is_transposed else "dq", "dscore" if "dscore" in self.results else "doperand"
-        self._define_results(source, Out=out, OutSecond="dv", ScoreGradient=scores)
+        self._define_results(source, Out="dk" if self.is_transposed else "dq", OutSecond="dv")
+        if self.sums_scores:
+            Sequences(next(iter(self.results.values())), self.op.scores[1]).define_scores(source, "ScoreGradient")
+        else:
+            source.define("using ScoreGradient = void;")
 
     def _define_results(self, source: Source, **roles: str) -> None:
         for role, name in roles.items():

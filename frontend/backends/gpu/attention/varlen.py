@@ -43,6 +43,11 @@ class Sequences:
         members = [*self._common(source, prefix, parts), *self._addressing(source, prefix, is_written)]
         source.define(struct(name, members))
 
+    def define_scores(self, source: Source, name: str) -> None:
+        """Defines a struct for a result whose columns are the keys, and so may be a named size."""
+        members = [f"using Type = {TYPES[self.value.dtype].cuda};", *self._addressing(source, name.lower(), True)]
+        source.define(struct(name, members))
+
     def define_for_tma(self, source: Source, name: str, box_rows: int, has_lengths: bool) -> None:
         """Defines a struct with a tensor map, unless `box_rows` is 0, and with `row` if some tiles need that."""
         prefix = name.lower()
