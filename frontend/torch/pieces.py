@@ -18,7 +18,7 @@ from torch import fx
 
 from frontend.ir.sizes import typical
 
-from . import attention
+from . import attention, flex_translation
 from .support import is_mutation, name_of
 from .symbols import has_meta, meta_of
 from .translation import dependencies
@@ -27,16 +27,8 @@ from .translation import dependencies
 SLACK, SLACK_BYTES = 0.03, 2**25
 # AOTAutograd's names for a graph's inputs, other than the results that a forward pass saved.
 _HELD_BY_CALLER = re.compile(r"(primals|tangents|arg\d+)_\d+")
-_ANCHORS = {
-    "mm",
-    "bmm",
-    "addmm",
-    "baddbmm",
-    "convolution",
-    "convolution_backward",
-    *attention.PAIR,
-    *attention.OPERATORS,
-}
+_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+_ANCHORS = {*_GEMMS, *attention.PAIR, *attention.OPERATORS, *flex_translation.OPERATORS}
 
 
 class _Lifetime(NamedTuple):

@@ -41,6 +41,13 @@ def _batch_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Op
         _per_channel(add, norm, x, results[1], results[2], scale, bias)
 
 
+def _batch_norm_backward(add: Add, node: fx.Node, *arguments: Any) -> None:
+    """In training it ignores the running statistics. They are updated in place, so saving them would take copies."""
+    dy, x, scale, _, _, mean, factor, is_training, *rest = arguments
+    if is_training:
+        node.args = (dy, x, scale, None, None, mean, factor, is_training, *rest)
+
+
 def _group_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Optional, *settings: Any) -> None:
     """It rounds its statistics to the type of x, so it runs again on a widened x."""
     _, channels, _, groups, _ = settings
@@ -63,6 +70,7 @@ def _per_channel(
     add: Add, norm: fx.Node, x: fx.Node, mean: fx.Node, factor: fx.Node, scale: _Optional, bias: _Optional
 ) -> None:
     def broadcast(vector: fx.Node) -> fx.Node:
+        vector = add(_aten.unsqueeze.default, vector, 0) if value_of(vector).dim() == 1 else vector
         for _ in range(value_of(x).dim() - 2):
             vector = add(_aten.unsqueeze.default, vector, -1)
         return vector
@@ -187,6 +195,7 @@ def _has_wide_statistics(norm: fx.Node) -> bool:
 _RULES: dict[Any, Callable[..., None]] = {
     _aten._native_batch_norm_legit_functional.default: _batch_norm,
     _aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    _aten.native_batch_norm_backward.default: _batch_norm_backward,
     _aten.native_group_norm.default: _group_norm,
     _aten.native_layer_norm.default: _layer_norm,
     _aten.hardswish.default: _hardswish,
