@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from types import UnionType
 
 from .layout import Dims
@@ -41,7 +40,7 @@ class Group:
     @property
     def label(self) -> str:
         """The names of the group's operations, as the user declared them."""
-        return " + ".join(whole.op.label for whole, _ in groupby(node.origin or node for node in self.nodes))
+        return " + ".join(whole.op.label for whole in dict.fromkeys(node.origin or node for node in self.nodes))
 
     @cached_property
     def reductions(self) -> tuple[Node, ...]:
