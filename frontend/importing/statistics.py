@@ -175,13 +175,21 @@ def layer_norm(
     stash_type: int = 1,
     outputs: int = 1,
 ) -> list[ModelTensor]:
+    y, *statistics = normalized_rows(x, scale, bias, axis, epsilon, has_statistics=outputs > 1)
+    return [y, *(statistic.cast(FLOAT32) for statistic in statistics)]
+
+
+def normalized_rows(
+    x: ModelTensor, scale: ModelTensor, bias: ModelTensor | None, axis: int, epsilon: float, has_statistics: bool
+) -> list[ModelTensor]:
+    """Layer norm, and then perhaps the mean and the inverse deviation, which are not rounded."""
     _check_broadcast(x, scale, bias)
     axes = list(range(x.axis(axis), x.rank))
     attributes = norms.Layernorm_attributes().set_axes(axes).set_epsilon(epsilon)
     y = x.through(lambda graph, x: graph.layernorm(x, None, None, attributes)[0]) * scale
-    mean = reduced(x, Mode.AVG, axes) if outputs > 1 else None
+    mean = reduced(x, Mode.AVG, axes) if has_statistics else None
     statistics = [mean, (reduced((x - mean) * (x - mean), Mode.AVG, axes) + epsilon).map("rsqrt")] if mean else []
-    return [y + bias if bias else y, *(statistic.cast(FLOAT32) for statistic in statistics)]
+    return [y + bias if bias else y, *statistics]
 
 
 @operator("RMSNormalization")

@@ -92,7 +92,7 @@ def _batch_norm_backward(
 def _layer_norm(
     x: ModelTensor, row: Sequence[int], scale: ModelTensor | None, bias: ModelTensor | None, eps: float
 ) -> list[ModelTensor]:
-    return statistics.layer_norm(x, scale or x.lift(1), bias, axis=-len(row), epsilon=eps, outputs=3)
+    return statistics.normalized_rows(x, scale or x.lift(1), bias, -len(row), eps, has_statistics=True)
 
 
 def _group_norm(

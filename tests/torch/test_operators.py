@@ -90,10 +90,12 @@ def listed(results):
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients(device, name):
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, torch.float32) for name in CASES), ("layer_norm", torch.float64)], ids=str
+)
+def test_results_and_gradients(device, name, dtype):
     function, *shapes = CASES[name]
-    inputs = [torch.randn(shape) for shape in shapes]
+    inputs = [torch.randn(shape, dtype=dtype) for shape in shapes]
 
     def everything(run, inputs):
         results = listed(run(*(x.requires_grad_() for x in inputs)))
@@ -102,7 +104,7 @@ def test_results_and_gradients(device, name):
 
     actual = everything(compiled(function), [x.clone().to(device) for x in inputs])
     for got, expected in zip(actual, everything(function, [x.double() for x in inputs]), strict=True):
-        close_to(got, expected, 1e-4)
+        close_to(got, expected, 1e-4 if dtype == torch.float32 else 1e-11)
     assert fallbacks() == {}
 
 
