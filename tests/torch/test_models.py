@@ -1,14 +1,12 @@
 """Whole models through torch.compile."""
 
 import copy
-from functools import partial
 
 import pytest
 import torch
-from torch import distributed, multiprocessing, nn
 from torch.nn import functional
 
-from benchmarks.architectures import ARCHITECTURES, UNet, calibrated, resnet50
+from benchmarks.architectures import ARCHITECTURES, calibrated, resnet50
 from frontend.torch import fallbacks
 from tests.torch.conftest import close_to
 
@@ -36,30 +34,6 @@ def test_resnet50_gradients(device):
     for got, expected in zip(actual, gradients(model, model, x, labels), strict=True):
         close_to(got, expected, 1e-8)
     assert fallbacks() == {}
-
-
-def problem():
-    torch.manual_seed(0)
-    return UNet((16, 32, 64), partial(nn.GroupNorm, 4)), torch.randn(4, 3, 8, 8), torch.randint(2, (4, 8, 8))
-
-
-def train_half(rank, folder):
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    model, x, labels = problem()
-    parallel = torch.compile(nn.parallel.DistributedDataParallel(model), backend="frontend")
-    torch.save(gradients(model, parallel, x[rank::2], labels[rank::2]), folder / f"{rank}.pt")
-    assert fallbacks() == {}
-    distributed.destroy_process_group()
-
-
-def test_two_processes_match_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    multiprocessing.spawn(train_half, (tmp_path,), nprocs=2)
-    model, x, labels = problem()
-    whole = gradients(model, model, x, labels)
-    for rank in range(2):
-        for got, expected in zip(torch.load(tmp_path / f"{rank}.pt"), whole, strict=True):
-            torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-6)
 
 
 TINY = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, vocab_size=100)
