@@ -1,12 +1,17 @@
 """Compares the back end with eager PyTorch on PyTorch's own OpInfo samples, results and gradients.
 
 `python -m tests.torch.opinfo --help`. It needs its own process, as importing OpInfo freezes PyTorch's global flags.
+Several samples are compiled as one graph, as most of the time goes to PyTorch's tracing and, on a GPU, to NVRTC.
 """
 
 import argparse
+import logging
+import multiprocessing
 import random
+import time
 import warnings
 from collections import Counter
+from functools import partial
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -15,62 +20,31 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from frontend.torch import backend, fallbacks, partition
 
 NAMES = """
-    add sub rsub mul div floor_divide remainder fmod pow neg abs sign sgn floor ceil round trunc reciprocal sqrt rsqrt
-    exp expm1 log log1p sin cos tan erf tanh sigmoid maximum minimum clamp where masked_fill eq ne lt ge isnan isinf
-    isposinf logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not addcmul
-    addcdiv lerp nan_to_num xlogy deg2rad dot mv mm bmm addmm baddbmm sum mean prod amax amin aminmax max min argmax
-    argmin any all count_nonzero nansum logsumexp linalg.vector_norm var std var_mean cumsum sort topk softmax
-    log_softmax cat stack roll flip rot90 tril triu repeat tile expand narrow select unbind split constant_pad_nd
-    slice_scatter select_scatter index_select gather index_put index_copy index_add index_fill scatter scatter_add
-    take_along_dim __getitem__ zeros_like ones_like full_like new_zeros new_ones new_full fill
+    add sub rsub mul div true_divide floor_divide remainder fmod pow neg abs sign sgn floor ceil round trunc reciprocal
+    sqrt rsqrt exp expm1 log log1p sin cos tan erf tanh sigmoid maximum minimum clamp clamp_min clamp_max where
+    masked_fill eq ne lt le gt ge isnan isinf isposinf isneginf logical_and logical_or logical_xor logical_not
+    bitwise_and bitwise_or bitwise_xor bitwise_not addcmul addcdiv lerp nan_to_num xlogy deg2rad rad2deg dot mv mm bmm
+    matmul addmm baddbmm sum mean prod amax amin aminmax max min argmax argmin any all count_nonzero nansum logsumexp
+    linalg.vector_norm var std var_mean cumsum histc sort topk softmax log_softmax cat stack roll flip rot90 tril triu
+    repeat tile expand narrow select unbind split split_with_sizes view reshape permute transpose t squeeze unsqueeze
+    clone constant_pad_nd slice_scatter select_scatter index_select gather index_put index_copy index_add index_fill
+    scatter scatter_add take_along_dim __getitem__ zeros_like ones_like full_like new_zeros new_ones new_full fill bool
+    int long float bfloat16
 """.split()
 FUNCTIONAL = """
-    elu celu selu softplus mish glu threshold prelu logsigmoid leaky_relu hardsigmoid hardswish embedding nll_loss
-    cross_entropy mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits pixel_shuffle
-    pixel_unshuffle channel_shuffle pad interpolate adaptive_avg_pool2d rms_norm normalize scaled_dot_product_attention
+    relu relu6 gelu silu hardtanh elu celu selu softplus mish glu threshold prelu logsigmoid leaky_relu hardsigmoid
+    hardswish embedding nll_loss cross_entropy mse_loss l1_loss smooth_l1_loss huber_loss
+    binary_cross_entropy_with_logits pixel_shuffle pixel_unshuffle channel_shuffle pad interpolate linear conv1d conv2d
+    conv3d conv_transpose1d conv_transpose2d max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm layer_norm group_norm
+    rms_norm normalize scaled_dot_product_attention
 """.split()
-# By the type of the sample: the bound on the error of a float, as a share of the largest finite magnitude.
-SHARES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.int64: 1e-5, torch.bool: 1e-5}
-
-
-def outcome(function, sample, widens=False):
-    """The results, and the gradients of a weighted sum of them. `widens` computes bfloat16 in float32."""
-
-    def fresh(x):
-        dtype = torch.float32 if widens and x.dtype == torch.bfloat16 else x.dtype
-        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
-
-    def differentiable(tree):
-        return [x for x in tree_leaves(tree) if getattr(x, "requires_grad", False)]
-
-    first, args, kwargs = arguments = tree_map_only(torch.Tensor, fresh, (sample.input, sample.args, sample.kwargs))
-    torch.manual_seed(0)
-    results = tree_leaves(function(first, *args, **kwargs))
-    if not (outputs := differentiable(results)):
-        return results
-    weights = [torch.arange(y.numel(), device=y.device).cos().bfloat16().view(y.shape).to(y.dtype) for y in outputs]
-    return [*results, *torch.autograd.grad(outputs, differentiable(arguments), weights, materialize_grads=True)]
-
-
-def largest(x):
-    return x.nan_to_num(0, 0, 0).abs().max().item()
-
-
-def difference(function, sample, dtype):
-    """What differs from eager PyTorch, or "". In bfloat16, the bound grows by twice eager's own rounding error."""
-    expected = outcome(function, sample)
-    exact = outcome(function, sample, widens=True) if dtype == torch.bfloat16 else expected
-    torch.compiler.reset()
-    partition._fallbacks.clear()
-    try:
-        actual = outcome(torch.compile(lambda *args, **kwargs: function(*args, **kwargs), backend=backend), sample)
-        for got, wanted, wide in zip(actual, expected, exact, strict=True):
-            is_inexact = torch.is_tensor(wanted) and wanted.is_floating_point() and wanted.numel()
-            bound = SHARES[dtype] * max(1, largest(wanted)) + 2 * largest(wanted - wide) if is_inexact else 0
-            torch.testing.assert_close(got, wanted, rtol=0, atol=bound, equal_nan=True)
-    except Exception as error:
-        return " ".join(str(error).split())[:200]
-    return ""
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+PARTS = {"nn.functional.max_pool2d": 16, "linalg.vector_norm": 2}  # processes share operators with many samples
+BATCH = 16  # samples in one graph
+# Against float64, our largest error may be so many times eager's, plus so many epsilons of the largest result.
+EAGER_ERRORS, EPSILONS = 4, 2
+MATCH, FALLBACK, DIFFER, LATE = "match", "match, in a graph with a fallback", "differ", "were not reached in time"
+UNTRACED = "PyTorch cannot trace"
 
 
 def top_values(*args, **kwargs):
@@ -83,6 +57,113 @@ def stable_sort(x, dim=-1, descending=False, stable=None):
     return torch.sort(x, dim=dim, descending=descending, stable=True)
 
 
+def call_each(function, calls):
+    return [function(first, *args, **kwargs) for first, args, kwargs in calls]
+
+
+def outcomes(run, samples, widens=False):
+    """For each sample: the results, and the gradients of a weighted sum of them. `widens` computes in float64."""
+
+    def fresh(x):
+        dtype = torch.float64 if widens and x.is_floating_point() else x.dtype
+        return x.detach().to(dtype, copy=True).requires_grad_(x.requires_grad)
+
+    def differentiable(tree):
+        return [x for x in tree_leaves(tree) if getattr(x, "requires_grad", False)]
+
+    calls = [tree_map_only(torch.Tensor, fresh, (sample.input, sample.args, sample.kwargs)) for sample in samples]
+    torch.set_default_dtype(torch.float64 if widens else torch.float32)
+    results = run(calls)
+    outputs = differentiable(results)
+    weights = [torch.arange(y.numel()).float().cos().bfloat16().view(y.shape).to(y) for y in outputs]
+    torch.autograd.backward(outputs, weights)
+    gradients = [[torch.zeros_like(x) if x.grad is None else x.grad for x in differentiable(each)] for each in calls]
+    leaves = [tree_leaves(each) for each in zip(results, gradients, strict=True)]
+    return tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), leaves)
+
+
+def compare(got, eager, exact):
+    """Integers, infinities and NaN must be eager's. Other numbers must be nearly as close to float64's as eager's."""
+    if not (torch.is_tensor(eager) and eager.is_floating_point() and eager.numel()):
+        return torch.testing.assert_close(got, eager, rtol=0, atol=0)
+    assert got.dtype == eager.dtype, f"the type is {got.dtype}, not {eager.dtype}"
+    exact = torch.where(eager.isfinite() & exact.isfinite(), exact.double(), eager.double())
+    error, largest = (x.nan_to_num(0, 0, 0).abs().max().item() for x in (eager - exact, exact))
+    bound = EAGER_ERRORS * error + EPSILONS * torch.finfo(eager.dtype).eps * largest
+    torch.testing.assert_close(got.double(), exact, rtol=0, atol=bound, equal_nan=True)
+
+
+def compiled_outcomes(function, samples, compiler):
+    """Without `fullgraph`, samples could run eagerly and count as matches."""
+    torch.compiler.reset()
+    return outcomes(torch.compile(lambda calls: call_each(function, calls), backend=compiler, fullgraph=True), samples)
+
+
+def is_traceable(function, samples):
+    try:
+        compiled_outcomes(function, samples, "aot_eager")
+    except Exception:
+        return False
+    return True
+
+
+def verdicts(function, samples):
+    """For each sample: a verdict, and what differs. A batch that raises is halved until the cause stands alone."""
+    eagerly = partial(call_each, function)
+    partition._fallbacks.clear()
+    try:
+        expected, exact = outcomes(eagerly, samples), outcomes(eagerly, samples, widens=True)
+        actual = compiled_outcomes(function, samples, backend)
+    except Exception as error:
+        if half := len(samples) // 2:
+            return verdicts(function, samples[:half]) + verdicts(function, samples[half:])
+        return [(DIFFER, repr(error)) if is_traceable(function, samples) else (UNTRACED, "")]
+    found = []
+    for each in zip(actual, expected, exact, strict=True):
+        try:
+            for tensors in zip(*each, strict=True):
+                compare(*tensors)
+            found.append((FALLBACK if fallbacks() else MATCH, ""))
+        except (AssertionError, ValueError) as error:
+            found.append((DIFFER, str(error)))
+    return found
+
+
+def batches_of(op, dtype, options):
+    """Samples with an empty tensor, which PyTorch runs, are batched apart. Dropout draws other masks than eager."""
+    has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(options.device)
+    torch.manual_seed(options.seed)
+    samples = [x for x in op.sample_inputs(options.device, dtype, has_gradient) if not x.kwargs.get("dropout_p")]
+    if options.samples < len(samples):
+        samples = random.Random(options.seed).sample(samples, options.samples)
+    groups = [], []
+    for x in samples:
+        groups[any(torch.is_tensor(t) and not t.numel() for t in tree_leaves((x.input, x.args, x.kwargs)))].append(x)
+    return [group[start : start + BATCH] for group in groups for start in range(0, len(group), BATCH)]
+
+
+def check(options, deadline, task):
+    """Runs an operator's samples of one type, or every `parts`-th batch of them."""
+    number, dtype, part, parts = task
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)
+    torch._C._set_cudnn_allow_tf32(False)  # OpInfo has frozen the public flag
+    op, counts, reasons, problems = op_db[number], Counter(), Counter(), []
+    function = {"topk": top_values, "sort": stable_sort}.get(op.name, op.op)
+    for samples in batches_of(op, dtype, options)[part::parts]:
+        if time.time() > deadline:
+            counts[LATE] += len(samples)
+            continue
+        for sample, (verdict, problem) in zip(samples, verdicts(function, samples), strict=True):
+            counts[verdict] += 1
+            problems += [" ".join(f"{sample.summary()[:300]} | {problem}".split())[:520]] if problem else []
+        reasons.update(f"{operator}: {why}" for operator, why in fallbacks().items() if "is empty" not in why)
+    if problems:
+        print(f"{op.full_name}, {dtype}: {len(problems)} differ, such as {problems[0]}", flush=True)
+    return counts, reasons
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES + [f"nn.functional.{name}" for name in FUNCTIONAL])
@@ -90,24 +171,32 @@ def main():
     parser.add_argument("--share", type=float, default=1, help="of the pairs of an operator and a type")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--seconds", type=float, default=10**6, help="no batch starts after so many")
+    parser.add_argument("--reasons", action="store_true", help="list why operators fell back")
     options = parser.parse_args()
-    draw, counts, reasons = random.Random(options.seed), Counter(), Counter()
-    warnings.simplefilter("ignore")
-    for op in (op for op in op_db if op.name in options.names):
-        for dtype in SHARES:
-            if dtype not in op.supported_dtypes(options.device) or draw.random() >= options.share:
-                continue
-            has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(options.device)
-            samples = list(op.sample_inputs(options.device, dtype, requires_grad=has_gradient))
-            for sample in draw.sample(samples, min(len(samples), options.samples)):
-                if problem := difference({"topk": top_values, "sort": stable_sort}.get(op.name, op.op), sample, dtype):
-                    print(op.name, op.variant_test_name, dtype, sample.summary(), problem, sep=" | ", flush=True)
-                counts["differ" if problem else "match with fallbacks" if fallbacks() else "match"] += 1
-                reasons.update(fallbacks().items())
-    for (operator, reason), count in sorted(reasons.items()):
-        print(f"{operator} fell back {count} time(s): {reason}")
-    print(dict(counts))
-    return bool(counts["differ"]) or not counts["match"]
+    draw, started = random.Random(options.seed), time.time()
+    pairs = [
+        (number, dtype)
+        for number, op in enumerate(op_db)
+        for dtype in DTYPES
+        if op.name in options.names and dtype in op.supported_dtypes(options.device) and draw.random() < options.share
+    ]
+    shares = [(pair, min(options.jobs, PARTS.get(op_db[pair[0]].name, 1))) for pair in pairs]
+    tasks = [(*pair, part, parts) for pair, parts in shares for part in range(parts)]
+    draw.shuffle(tasks)
+    counts, reasons, run = Counter(), Counter(), partial(check, options, started + options.seconds)
+    if options.device == "cpu":
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(2, requires_grad=True))  # imports modules once
+    # A process that has used CUDA cannot fork.
+    with multiprocessing.get_context("fork" if options.device == "cpu" else "spawn").Pool(options.jobs) as pool:
+        for counted, why in pool.imap_unordered(run, tasks):
+            counts, reasons = counts + counted, reasons + why
+    for reason, count in sorted(reasons.items()) if options.reasons else ():
+        print(f"In {count} graph(s), {reason}")
+    print(f"{counts.total()} samples in {time.time() - started:.0f} s:", dict(counts))
+    return bool(counts[DIFFER]) or not counts[MATCH]
 
 
 if __name__ == "__main__":
