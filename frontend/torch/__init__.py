@@ -1,7 +1,14 @@
 """`torch.compile(model, backend="frontend")`. It needs the package torch."""
 
-from .compiler import backend
-from .explaining import explain
-from .partition import fallbacks
+import torch
+
+OLDEST_PYTORCH = "2.10"  # as in pyproject.toml
+# This comes first, as the imports below may fail on an older version. Its nightly builds pass.
+if torch.__version__ < f"{OLDEST_PYTORCH}.0.dev0":
+    raise ImportError(f"frontend.torch needs PyTorch {OLDEST_PYTORCH} or newer, but this is {torch.__version__}")
+
+from .compiler import backend  # noqa: E402
+from .explaining import explain  # noqa: E402
+from .partition import fallbacks  # noqa: E402
 
 __all__ = ["backend", "explain", "fallbacks"]

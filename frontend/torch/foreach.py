@@ -1,6 +1,6 @@
 """Rewrites the `_foreach_` operators of PyTorch's optimizers as one operator for each tensor.
 
-The whole update of a parameter then fuses into one kernel, where each `_foreach_` operator would pass over memory again.
+The whole update of a parameter then fuses into one kernel, instead of passing over memory for each operator.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def _scaled(function: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, va
 
 
 def _add(x: Tensor, y: Any, alpha: Any = 1) -> Tensor:
-    """PyTorch recompiles for each new `alpha`, such as SGD's learning rate, but passes a factor of `mul` as an input."""
+    """PyTorch recompiles for each new `alpha`, such as a learning rate, but takes a factor of `mul` as an input."""
     if isinstance(alpha, torch.SymFloat) and isinstance(y, Tensor):
         return (x + y.to(torch.promote_types(y.dtype, torch.float32)) * alpha).to(torch.result_type(x, y))
     return torch.add(x, y, alpha=alpha)

@@ -1,6 +1,7 @@
 """The back end around the operators: its arguments, its plans, threads, errors and fallbacks."""
 
 import gc
+import importlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.torch_version import TorchVersion
 
 from frontend.backends.cpu.backend import CpuBackend
 from frontend.ops.contraction import Contraction
@@ -57,6 +59,12 @@ def test_determinism_rules_out_autotuning(device, monkeypatch, flag):
     finally:
         torch.use_deterministic_algorithms(False)
     assert fallbacks() == {}
+
+
+def test_an_old_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+    with pytest.raises(ImportError, match=r"PyTorch 2.10 or newer, but this is 2.9.1"):
+        importlib.reload(sys.modules["frontend.torch"])
 
 
 def test_threads_bring_new_shapes(device):
