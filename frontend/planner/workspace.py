@@ -1,8 +1,7 @@
 """Lays out intermediate tensors so that those whose lifetimes do not overlap share memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from operator import add
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +17,7 @@ def lay_out_workspace(steps: Sequence[Iterable[Value]]) -> tuple[dict[Value, int
     """Given the tensors that each step touches, returns the offset of each virtual one, and the total size.
 
     Tensors whose sizes are multiples of one expression share an arena, which is laid out in units of that expression.
-    The largest are placed first: in the order of the steps, small ones would break up the space that large ones need.
+    They are placed in the order of the steps or largest first, whichever needs less.
     """
     lifetimes = dict[Value, tuple[int, int]]()  # the first and the last step
     for index, step in enumerate(steps):
@@ -31,24 +30,30 @@ def lay_out_workspace(steps: Sequence[Iterable[Value]]) -> tuple[dict[Value, int
 
     offsets, total = dict[Value, int](), 0
     for unit in sorted(arenas, key=is_fixed):  # the fixed arena comes last, as its end need not be aligned
-        members = sorted(arenas[unit], key=lambda value: -counts[value])
         scale, alignment = (1, ALIGNMENT) if is_fixed(unit) else (round_up(unit, _ROW_ALIGNMENT), _ROW_ALIGNMENT)
-        lengths = [round_up(counts[value], alignment) for value in members]
-        starts = _first_fit(lengths, [lifetimes[value] for value in members])
-        offsets |= {value: total + start * scale for value, start in zip(members, starts, strict=True)}
-        total += scale * max(map(add, starts, map(counts.__getitem__, members) if is_fixed(unit) else lengths))
+        by_size = sorted(arenas[unit], key=lambda value: -counts[value])
+        lengths = {value: round_up(counts[value], alignment) for value in by_size}
+        used = counts if is_fixed(unit) else lengths
+        orders = sorted(by_size, key=lambda value: lifetimes[value][0]), by_size
+        layouts = [_first_fit(order, lengths, lifetimes) for order in orders]
+        ends = [max(start + used[value] for value, start in starts.items()) for starts in layouts]
+        offsets |= {value: total + start * scale for value, start in layouts[ends.index(min(ends))].items()}
+        total += scale * min(ends)
     return offsets, total
 
 
-def _first_fit(lengths: Sequence[int], lifetimes: Sequence[tuple[int, int]]) -> list[int]:
+def _first_fit(
+    order: Sequence[Value], lengths: Mapping[Value, int], lifetimes: Mapping[Value, tuple[int, int]]
+) -> dict[Value, int]:
     """Places each tensor in turn at the lowest start that is free for all of its lifetime."""
-    firsts, lasts = np.array(lifetimes).T
-    starts = list[int]()
-    for number, (length, (first, last)) in enumerate(zip(lengths, lifetimes, strict=True)):
-        start, rivals = 0, np.flatnonzero((firsts[:number] <= last) & (lasts[:number] >= first)).tolist()
-        for rival in sorted(rivals, key=starts.__getitem__):
-            if start + length <= starts[rival]:
+    firsts, lasts = np.array([lifetimes[value] for value in order]).T
+    ranges = list[tuple[int, int]]()
+    for number, value in enumerate(order):
+        start, (first, last) = 0, lifetimes[value]
+        rivals = np.flatnonzero((firsts[:number] <= last) & (lasts[:number] >= first)).tolist()
+        for taken, end in sorted(map(ranges.__getitem__, rivals)):
+            if start + lengths[value] <= taken:
                 break
-            start = max(start, starts[rival] + lengths[rival])
-        starts.append(start)
-    return starts
+            start = max(start, end)
+        ranges.append((start, start + lengths[value]))
+    return {value: start for value, (start, _) in zip(order, ranges, strict=True)}
