@@ -25,9 +25,12 @@ def dump(compilation: Compilation) -> CachedPlan:
 
 
 def load(cached: CachedPlan, backend: Backend[Any], sizes: Mapping[str, int], captured: Captured) -> Compilation:
-    """A compilation whose one plan is still to be built. It is not checked, as this very code has written it."""
+    """A compilation whose one plan is still to be built.
+
+    It is not checked: this very code has written it, and checks would guard or pin the sizes that are being traced.
+    """
     record = PlanRecord.model_validate_json(cached.record)
-    plan, tensors, required = read_plan(record, backend.target, memoryview(cached.blobs), sizes)
+    plan, tensors, required = read_plan(record, backend.target, memoryview(cached.blobs), sizes, lambda _: None)
     declaration, bound = Declaration.of_values(tensors)
     loaded = LoadedCompilation(declaration, backend, [], Signature(bound, required, is_copy=True), captured=captured)
     loaded.ranking, loaded.plans = [()], {0: plan}

@@ -31,7 +31,7 @@ from frontend.runtime.binding import Signature
 from frontend.runtime.dispatch import Region, volume_of
 
 from . import graph_file
-from .plan_checks import check_plan
+from .plan_checks import check_plan, check_value
 from .plan_records import PlanRecord, Writer, read_plan
 from .records import NamedSize, Record, check_size, check_version, reading
 
@@ -165,7 +165,8 @@ def _load_classes(file: _File, read: Callable[..., _Saved], backend: Backend[Any
 
 
 def _read(record: PlanRecord, sizes: Mapping[str, int], backend: Backend[Any], blobs: memoryview) -> _Saved:
-    plan, tensors, required = read_plan(record, _checked_target(record, backend.target, backend.name), blobs, sizes)
+    target = _checked_target(record, backend.target, backend.name)
+    plan, tensors, required = read_plan(record, target, blobs, sizes, check_value)
     check_plan(plan, list(tensors.values()), required)
     return plan, tensors, required
 

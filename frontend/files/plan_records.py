@@ -20,7 +20,6 @@ from frontend.ir.size_text import parse
 from frontend.ir.sizes import Size
 from frontend.runtime.binding import Signature
 
-from .plan_checks import check_value
 from .records import Record
 
 T = TypeVar("T")
@@ -155,7 +154,7 @@ class Writer:
 
 
 def read_plan(
-    record: PlanRecord, target: Target, blobs: memoryview, sizes: Mapping[str, int]
+    record: PlanRecord, target: Target, blobs: memoryview, sizes: Mapping[str, int], check: Callable[[Value], None]
 ) -> tuple[SavedPlan, dict[int, Value], list[Value]]:
     """The plan, its inputs and outputs by uid, and the inputs that a call must give. `sizes` has the variables."""
     size = cache(partial(parse, variables=sizes))
@@ -165,7 +164,7 @@ def read_plan(
             size(field) if isinstance(field, str) else tuple(map(sized, field)) if isinstance(field, tuple) else field
         )
 
-    values = _values(record, blobs, sized)
+    values = _values(record, blobs, sized, check)
     kernels = tuple(_kernel(each, values, blobs, sized) for each in record.kernels)
     saved = SavedPlan((), target, kernels, record.name, tuple(record.notes), tuple(record.steps))
     tensors, required = {uid: values[at] for uid, at in record.tensors}, [values[at] for at in record.required]
@@ -178,13 +177,15 @@ def _part(blobs: memoryview, blob: _Blob) -> memoryview:
     return blobs[slice(*blob)]
 
 
-def _values(plan: PlanRecord, blobs: memoryview, sized: Callable[[Any], Any]) -> list[Value]:
+def _values(
+    plan: PlanRecord, blobs: memoryview, sized: Callable[[Any], Any], check: Callable[[Value], None]
+) -> list[Value]:
     values: list[Value] = []
     for record in plan.values:
         plain: dict[str, Any] = dict(record) | {"role": Role[record.role], "data": None}
         plain |= {name: values[plain[name]] for name in _LINKS if plain[name] is not None}
         plain |= {name: sized(plain[name]) for name in ("dims", "strides", "offset")}
-        check_value(value := Value(**plain))
+        check(value := Value(**plain))
         if record.data:
             content = np.frombuffer(_part(blobs, record.data), np.uint8)
             if value.role is not Role.CONSTANT or not value.is_fixed or len(content) != value.nbytes:

@@ -72,6 +72,20 @@ def test_a_plan_is_loaded_for_the_sizes_that_pass_its_guards(device, work):
     assert [bool(run(size)) for size in (50, 51, 35, 36, 52, 5000)] == [True, False, True, False, False, True]
 
 
+def test_a_loaded_plan_serves_its_whole_class(device, work):
+    def joined(x):
+        return torch.cat([x * 2, x + 1])
+
+    start(work, joined, torch.randn(50, device=device), dynamic=True)
+    torch.compiler.reset()
+    work.clear()
+    compiled = torch.compile(joined, backend=backend, dynamic=True)
+    for size in (51, 60):
+        x = torch.randn(size, device=device)
+        torch.testing.assert_close(compiled(x), joined(x))
+    assert not work
+
+
 def test_whatever_changes_a_plan_changes_its_key(device, work, monkeypatch):
     x = torch.randn(8, device=device)
     both = {"traced": 1, "planned": 1}
