@@ -2,7 +2,7 @@
 
 import torch
 
-OLDEST_PYTORCH = "2.10"  # as in pyproject.toml
+OLDEST_PYTORCH = "2.11"  # as in pyproject.toml
 # This comes first, as the imports below may fail on an older version. Its nightly builds pass.
 if torch.__version__ < f"{OLDEST_PYTORCH}.0.dev0":
     raise ImportError(f"frontend.torch needs PyTorch {OLDEST_PYTORCH} or newer, but this is {torch.__version__}")

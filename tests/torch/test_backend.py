@@ -62,8 +62,8 @@ def test_determinism_rules_out_autotuning(device, monkeypatch, flag):
 
 
 def test_an_old_pytorch_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
-    with pytest.raises(ImportError, match=r"PyTorch 2.10 or newer, but this is 2.9.1"):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.10.0+cu128"))
+    with pytest.raises(ImportError, match=r"PyTorch 2.11 or newer, but this is 2.10.0"):
         importlib.reload(sys.modules["frontend.torch"])
 
 
