@@ -29,6 +29,14 @@ _BACKWARDS = {
 _ALIASES = (getitem, _aten.detach.default, _aten.alias.default)
 
 
+def restore_boolean_masks(graph: fx.Graph) -> None:
+    """For cuDNN, PyTorch turns False into -65504, not the -inf that it documents. Only -inf lets kernels skip tiles."""
+    for node in graph.find_nodes(op="call_function", target=_aten.scalar_tensor.default):
+        calls = [function for _, function in node.meta.get("source_fn_stack", ())]
+        if node.args[0] == -65504 and calls[-1:] == [torch.nn.functional.scaled_dot_product_attention]:
+            node.update_arg(0, -inf)
+
+
 def pair_attention(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in _BACKWARDS:

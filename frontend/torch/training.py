@@ -9,13 +9,14 @@ from .dropout import check_seeds_are_saved, share_seeds
 from .flex import replace_flex_attention
 from .grouped_heads import group_heads
 from .mutation import save_old_values
-from .paired_attention import pair_attention
+from .paired_attention import pair_attention, restore_boolean_masks
 from .restating import restate
 
 
 def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
     replace_flex_attention(module)
+    restore_boolean_masks(module.graph)
     pair_attention(module.graph)
     share_seeds(module.graph)
     module.recompile()

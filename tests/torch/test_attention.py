@@ -35,9 +35,9 @@ def check(function, device, dtype=torch.float32, key_heads=4, keys=24, **compili
         close_to(got, wanted, 1e-4 if dtype == torch.float32 else 3e-2)
 
 
-def masked(device, keys=24, has_blind_query=True):
+def masked(device, keys=24):
     mask = torch.rand(2, 1, 24, keys, device=device) < 0.7
-    mask[0, 0, 3] = not has_blind_query
+    mask[0, 0, 3] = False
     return lambda *xs: attend(*xs, attn_mask=mask, scale=0.3)
 
 
@@ -55,8 +55,7 @@ def test_each_of_pytorchs_kernels(kernel):
     with sdpa_kernel(kernel):
         check(lambda *xs: attend(*xs, is_causal=True), "cuda", torch.bfloat16)
         if kernel is not SDPBackend.FLASH_ATTENTION:
-            # For cuDNN, PyTorch turns the mask into -65504 before we see it, so there no query is ever blind.
-            check(masked("cuda", has_blind_query=kernel is not SDPBackend.CUDNN_ATTENTION), "cuda", torch.bfloat16)
+            check(masked("cuda"), "cuda", torch.bfloat16)
     assert fallbacks() == {}
 
 
