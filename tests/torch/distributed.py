@@ -1,6 +1,6 @@
 """Trains a small model under DDP, FSDP2 and tensor parallelism in two gloo processes, and compares with one process.
 
-`python -m tests.torch.distributed FOLDER` forks both. They meet through a file there, and talk on the loopback.
+`python -m tests.torch.distributed FOLDER` starts both. They meet through a file there, and talk on the loopback.
 """
 
 import os
@@ -80,6 +80,4 @@ def check(rank, folder):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    compiled(lambda x: x.sin())(torch.ones(2, requires_grad=True))  # the ranks inherit the modules that this imports
-    multiprocessing.start_processes(check, (sys.argv[1],), RANKS, start_method="fork")
+    multiprocessing.spawn(check, (sys.argv[1],), RANKS)

@@ -11,6 +11,7 @@ import random
 import time
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -186,12 +187,9 @@ def main():
     tasks = [(*pair, part, parts) for pair, parts in shares for part in range(parts)]
     draw.shuffle(tasks)
     counts, reasons, run = Counter(), Counter(), partial(check, options, started + options.seconds)
-    if options.device == "cpu":
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(2, requires_grad=True))  # imports modules once
-    # A process that has used CUDA cannot fork.
-    with multiprocessing.get_context("fork" if options.device == "cpu" else "spawn").Pool(options.jobs) as pool:
-        for counted, why in pool.imap_unordered(run, tasks):
+    # Neither CUDA nor autograd's threads survive a fork.
+    with multiprocessing.get_context("spawn").Pool(options.jobs) if options.jobs > 1 else nullcontext() as pool:
+        for counted, why in (pool.imap_unordered if pool else map)(run, tasks):
             counts, reasons = counts + counted, reasons + why
     for reason, count in sorted(reasons.items()) if options.reasons else ():
         print(f"In {count} graph(s), {reason}")
