@@ -65,8 +65,7 @@ def uncached() -> AbstractContextManager[None]:
 @contextmanager
 def graphs_cached(module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> Iterator[None]:
     """Lets AOTAutograd load and save the `CompiledPass`es of one of Dynamo's graphs."""
-    # Before 2.11, AOTAutograd saves only what Inductor compiled.
-    if torch.__version__ < (2, 11) or not TracingContext.try_get() or not has_key(module, inputs):
+    if not TracingContext.try_get() or not has_key(module, inputs):
         with uncached():
             yield
         return

@@ -13,6 +13,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .editing import CASTS, Add, adding_after, is_plain, replace, value_of
+from .support import is_alias
 
 _aten = torch.ops.aten
 _Optional: TypeAlias = fx.Node | None
@@ -166,7 +167,12 @@ def _hardtanh_backward(add: Add, node: fx.Node, dy: fx.Node, x: fx.Node, low: fl
 
 def _detach(add: Add, node: fx.Node, x: fx.Node) -> None:
     """Autograd detaches each result that it saves, and the partitioner does not know that for a view."""
-    node.replace_all_uses_with(x, lambda user: user.op != "output")
+    node.replace_all_uses_with(x, lambda user: not _returns(user))
+
+
+def _returns(user: fx.Node) -> bool:
+    """Whether it hands its operand, or a view of it, to the caller. That must stay detached."""
+    return user.op == "output" or (is_alias(user) and any(map(_returns, user.users)))
 
 
 def _transpose(add: Add, node: fx.Node, x: fx.Node, first: int, second: int) -> None:

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from frontend.ir.layout import Dims, packed, same_strides
 
 from . import flex, indexing
-from .aten import ANY_TYPE, ATEN, VIEWS
+from .aten import ANY_TYPE, ATEN, RESHAPES, VIEWS
 from .symbols import TensorMeta, has_meta, meta_of
 
 # No float8: our casts saturate, and PyTorch's do not.
@@ -34,12 +34,16 @@ def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
     needed = given[:1] if name == "native_batch_norm_backward" else given  # a frozen one saves empty statistics
     if not (all(x.size for x in needed) and any(x.size for x in made)):
         return "a tensor is empty"
+    if name in RESHAPES and given[0].size != made[0].size:
+        return "it splits a size that changes between calls, and is not known to divide it"
     if unknown := [x.dtype for x in given + made if x.dtype not in _INTEGERS + _FLOATS]:
         return f"the type {unknown[0]} is not supported"
     if name not in ANY_TYPE and any(x.dtype in _INTEGERS for x in given):
         return "an operand is not floating-point"
     if name == "copy_" and not _may_write_in_place(node):
-        return "its destination is not a plain input that only this device reads, and only before"
+        return (
+            "its destination is not a plain input, or is read later, on another device or through a view of PyTorch's"
+        )
     if node.kwargs.get("pin_memory"):
         return "its result is in pinned memory"
     return ""
@@ -70,6 +74,12 @@ def is_view(node: fx.Node) -> bool:
     return name_of(node) in VIEWS
 
 
+def is_alias(node: fx.Node) -> bool:
+    """Whether it is a view of any kind, translated or not, or picks one of several views."""
+    operator = node.args[0].target if node.target is getitem else node.target
+    return getattr(operator, "is_view", False) or operator is torch.ops.aten._unsafe_view.default
+
+
 def is_mutation(node: fx.Node) -> bool:
     """AOTAutograd leaves only those that update the graph's inputs."""
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
@@ -91,9 +101,17 @@ def _may_write_in_place(copy: fx.Node) -> bool:
     destination = copy.args[0]
     if any(user > copy and user.op != "output" for user in destination.users):
         return False
+    if _has_view_in_pytorch(destination):
+        return False
     readers = [result for user in destination.users for result in results_of(user) if has_meta(result)]
     is_local = all(device_of(reader) == device_of(copy) for reader in readers)
     return destination.op == "placeholder" and is_local and not copy.users and 0 not in meta_of(destination).strides
+
+
+def _has_view_in_pytorch(x: fx.Node) -> bool:
+    """Such a view would enter a graph as another input, which the graph takes for separate memory."""
+    views = [user for user in x.users if is_alias(user)]
+    return any((view.target is not getitem and refusal(view, set())) or _has_view_in_pytorch(view) for view in views)
 
 
 def _covers_in_order(node: fx.Node, source: fx.Node, shape: Dims, strides: Dims, offset: int | None = None) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from frontend.ir.layout import ceil_div
+from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.sizes import Size, is_fixed, maximum, minimum
 from frontend.ir.variables import Bounds
 from frontend.runtime.dispatch import Point
@@ -61,7 +61,7 @@ class SymbolicGraph:
         self._graph = graph
         self._tensors: dict[str, TensorMeta] = {}  # by node name, with expressions for sizes and strides
         self._numbers: dict[str, _Expression] = {}
-        ranges: dict[_Expression, Any] = {}
+        shape_env = None
         # Numbers that follow from a tensor's contents are left to PyTorch, with the assertions on them.
         from_data: set[fx.Node] = set()
         for node in graph.nodes:
@@ -71,12 +71,12 @@ class SymbolicGraph:
                 shape, strides = (tuple(map(_expression, sizes)) for sizes in (value.shape, value.stride()))
                 starts_storage = _expression(value.storage_offset()) == 0
                 self._tensors[node.name] = TensorMeta(shape, strides, value.dtype, value.device, starts_storage)
-                ranges = ranges or getattr(value.fake_mode.shape_env, "var_to_range", {})
+                shape_env = shape_env or value.fake_mode.shape_env
             elif isinstance(value, _SYMBOLIC) and node not in from_data and not _is_ragged(value):
                 self._numbers[node.name] = _expression(value)
         self._sources = self._find_sources()
         self._names = {symbol: f"size{number}" for number, symbol in enumerate(self._sources)}
-        self.bounds = {name: _bounds(ranges.get(symbol)) for symbol, name in self._names.items()}
+        self.bounds = {name: _bounds(symbol, shape_env) for symbol, name in self._names.items()}
 
     def point_of(self, arguments: Sequence[Any]) -> Point:
         """The value of each named size in a call."""
@@ -150,10 +150,14 @@ def _is_ragged(number: Any) -> bool:
     return isinstance(hint := number.node.hint, torch.SymInt) and hint.node.is_nested_int()
 
 
-def _bounds(known: Any) -> Bounds:
-    """From the range in which PyTorch's guards hold a symbol."""
-    lower, upper = (float(known.lower), float(known.upper)) if known else (0, math.inf)
-    return Bounds(int(max(lower, 0)), int(upper) if upper < _UNBOUNDED else None)
+def _bounds(symbol: _Expression, shape_env: Any) -> Bounds:
+    """What PyTorch's guards say of a symbol: its range, and what divides it, as a view that splits its axis requires."""
+    if not (known := shape_env and shape_env.var_to_range.get(symbol)):
+        return Bounds()
+    lower, upper = int(max(float(known.lower), 0)), float(known.upper)
+    divisors = (each.args[1] for each in shape_env.divisible if each.args[:1] == (symbol,))
+    step = math.lcm(*(int(divisor) for divisor in divisors if divisor.is_Integer))
+    return Bounds(round_up(lower, step), int(upper) // step * step if upper < _UNBOUNDED else None, step)
 
 
 def _expression(number: Any) -> _Expression:

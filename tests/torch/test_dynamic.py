@@ -97,6 +97,16 @@ def test_attention_and_a_loss_in_both_passes(device, planned):
     assert fallbacks() == {}
 
 
+def test_a_view_splits_a_size_that_changes(device, planned):
+    calls = [[torch.randn(n, device=device)] for n in (18, 30, 24)]
+    check(lambda x: x.view(2, -1).sum(0).sin().sum() + x.view(-1, 3).amax(), calls, planned)
+
+
+def test_a_view_that_may_not_divide_its_size_falls_back_alone(device, planned):
+    calls = [[torch.randn(n, device=device)] for n in (19, 31)]
+    check(lambda x: x[1:].sin().view(2, -1).sum(0), calls, planned, allowed=["aten.view.default"])
+
+
 def test_updates_in_place(device):
     def step(cache, position, rows):
         old = cache.sum(1)

@@ -57,7 +57,20 @@ def result_is_no_alias(a, b):
     return new
 
 
-UPDATES = [swap, read_by_pytorch_later, result_is_no_alias, lambda a, b: a.copy_(a.flip(0) + b.zero_()).sum()]
+def read_through_views_of_pytorch(a, b):
+    old = a.view(torch.int32) + 1, b.unbind()[0].unfold(0, 2, 2).sum(1)
+    a.add_(1)
+    b.mul_(3)
+    return old
+
+
+UPDATES = [
+    swap,
+    read_by_pytorch_later,
+    read_through_views_of_pytorch,
+    result_is_no_alias,
+    lambda a, b: a.copy_(a.flip(0) + b.zero_()).sum(),
+]
 
 
 @pytest.mark.parametrize("function", UPDATES)
@@ -72,6 +85,11 @@ def test_an_update_reaches_any_layout(device, part):
     part(expected).add_(1)
     torch.testing.assert_close(x, expected)
     assert fallbacks() == {}
+
+
+def test_a_view_of_a_detached_result_needs_no_gradient():
+    results = compiled(lambda x: (y := x.exp(), y.detach().view(-1)))(torch.randn(4, 4, requires_grad=True))
+    assert [each.requires_grad for each in results] == [True, False]
 
 
 def test_autograd_sees_an_update():
