@@ -151,7 +151,7 @@ def _is_ragged(number: Any) -> bool:
 
 
 def _bounds(symbol: _Expression, shape_env: Any) -> Bounds:
-    """What PyTorch's guards say of a symbol: its range, and what divides it, as a view that splits its axis requires."""
+    """What PyTorch's guards say of a symbol: its range, and the divisors that views of its axis require."""
     if not (known := shape_env and shape_env.var_to_range.get(symbol)):
         return Bounds()
     lower, upper = int(max(float(known.lower), 0)), float(known.upper)
