@@ -21,6 +21,8 @@ class Group:
     epilogue: tuple[Node, ...]
     stores: tuple[Value, ...]  # the results that must reach memory
     prologue: Group | None = None  # pointwise work whose one result is read only as the anchor's first input
+    # Groups that run first, in this order, and whose one result each need not reach memory; see passes/fuse/feeders.py.
+    feeders: tuple[Group, ...] = ()
 
     @staticmethod
     def of(anchor: Node) -> Group:
@@ -28,7 +30,12 @@ class Group:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return (*(self.prologue.nodes if self.prologue else ()), *filter(None, [self.anchor]), *self.epilogue)
+        before = (node for part in self.inner for node in part.nodes)
+        return (*before, *filter(None, [self.anchor]), *self.epilogue)
+
+    @property
+    def inner(self) -> tuple[Group, ...]:
+        return (*self.feeders, *filter(None, [self.prologue]))
 
     @property
     def dims(self) -> Dims:

@@ -34,9 +34,9 @@ def structure_of(group: Group) -> tuple[Hashable, list[Value]]:
 
     parts = tuple(
         (part.anchor is None, tuple(map(computation, part.nodes)), tuple(map(number, part.stores)))
-        for part in filter(None, [group.prologue, group])
+        for part in (*group.inner, group)
     )
-    return (parts, tuple(described)), list(numbers)
+    return (parts, len(group.feeders), tuple(described)), list(numbers)
 
 
 def rebound(steps: Sequence[Step], old: Sequence[Value], new: Sequence[Value]) -> list[Step]:

@@ -1,6 +1,6 @@
 """Draws a case from a seed."""
 
-from tests.fuzz import elementwise, indexing, integers, moving, norms, products, written_attention
+from tests.fuzz import elementwise, indexing, integers, moving, norms, products, vectors, written_attention
 from tests.fuzz.case import Case
 
 ELEMENTS = 8192  # in a typical tensor
@@ -17,6 +17,7 @@ def across_a_view(case):
 # Each adds a node, or a few. These need a kernel of their own, or begin one:
 HEAVY = {
     products.matmul: 9,
+    vectors.vector_products: 3,
     products.convolution: 14,
     products.attention: 4,
     written_attention.attention: 3,

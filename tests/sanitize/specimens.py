@@ -58,6 +58,12 @@ def matmul(m=130, n=72, k=208, layout=column_major):
     return lambda net: [net.graph.relu(net.integers((1, m, k))) @ net.integers((1, k, n), layout)]
 
 
+def gated_mlp(net):
+    x, scale = (net.integers((1, 520)) for _ in range(2))
+    y, _ = net.graph.rmsnorm(x, scale, fe.Rmsnorm_attributes())
+    return [(y @ net.integers((520, 35), column_major)) * (y @ net.integers((520, 35), column_major))]
+
+
 def attention(queries=130, keys=200, is_backward=False):
     def outputs(net):
         q, do, k, v = (net.integers((1, *shape, 64)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
@@ -162,6 +168,7 @@ SPECIMENS = {
     "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
     "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
+    "streaming matvec": Specimen(gated_mlp, "^matvec"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
     "attention's options": Specimen(attention_options, "^attention_wgmma"),

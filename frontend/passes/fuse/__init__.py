@@ -2,7 +2,7 @@
 
 `drafts.py` gives a draft to each value that may be worth storing, and recomputes the others where they are read.
 `merging.py` then merges drafts, first those that save the most memory traffic, as far as `rules.py` allows.
-Both see through reshapes and transposes, by `views.py`.
+Both see through reshapes and transposes, by `views.py`. Last, `feeders.py` joins groups to matrix-vector products.
 """
 
 from collections import Counter
@@ -16,13 +16,14 @@ from frontend.ops.lookup import Lookup
 from frontend.ops.resample.primitive import Pool
 
 from .drafts import Draft, first_drafts
+from .feeders import attach_feeders
 from .merging import merged
 from .views import Views
 
 
 def fuse(nodes: Sequence[Node]) -> list[Group]:
     views = Views(nodes)
-    return _attach_prologues(_groups(merged(first_drafts(nodes, views), views), views))
+    return _attach_prologues(attach_feeders(_groups(merged(first_drafts(nodes, views), views), views)))
 
 
 def _groups(drafts: Sequence[Draft], views: Views) -> list[Group]:
@@ -52,5 +53,5 @@ def _attach_prologues(groups: list[Group]) -> list[Group]:
 
 
 def _takes(group: Group, prologues: dict[Value, Group]) -> bool:
-    anchor = group.anchor
+    anchor = None if group.feeders else group.anchor
     return anchor is not None and isinstance(anchor.op, Contraction | Pool | Lookup) and anchor.inputs[0] in prologues

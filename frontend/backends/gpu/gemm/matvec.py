@@ -1,7 +1,8 @@
-"""A matmul with one row or one column, as a reduction of products.
+"""A matmul with one row or one column.
 
-Tensor cores gain nothing there, and need split-K and a second kernel to keep memory busy. The reduction engine gives
-each output a few threads, which stream the matrix, and then runs the epilogue as work on a reduction's results.
+Tensor cores gain nothing there, and need split-K and a second kernel to keep memory busy. One matrix with long,
+contiguous rows has a kernel of its own (`streaming.py`). Any other product is a reduction: that engine gives each
+output a few threads, and then runs the epilogue as work on a reduction's results.
 """
 
 from dataclasses import replace
@@ -13,12 +14,18 @@ from frontend.ir import Node, Value, layout
 from frontend.ir.group import Group
 from frontend.ops.monoid import Monoid, Reduce
 from frontend.ops.pointwise import Pointwise
+from frontend.passes.fuse.feeders import VectorProduct
 from frontend.planner.candidate import Candidate, Declined
+
+from .streaming import Streaming
 
 NAME = "matvec"
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
+    if products := tuple(filter(None, (VectorProduct.of(part.anchor) for part in (group, *group.feeders)))):
+        work = Streaming(group, products)
+        return [Candidate((NAME,), each, work.microseconds(each, target), work.kernels) for each in work.configs()]
     return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
 
 

@@ -1,9 +1,11 @@
-"""Registers an engine for matmul and the convolutions, so that it takes every prologue and epilogue."""
+"""Registers an engine for matmul and the convolutions, so that it takes every feeder, prologue and epilogue."""
 
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 
 from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.elementwise.kernel import pointwise
 from frontend.backends.gpu.elementwise.prologue import Candidates, with_prologue
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
@@ -16,17 +18,45 @@ class ReductionRoute(Enum):
     REDUCTIONS_APART = "reductions apart"
 
 
+class FeederRoute(Enum):
+    FEEDERS_APART = "feeders apart"
+
+
 def register_contraction(
     name: str,
     order: int,
     engine: Candidates,
     fuses_prologue: bool = False,
     fuses_reductions: bool = False,
+    fuses_feeders: bool = False,
     kind: type[Contraction] = Contraction,
 ) -> None:
-    """Prologues and reductions that the engine cannot fuse run as kernels of their own."""
+    """Feeders, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
+    candidates = candidates if fuses_feeders else _with_feeders_apart(candidates)
     register(Engine(name, lambda group: group.is_anchored_by(kind), candidates, order))
+
+
+def _with_feeders_apart(engine: Candidates) -> Candidates:
+    def options(feeder: Group, target: Target) -> list[Candidate]:
+        if feeder.anchor:
+            return engine(feeder, target)
+        return [reductions.best(feeder, target) if feeder.reductions else pointwise(feeder, target)]
+
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.feeders:
+            return engine(group, target)
+        found = [each.via(FeederRoute.FEEDERS_APART) for each in engine(replace(group, feeders=()), target)]
+        for feeder in reversed(group.feeders):
+            ranked = sorted(options(feeder, target), key=lambda option: option.microseconds)
+            # A candidate's notes must also hold for what runs before it.
+            pairs = ((each, [option for option in ranked if option.notes <= each.notes]) for each in found)
+            found = [each.between(allowed[:1]) for each, allowed in pairs if allowed]
+        if not found:
+            raise Declined("it cannot compute both products alike")
+        return found
+
+    return candidates
 
 
 def _with_reductions(engine: Candidates, can_fuse: bool) -> Candidates:

@@ -1,0 +1,31 @@
+"""Adds matrix-vector products to a case, with the work that their kernel can take in."""
+
+import torch
+
+from tests.fuzz import elementwise, norms
+from tests.fuzz.bounds import TORCH_TYPES, monotone
+from tests.fuzz.products import multiplied
+from tests.helpers import column_major, row_major
+
+
+def vector_products(case):
+    """A vector, perhaps normalized, times some matrices. One node may join the last two results."""
+    k = case.pick(32, 33, 40, 72, 257) * 16 // TORCH_TYPES[case.dtype].itemsize
+    shape, is_column = (*case.pick((), (1,)), 1, k), case.chance(0.2)
+    shape = (*shape[:-2], k, 1) if is_column else shape
+    x = case.integers(shape, case.dtype)
+    case.results.append(x)  # so that the next node is likely to take it
+    for _ in range(case.pick(0, 1, 1, 2)):
+        case.pick(elementwise.pointwise, norms.softmax, norms.norm)(case)
+    case.results.remove(x)
+    x, n, results = case.shaped(shape), case.extent(24, 0.3), []
+    for _ in range(case.pick(1, 2, 2, 3)):
+        n = case.pick(n, n, n, case.size(24))
+        w = case.integers((n, k), layout=[row_major]) if is_column else case.integers((k, n), layout=[column_major])
+        a, b = (w, x) if is_column else (x, w)
+        multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
+        results.append(case.results[-1])
+    if len(pair := results[-2:]) == 2 and pair[0].shape == pair[1].shape:
+        arithmetic, _, *bounds = case.computing(*pair)
+        pair[0].is_read = pair[1].is_read = True
+        case.result(pair[0].tensor - pair[1].tensor, monotone(torch.sub, *bounds), arithmetic)
