@@ -26,7 +26,7 @@ def test_a_cache_is_updated_in_place(device, graphs):
     def step(cache, length, row):
         cache.index_copy_(1, length, row)
         length += 1
-        return cache.sum(1)
+        return cache.sum(1), length
 
     def make():
         return torch.randn(2, 9, 8, device=device), torch.tensor([3], device=device), torch.randn(2, 1, 8).to(device)
