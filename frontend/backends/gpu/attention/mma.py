@@ -124,9 +124,14 @@ class MmaTile(Tile):
 def _merged(splits: int, unseen: float, *partials: Term) -> list[Term]:
     """Merges the splits of the keys, weighting each output by its share of the softmax's denominator."""
     o, stats, *maxima = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in partials)
-    row_max = stats.reduce(Monoid.MAX, [0])
-    row_max = row_max.where(row_max.map(Mode.CMP_NEQ, -inf))
-    weights = (stats - row_max).map(Mode.EXP)
-    total = weights.sum([0])
-    merged = (o * (weights / total).where(total, unseen)).sum([0]), row_max + total.map(Mode.LOG)
+
+    def softmax(stats: Term) -> tuple[Term, Term]:
+        row_max = stats.reduce(Monoid.MAX, [0])
+        row_max = row_max.where(row_max.map(Mode.CMP_NEQ, -inf))
+        weights = (stats - row_max).map(Mode.EXP)
+        total = weights.sum([0])
+        return (weights / total).where(total, unseen), row_max + total.map(Mode.LOG)
+
+    # Each element of O computes its own weights, so that they need no kernel before it.
+    merged = (o * softmax(stats.broadcast(o.dims))[0]).sum([0]), softmax(stats)[1]
     return [x.reshaped(x.dims[1:]) for x in (*merged, *(each.reduce(Monoid.MAX, [0]) for each in maxima))]
