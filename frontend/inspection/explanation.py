@@ -1,6 +1,6 @@
 """What `frontend.torch.explain` returns: the graphs, kernels, times and fallbacks of a model."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
@@ -26,6 +26,7 @@ class ExplainedStep:
     engine: str
     kernels: tuple[str, ...]  # their names; the CPU has none
     microseconds: float  # infinite if it cannot run on scratch buffers
+    launches: int  # fewer than its kernels, if some of those join an earlier launch
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class ExplainedGraph:
     @classmethod
     def of(cls, backend: Backend[Any], plan: Plan) -> Self:
         times = _measured(backend, plan) if backend.can_run else [pick.candidate.microseconds for pick in plan.picks]
-        steps = tuple(_step(backend, *each) for each in zip(plan.picks, times, strict=True))
+        steps = tuple(_step(backend, *each) for each in zip(plan.picks, times, plan.launches, strict=True))
         return cls(backend.name, not backend.can_run, steps, actual(plan.workspace_size), plan.explain(backend.name))
 
 
@@ -69,7 +70,7 @@ class ExplainedPass:
 
     @property
     def kernel_count(self) -> int:
-        return sum(len(step.kernels) for step in self.steps)
+        return sum(step.launches for step in self.steps)
 
     @property
     def microseconds(self) -> float:
@@ -120,10 +121,10 @@ def _measured(backend: Backend[Any], plan: Plan) -> list[float]:
     return [times[pick.candidate] for pick in plan.picks]
 
 
-def _step(backend: Backend[Any], pick: Pick, microseconds: float) -> ExplainedStep:
+def _step(backend: Backend[Any], pick: Pick, microseconds: float, launches: int) -> ExplainedStep:
     group, kernels = pick.group, tuple(backend.plan([pick]).launched)
     dims = tuple(map(actual, group.anchor.outputs[0].dims if group.anchor else group.dims))
-    return ExplainedStep(group.label, pick.names, dims, pick.candidate.name, kernels, microseconds)
+    return ExplainedStep(group.label, pick.names, dims, pick.candidate.name, kernels, microseconds, launches)
 
 
 def _title(each: ExplainedPass) -> str:
@@ -136,13 +137,15 @@ def _counts(graphs: int, kernels: int, microseconds: float) -> str:
 
 def _lines(each: ExplainedPass) -> Iterator[str]:
     yield f"\n{_title(each)}: {_counts(len(each.graphs), each.kernel_count, each.microseconds)}"
-    counts = Counter((s.microseconds, len(s.kernels), s.dims, s.operations, s.engine) for s in each.steps)
+    launches = defaultdict(list)  # of each of the equal steps
+    for step in each.steps:
+        launches[step.microseconds, step.dims, step.operations, step.engine].append(step.launches)
     rows = [["Time", "Steps", "Each", "Kernels", "Dims", "Operations", "Engine"]]
-    for (time, kernels, dims, label, engine), count in sorted(counts.items(), key=lambda row: -row[0][0] * row[1]):
+    for (time, dims, label, engine), counts in sorted(launches.items(), key=lambda row: -row[0][0] * len(row[1])):
         label = label if len(label) <= MAX_LABEL else f"{label[: MAX_LABEL - 3]}..."
-        numbers = duration(count * time), str(count), duration(time), str(count * kernels or "")
+        numbers = duration(len(counts) * time), str(len(counts)), duration(time), str(sum(counts) or "")
         rows.append([*numbers, str(list(dims)), label, engine])
-    if counts:
+    if launches:
         yield table(rows, right_aligned=range(4))
     for name, fallback in each.fallbacks.items():
         yield f"PyTorch runs {fallback.count} x {name}: {printable(fallback.reason)}"

@@ -40,6 +40,11 @@ class Plan(ABC):
         return []
 
     @property
+    def launches(self) -> list[int]:
+        """For each pick, its number of launches. One that several picks share counts for the first."""
+        return [0] * len(self.picks)
+
+    @property
     def traced_sizes(self) -> Mapping[str, int]:
         """The values at which it was planned of the named sizes, if its launches depend on any."""
         return {}

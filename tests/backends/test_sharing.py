@@ -5,6 +5,7 @@ import pytest
 
 import frontend as fe
 from frontend.backends.gpu.driver.nvrtc import compile_source
+from frontend.inspection.explanation import ExplainedGraph
 from tests.helpers import Net, assert_equal, column_major
 
 
@@ -51,3 +52,12 @@ def test_the_array_of_parameters_is_not_copied_to_the_stack():
     plan = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
     (kernel,) = plan.kernels
     assert kernel.is_shared and " 0 bytes stack frame" in compile_source(kernel.source, plan.target)[1]
+
+
+def test_a_shared_launch_is_counted_once():
+    net = Net()
+    for size in (2048, 256, 1024):
+        (net.integers((size,)) * 3).set_output(True)
+    compilation = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation
+    assert [step.launches for step in ExplainedGraph.of(compilation.backend, compilation.plan()).steps] == [1, 0, 0]
+    assert ": 1 kernel(s)" in net.graph.explain() and net.graph.explain().count("in an earlier launch") == 2

@@ -1,6 +1,6 @@
 """A plan on a GPU: kernels in order, and the places of the tensors between them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -73,6 +73,13 @@ class CudaPlan(Plan):
     def launched(self) -> list[str]:
         return [kernel.name for kernel in self.kernels]
 
+    @property
+    def launches(self) -> list[int]:
+        owners = [n for n, pick in enumerate(self.picks) for kernel in pick.steps if not _is_setup(kernel)]
+        owners += [len(self.picks) - 1] * len(self._detours)
+        counts = Counter(owners[launch[0]] for launch in self._launches)
+        return [counts[n] for n in range(len(self.picks))]
+
     @cached_property
     def titles(self) -> list[str]:
         """For each kernel: its nodes' names; or, where those are unknown, the names of what it writes."""
@@ -102,7 +109,13 @@ class CudaPlan(Plan):
 
     def _details(self, pick: Pick) -> list[str]:
         size = CudaPlan((pick,), self.target).workspace_size
-        return [*map(_describe, pick.steps), *([f"uses {size:,} bytes of the workspace"] if size else [])]
+        kernels = (_describe(kernel) + ", in an earlier launch" * (kernel in self._guests) for kernel in pick.steps)
+        return [*kernels, *([f"uses {size:,} bytes of the workspace"] if size else [])]
+
+    @cached_property
+    def _guests(self) -> set[Kernel]:
+        """The picks' kernels that join another one's launch."""
+        return {self._picked[n] for launch in self._launches for n in launch[1:] if n < len(self._picked)}
 
     @property
     def _steps(self) -> Sequence[Kernel]:
