@@ -89,8 +89,11 @@ def _candidates(local: bool, remote: Any, key: str) -> Iterator[tuple[Any, bytes
 
 
 def _save(key: str, content: bytes) -> None:
-    # Tracing may have added guards on how inputs overlap, which loading would not.
-    if not TracingContext.get().guards_context.aotautograd_guards:
+    """Loading restores only the guards on integers. So a graph is not saved if it relies on any other."""
+    context = TracingContext.get()
+    guards = context.fake_mode.shape_env.guards if context.fake_mode.shape_env else ()
+    relies_on_floats = any(not symbol.is_integer for guard in guards for symbol in guard.expr.free_symbols)
+    if not (relies_on_floats or context.guards_context.aotautograd_guards):  # the latter are on how inputs overlap
         disk_cache.add_version(_name(key), content)
 
 

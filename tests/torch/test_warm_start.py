@@ -135,6 +135,13 @@ def test_a_loaded_graph_is_guarded_against_inputs_that_overlap(work):
             assert compiled(a, a[:] if overlap else torch.zeros(4)).tolist() == [2 * overlap] * 4
 
 
+def test_a_float_that_tracing_fixed_is_never_stale(work):
+    """The product takes the float as an input, while the activation holds its value."""
+    x = torch.randn(4)
+    for slope in (0.5, 0.25):
+        start(work, lambda x, slope: F.leaky_relu(x, slope) * slope, x, slope, dynamic=True)
+
+
 def test_autocast_and_custom_operators_are_never_stale(work):
     x = torch.ones(2, 2)
     for dtype in (torch.bfloat16, torch.float16):
