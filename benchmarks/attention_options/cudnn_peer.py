@@ -17,6 +17,8 @@ ALL_TYPES = TYPES | {torch.int32: cudnn.data_type.INT32, torch.int64: cudnn.data
 
 def statements(problem: Problem) -> list[Statement]:
     """A mask is a bias. One that all queries share is tried both as it is and with a row for each."""
+    if problem.device == "cuda" and problem.dtype == torch.float32:
+        raise NotImplementedError("cuDNN 9.19 builds a plan for float32, which then faults with an illegal address")
     if problem.device == "cuda":
         cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
     masks = [problem.additive_mask() if problem.row.mask else None]

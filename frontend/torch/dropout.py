@@ -63,6 +63,8 @@ def _native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
         return NotImplemented
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if p == 1 and x.is_cuda:  # on the CPU, eager multiplies by 0, and so keeps NaN
+        return torch.zeros_like(x), torch.zeros_like(x, dtype=torch.bool)
     kept = _mask_for(x, 1 - p)
     return NotImplemented if kept is None else (x * kept * (1 / (1 - p) if p < 1 else 0), kept)
 

@@ -50,6 +50,7 @@ inline int thread_index() { return state.thread % state.threads; }
 inline int block_index() { return state.block + block_rank(); }
 inline int block_count() { return state.blocks; }
 inline void await_previous_kernel() {}
+inline int atomic_add(int* to, int x) { return (*to += x) - x; }
 inline void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 inline void meet(Barrier& barrier, int threads) {

@@ -250,6 +250,21 @@ def test_an_operand_that_cannot_get_a_gradient_is_refused(is_read, message):
         net.graph.build(create_handle("cpu"))
 
 
+def test_blocks_claim_jobs_whose_lengths_only_the_gpu_knows(device_handle):
+    batch, length = (3, 140) if device_handle.device == "emulator" else (40, 700)
+    problem = Problem(
+        Case(batch=batch, queries=length, keys=length, sizes=(8, 8), padded=True, ragged=True, layout="bshd")
+    )
+    problem.check(device_handle, WGMMA)
+    assert sum("IS_DYNAMIC = 1" in kernel.source for kernel in problem.graph.compilation.plan().kernels) == 3
+
+
+def test_small_windows_get_dq_with_the_gradient_of_their_bias(device_handle, engine):
+    problem = Problem(Case(batch=7, queries=49, keys=49, bias=(0, 1, 1, 1)))
+    problem.check(device_handle, engine)
+    assert "sdpa_backward_dq_dscore" in problem.graph.explain()
+
+
 def test_a_bprop_need_not_be_linear(handle, engine):
     net = on(Net(np.float16), handle, engine)
     q, k, v, do = (net.random((1, 1, 20, 8)) for _ in range(4))

@@ -33,13 +33,13 @@ template <int ROWS, int SIZE = ELEMENT> DEVICE u32 tile_offset(u32 row, u32 colu
   return (row * 128 + (column * SIZE ^ row % 8 * 16) ^ constant * SIZE % 128) + constant * SIZE / 128 * ROWS * 128;
 }
 
-// Shared memory holds the resident operands, the two streamed ones, a transposed pass's column statistics, and the
-// tiles of the tensors that modify the scores.
-enum Operand { RESIDENT, STREAMED0, STREAMED1, STATISTICS, STAGED_TILES, OPERANDS };
+// Shared memory holds the resident operands, the two streamed ones, a transposed pass's column statistics, the
+// tiles of the tensors that modify the scores, and the numbers of the jobs that a dynamic schedule hands out.
+enum Operand { RESIDENT, STREAMED0, STREAMED1, STATISTICS, STAGED_TILES, JOBS, OPERANDS };
 constexpr u32 RESIDENT1_OFFSET = tile_bytes<Streamed0>(TILE_ROWS);  // from Resident0
 constexpr u32 OPERAND_BYTES[]{RESIDENT1_OFFSET + HAS_GRADIENT * tile_bytes<Streamed1>(TILE_ROWS),
                               tile_bytes<Streamed0>(TILE_COLUMNS), tile_bytes<Streamed1>(TILE_COLUMNS),
-                              IS_TRANSPOSED * TILE_COLUMNS * 8, STAGED_BYTES};
+                              IS_TRANSPOSED * TILE_COLUMNS * 8, STAGED_BYTES, 0};
 
 // The MMA accumulator layout: a thread's scores lie in two rows of the tile (its halves), in pairs of columns.
 DEVICE int half_of(int score) { return score / 2 % 2; }

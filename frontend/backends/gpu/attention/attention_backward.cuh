@@ -5,13 +5,15 @@
 //   transposed    K, V           Q, dO          dK = dS' Q   dV = P' dO
 //   SUMS_SCORES   Q, dO          K, V                                               dS, summed over sequences
 //
+// If all keys fit in one step, the pass that SUMS_SCORES computes dQ too.
+//
 // Phases of each step:
 //   1. S = Q K' and dP = dO V'.
 //   2. While dP is computed, recompute the probabilities P from S and the saved log-sum-exp, and start dV += P' dO.
 //   3. dS = P * (dP - delta), and the other product in the table. The results are stored after the job's last step.
 //
 // Expects attention.cuh, a Mainloop, the results Out, OutSecond and ScoreGradient, and gradient() and GRADIENT_SCALE.
-// HAS_DERIVATIVE says whether gradient() does anything, and IS_LINEAR whether it only multiplies its argument.
+// HAS_DERIVATIVE says whether gradient() does anything.
 #pragma once
 
 // Stores the tile of dS that a job has summed over its sequences.
@@ -24,7 +26,7 @@ template <class T> DEVICE void put_scores(const Params& p, const Job& job, const
       const int query = job.position(tile_row_of(job.warp, half_of(i)));
       const int key = job.split * TILE_COLUMNS + first_column() + column_of(i);
       if (query < p.queries && key < p.keys)
-        T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] = sums[i] * GRADIENT_SCALE;
+        T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] = sums[i] * (same<Out, void> ? GRADIENT_SCALE : 1);
     }
   }
 }
@@ -84,13 +86,9 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
         if (!IS_TRANSPOSED) return of_rows[half_of(i)][which];
         return read<Vec<float, 2>>(shared(of_columns + 4 * (which * TILE_COLUMNS + i / 4 * 8)))[i % 2];
       };
-      const auto differentiate = [&](float (&x)[SCORES]) {
-        each_score<true>(p, job, [&](int i, const auto& site) { x[i] = gradient(site, products[i], x[i]); }, tiles);
-        if (has_staged_tiles(job)) mainloop.release<STAGED_TILES>();
-        mask.apply(p, job, x, 0);  // the derivative may be NaN where the score is hidden
-      };
 
-      mainloop.await<HAS_GRADIENT>(products);
+      mainloop.await<HAS_GRADIENT && !HAS_DERIVATIVE>(products);
+      if (HAS_DERIVATIVE) mainloop.await<0>(d_scores);
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) probabilities[i] = products[i];
       modify(p, job, probabilities, tiles);
@@ -103,24 +101,32 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) probabilities[i] = (probabilities[i] - statistic(0, i)) * LOG2_E;
       }
-      float factors[SCORES];  // of dP - delta
 #pragma unroll
-      for (int i = 0; i < SCORES; ++i) factors[i] = probabilities[i] = rough_exp2(probabilities[i]);
-      if (HAS_DERIVATIVE && IS_LINEAR) differentiate(factors);  // which frees the products' registers early
-      mask.apply(p, job, probabilities, 0);
-#pragma unroll
-      for (int i = 0; i < SCORES && !(HAS_DERIVATIVE && IS_LINEAR); ++i) factors[i] = probabilities[i];
-      dropout.apply(p, job, probabilities);
-      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand(probabilities), second);
+      for (int i = 0; i < SCORES; ++i) probabilities[i] = rough_exp2(probabilities[i]);
 
-      if (HAS_GRADIENT) mainloop.await<HAS_DV>(d_scores);
-      if (!HAS_DV) mainloop.release<STREAMED1>();
-      mainloop.release<RESIDENT>(job.is_last_step());
-      dropout.apply(p, job, d_scores);
+      const auto find_gradient = [&] {
+        if (HAS_GRADIENT && !HAS_DERIVATIVE) mainloop.await<HAS_DV>(d_scores);
+        if (!HAS_DV) mainloop.release<STREAMED1>();
+        mainloop.release<RESIDENT>(job.is_last_step());
+        dropout.apply(p, job, d_scores);
 #pragma unroll
-      for (int i = 0; i < SCORES; ++i) d_scores[i] = factors[i] * (d_scores[i] * KEEP_SCALE - statistic(1, i));
-      if (IS_TRANSPOSED) mainloop.release<STATISTICS>();
-      if (HAS_DERIVATIVE && !IS_LINEAR) differentiate(d_scores);
+        for (int i = 0; i < SCORES; ++i) d_scores[i] = probabilities[i] * (d_scores[i] * KEEP_SCALE - statistic(1, i));
+        if (HAS_DERIVATIVE)
+          each_score<true>(
+              p, job, [&](int i, const auto& site) { d_scores[i] = gradient(site, products[i], d_scores[i]); }, tiles);
+        if (IS_TRANSPOSED) mainloop.release<STATISTICS>();
+        if (has_staged_tiles(job) && HAS_DERIVATIVE) mainloop.release<STAGED_TILES>();
+        if (HAS_DERIVATIVE) mask.apply(p, job, d_scores, 0);
+      };
+      // A derivative reads the products, so it comes first, or they would hold registers during dV's MMA.
+      if (HAS_DERIVATIVE) find_gradient();
+      mask.apply(p, job, probabilities, 0);
+      float kept[SCORES];
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) kept[i] = probabilities[i];
+      dropout.apply(p, job, kept);
+      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand(kept), second);
+      if (!HAS_DERIVATIVE) find_gradient();
 #pragma unroll
       for (int i = 0; i < SCORES && SUMS_SCORES; ++i) sums[i] += d_scores[i];
       if (HAS_OUT) mainloop.start_accumulate<Streamed0>(acc, as_operand(d_scores), first), mainloop.await<0>(acc);

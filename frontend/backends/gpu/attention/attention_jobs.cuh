@@ -11,6 +11,7 @@
 //   IS_SPLIT, VALUE_PARTS       whether jobs share out the keys; among how many the columns of V are shared out
 //   IS_BOTTOM_RIGHT             how the band is aligned
 //   PERSISTENT, STEP_ALIGNMENT  whether a block takes many jobs; what a step's first column is a multiple of
+//   IS_DYNAMIC, job_counter()   whether blocks claim their jobs from a counter, which starts at 0
 //   HAS_SUMMARY, flags_at()     the flags of a block of the mask; SUMMARY_HAS_BIAS if they tell of the bias too
 //   count_queries(), count_keys(), p.low, p.high                          the lengths and the band
 //   SKIPS_JOBS, count_stored()                                            the rows that ragged results have room for
@@ -40,8 +41,13 @@ struct TileCoord {
   DEVICE int result_batch(const Params& p) const { return batch + split * p.batches; }
 };
 
+// In a dynamic schedule one warp claims the block's jobs, and the mainloop passes their numbers to the others.
+void publish_job(int round, int number);
+int receive_job(int round);
+
 struct Job : TileCoord {
   int warp, round = -1;
+  bool is_scheduler = false;
   int rows, columns, low, high;  // a row below `rows` sees the columns below `columns`, from row + low to row + high
   int begin, last, column;       // the first columns of the job's lowest and highest steps, and of the current one
   int serial_head;               // the current one of the SERIAL_HEADS
@@ -57,9 +63,7 @@ struct Job : TileCoord {
 
   // Moves to the block's next job, if it has one.
   DEVICE bool next(const Params& p) {
-    do
-      if (!next_tile(p)) return false;
-    while (SKIPS_JOBS && position(0) >= count_stored(p, batch));
+    if (!next_tile(p)) return false;
 
     const int queries = count_queries(p, batch), keys = count_keys(p, batch);
     const int shift = IS_BOTTOM_RIGHT ? keys - queries : 0;
@@ -108,23 +112,41 @@ struct Job : TileCoord {
   }
 
  private:
-  // Jobs are ordered in sections of heads whose operands fit in L2, the longest first. To balance PERSISTENT blocks,
-  // every other round and every other section runs backwards.
   DEVICE bool next_tile(const Params& p) {
     if (SUMS_SCORES && round >= 0 && !ends_sum(p)) return batch += p.batches, true;
-    ++round;
-    int i = round * block_count() + (PERSISTENT && round % 2 ? block_count() - 1 - block_index() : block_index());
-    if (i >= p.jobs) return false;
+    if constexpr (IS_DYNAMIC) {
+      int i = ++round ? -1 : block_index();
+      if (is_scheduler) {
+        while (i < 0 || (i < p.jobs && !place(p, i)))
+          i = shuffle(thread_index() % 32 ? 0 : block_count() + atomic_add(job_counter(p), 1), 0);
+        publish_job(round, i);
+        return i < p.jobs;
+      }
+      i = receive_job(round);
+      return i < p.jobs && (place(p, i), true);
+    } else {
+      while (true) {  // To balance PERSISTENT blocks, every other round runs backwards.
+        const int block = ++round % 2 && PERSISTENT ? block_count() - 1 - block_index() : block_index();
+        const int i = round * block_count() + block;
+        if (i >= p.jobs) return false;
+        if (place(p, i)) return true;
+      }
+    }
+  }
+
+  // Finds job i's tile, and says whether that has results to store. Jobs are ordered in sections of heads whose operands
+  // fit in L2, the longest first. In a static schedule of PERSISTENT blocks, every other section runs backwards.
+  DEVICE bool place(const Params& p, int i) {
     part = u32(i) % VALUE_PARTS, i = u32(i) / VALUE_PARTS;
     const int in_section = take_narrow(i, p.section), rank = take_narrow(i, p.tiles);
     split = take_narrow(i, p.splits);
-    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && (p.sections - 1 - i) % 2);
+    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && !IS_DYNAMIC && (p.sections - 1 - i) % 2);
     row = (is_rising ? rank : int(p.tiles.value) - 1 - rank) * TILE_ROWS;
     i = i * int(p.section.value) + in_section;
     if (IS_BATCH_INNER) batch = take_narrow(i, p.batches), head = i;
     else head = take_narrow(i, p.heads), batch = i;
     head *= PACKED_HEADS * SERIAL_HEADS;
-    return true;
+    return !SKIPS_JOBS || position(0) < count_stored(p, batch);
   }
 
   DEVICE bool ends_head() const { return HAS_SUMMARY ? !pending : column <= begin; }

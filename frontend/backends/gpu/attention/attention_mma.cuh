@@ -9,10 +9,11 @@
 #include "attention.cuh"
 
 constexpr int THREADS = 2 * TILE_ROWS;
+constexpr bool IS_TF32 = ELEMENT == 4 && !IS_3XTF32;
 constexpr u32 STAGE_BYTES = OPERAND_BYTES[STREAMED0] + OPERAND_BYTES[STREAMED1] + OPERAND_BYTES[STATISTICS];
 constexpr u32 FIRST_STAGE = OPERAND_BYTES[RESIDENT];
 static_assert(FIRST_STAGE + STAGES * STAGE_BYTES <= SHARED_BYTES, "mma.py reserves too little shared memory");
-static_assert(!PERSISTENT && !STAGED_BYTES);
+static_assert(!PERSISTENT && !IS_DYNAMIC && !STAGED_BYTES);
 
 // Copies a tile to shared memory with cp.async. Rows for which `start_of` gives null are filled with zeros.
 template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, auto start_of) {
@@ -35,12 +36,37 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
       }
 }
 
+DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
+#pragma unroll
+  for (u32& word : words.items) word = round_to_tf32(word);
+  return words;
+}
+
+DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
+#pragma unroll
+  for (u32& word : words.items) word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
+  return words;
+}
+
+// Rounds to TF32 the vectors that this thread has fetched. Rounding the fragments would repeat that in every warp.
+template <class T, int ROWS> DEVICE void round_tile(u32 tile) {
+  const u32 thread = opaque(thread_index());
+#pragma unroll
+  for (int first = 0; first < ROWS; first += THREADS / 8)
+#pragma unroll
+    for (int slab = 0; slab < PADDED<T>; slab += SLAB)
+      if (const int tile_row = first + thread / 8; ROWS % (THREADS / 8) == 0 || tile_row < ROWS) {
+        char* vector = shared(tile + tile_offset<ROWS>(tile_row, thread % 8 * VECTOR, slab));
+        write(vector, rounded(read<Vec<u32, 4>>(vector)));
+      }
+}
+
 struct Mainloop {
   static constexpr bool IS_ASYNCHRONOUS = false;
   const Params& p;
   const int warp = u32(thread_index()) / 32, lane = u32(thread_index()) % 32;
   Job ahead;
-  bool has_more;
+  bool has_more, is_first;
   u32 stage;  // of the current step
 
   DEVICE u32 begin(const Job& job) {
@@ -50,7 +76,7 @@ struct Mainloop {
     };
     resident(Resident0{}, 0);
     if (HAS_GRADIENT) resident(Resident1{}, RESIDENT1_OFFSET);
-    ahead = job, has_more = true;
+    ahead = job, has_more = is_first = true;
 #pragma unroll 1
     for (stage = 0; stage < STAGES - 1; ++stage) fetch_step();
     return 0;
@@ -82,11 +108,20 @@ struct Mainloop {
   // The offset of an operand's current stage. Taking STREAMED0 starts a step.
   template <Operand WHICH> DEVICE u32 take() {
     if (WHICH == STREAMED0) {
-      await_copies<STAGES - 2>(), sync_block();
-      fetch_step();
-      stage = stage + 1 == STAGES ? 0 : stage + 1;
+      const u32 arrived = stage + 1 == STAGES ? 0 : stage + 1;
+      await_copies<STAGES - 2>();
+      if constexpr (IS_TF32) round_arrivals(FIRST_STAGE + arrived * STAGE_BYTES);
+      sync_block(), fetch_step();
+      stage = arrived;
     }
     return place<WHICH>();
+  }
+
+  DEVICE void round_arrivals(u32 tiles) {
+    if (is_first) round_tile<Resident0, TILE_ROWS>(0);
+    if (is_first && HAS_GRADIENT) round_tile<Resident1, TILE_ROWS>(RESIDENT1_OFFSET);
+    is_first = false;
+    round_tile<Streamed0, TILE_COLUMNS>(tiles), round_tile<Streamed1, TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
   }
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
@@ -125,7 +160,7 @@ struct Mainloop {
 #pragma unroll
           for (int j = 0; j < 4; ++j)
             b[j] = read<u32>(shared(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
-          multiply_add(IS_3XTF32 ? step : &acc[i / 2], probabilities[k / 8], b);
+          multiply_add(IS_3XTF32 ? step : &acc[i / 2], IS_TF32 ? rounded(probabilities[k / 8]) : probabilities[k / 8], b);
         }
 #pragma unroll
         for (int j = 0; j < 8 && IS_3XTF32; ++j) acc[i / 2 + j] += step[j];
@@ -139,20 +174,8 @@ struct Mainloop {
       using Type = Streamed0::Type;
       mma<Type, Type>(acc, a, b[0], b[1]), mma<Type, Type>(acc + 4, a, b[2], b[3]);
     };
-    if (IS_3XTF32) both(dropped(a), rounded(b)), both(rounded(a), dropped(b));
-    both(rounded(a), rounded(b));
-  }
-
-  static DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
-#pragma unroll
-    for (int i = 0; i < 4 && ELEMENT == 4; ++i) words[i] = round_to_tf32(words[i]);
-    return words;
-  }
-
-  static DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
-#pragma unroll
-    for (u32& word : words.items) word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
-    return words;
+    if (IS_3XTF32) both(dropped(a), rounded(b)), both(rounded(a), dropped(b)), both(rounded(a), rounded(b));
+    else both(a, b);
   }
 };
 

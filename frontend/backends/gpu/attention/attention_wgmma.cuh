@@ -14,10 +14,11 @@
 #include "hopper_prelude.cuh"
 
 constexpr int CONSUMERS = 2;
+constexpr bool FEEDS_SCORES = IS_TRANSPOSED || STAGED_BYTES;  // whether the last producer warp has work
 static_assert(TILE_ROWS == 64 * CONSUMERS);
 static_assert(PERSISTENT && !IS_SPLIT && VALUE_PARTS == 1 && ELEMENT == 2);
 
-constexpr u32 STAGE_COUNTS[]{RESIDENT_STAGES, STAGES, STAGES, STAGES, STAGED_STAGES};
+constexpr u32 STAGE_COUNTS[]{RESIDENT_STAGES, STAGES, STAGES, STAGES, STAGED_STAGES, 2};
 // The statistics come last, as the other stages must be aligned to the swizzle.
 template <Operand WHICH> constexpr u32 START = [] {
   u32 start = 0;
@@ -27,7 +28,8 @@ template <Operand WHICH> constexpr u32 START = [] {
 }();
 constexpr u32 STAGING = ceil_div(START<STATISTICS> + STAGES * OPERAND_BYTES[STATISTICS], 128) * 128;
 constexpr u32 BARRIERS = STAGING + TILE_ROWS * 128;
-static_assert(BARRIERS + STAGES * OPERANDS * 16 <= SHARED_BYTES, "wgmma.py reserves too little shared memory");
+constexpr u32 JOB_NUMBERS = BARRIERS + STAGES * OPERANDS * 16;
+static_assert(JOB_NUMBERS + 8 <= SHARED_BYTES, "wgmma.py reserves too little shared memory");
 static_assert(RESIDENT_STAGES <= STAGES && STAGED_STAGES <= STAGES, "only STAGES stages have mbarriers");
 
 template <Operand WHICH> struct Pipeline {
@@ -53,6 +55,22 @@ template <Operand WHICH> struct Pipeline {
     if (thread_index() % 32 == 0) mbarrier_arrive(full());
   }
 };
+
+DEVICE void publish_job(int round, int number) {
+  const Pipeline<JOBS> pipeline{u32(round)};
+  pipeline.acquire(false);
+  if (thread_index() == 0) write(shared(JOB_NUMBERS + round % 2 * 4), number);
+  pipeline.commit();
+}
+
+DEVICE int receive_job(int round) {
+  const Pipeline<JOBS> pipeline{u32(round)};
+  mbarrier_wait(pipeline.full(), pipeline.phase());
+  const int number = shuffle(read<int>(shared(JOB_NUMBERS + round % 2 * 4)), 0);
+  sync_warp();
+  if (thread_index() % 32 == 0) mbarrier_arrive(pipeline.empty());
+  return number;
+}
 
 // Loads a tile by TMA. A paged one takes several boxes, one from each lane.
 template <class T, int ROWS> DEVICE void load_tile(const Params& p, u32 to, u32 barrier, int batch, int head, int row) {
@@ -102,7 +120,8 @@ template <class T> DEVICE void prefetch_rows(const Params& p, const Job& job) {
 
 DEVICE void produce_resident(const Params& p) {
   Pipeline<RESIDENT> pipeline;
-  for (Job job; job.next(p); ++pipeline.uses) {
+  Job job;
+  for (job.is_scheduler = true; job.next(p); ++pipeline.uses) {
     const bool is_by_tma = suits_tma<Resident0, TILE_ROWS>(job.row, job.rows);
     prefetch_rows<Output>(p, job);
     pipeline.acquire(is_by_tma);
@@ -218,7 +237,10 @@ template <class T> DEVICE void prefetch_map(const Params& p) {
 
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
-  if (const int i = thread_index(); i < 2 * OPERANDS * STAGES) mbarrier_init(BARRIERS + 8 * i, i % 2 ? 4 * CONSUMERS : 1);
+  if (const int i = thread_index(); i < 2 * OPERANDS * STAGES) {
+    const int readers = 4 * CONSUMERS + (i / 2 % OPERANDS == JOBS ? 2 + FEEDS_SCORES : 0);
+    mbarrier_init(BARRIERS + 8 * i, i % 2 ? readers : 1);
+  }
   if (thread_index() == 64) prefetch_map<Resident0>(p), prefetch_map<Streamed0>(p), prefetch_map<Streamed1>(p);
   sync_block();
   await_previous_kernel();
@@ -228,7 +250,7 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
     if (warp == RESIDENT) produce_resident(p);
     else if (warp == STREAMED0) produce<STREAMED0, Streamed0>(p);
     else if (warp == STREAMED1) produce<STREAMED1, Streamed1>(p);
-    else if (IS_TRANSPOSED || STAGED_BYTES) produce_for_scores(p);
+    else if (FEEDS_SCORES) produce_for_scores(p);
   } else {
     setmaxnreg_inc<252 - PRODUCER_REGISTERS / 2>();
     Mainloop mainloop{warp - 4};

@@ -41,6 +41,9 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     needed = typical(work.lengths[0]) * work.packable_heads
     for rows, columns, stages in product(ROWS, COLUMNS, STAGES):
         tile = MmaTile(rows, columns, stages)
+        steps = 1 if work.sums_scores else ceil_div(typical(work.lengths[1]), columns) * work.serial_heads
+        if columns < work.fewest_columns or stages > steps + 1:  # a stage that is never filled only takes memory
+            continue
         if (rows == ROWS[0] or rows < 2 * needed) and (wave := tile.blocks_per_sm(work, target) * target.sms):
             most = 1 if work.op.is_backward else min(MAX_SPLITS, int(work.steps(rows, columns)) // 4)
             yield from (replace(tile, splits=n) for n in {1, max(1, min(most, wave // tile.jobs(work)))})
@@ -78,7 +81,7 @@ class MmaTile(Tile):
         steps = work.steps(max(1, self.rows // work.packable_heads), self.columns) * work.serial_heads / self.splits
         loads = (self.columns * (sum(work.score_dims) + sum(work.accumulator_widths)) / 16 + sum(work.score_dims)) / 16
         loads *= work.element_bytes / 2
-        each = 3 if work.element_bytes == 2 else 21 if work.scores.is_strict else 13  # instructions for each load
+        each = 3 if work.element_bytes == 2 else 21 if work.scores.is_strict else 5  # instructions for each load
         fetches = work.stage_bytes(self.columns) / 512 / warps
         issued = each * loads + self.columns / 2 * (work.instructions() + 1) + sum(work.accumulator_widths) / 2
         issued += 6 * fetches + Model.STEP_INSTRUCTIONS

@@ -27,6 +27,7 @@ from .varlen import Sequences, element_of
 
 SECTION_BYTES = 24e6  # of streamed operands that L2 should hold at once
 PLAIN_INSTRUCTIONS = 5
+ONE_STEP = 64  # keys, and a head size, with which a job's one step gives dq beside dscore
 MAX_ACCUMULATED = 256  # columns of a result
 MAX_ACCUMULATORS = 160  # per thread, if one kernel is to compute both dk and dv
 _SEQUENCES = {"queries": ("q", "o", "do", "stats"), "keys": ("k", "v")}
@@ -53,9 +54,12 @@ class Pass:
             ["doperand"],
             *([["dk", "dv"]] if are_together else [["dk"], ["dv"]]),
         ]
+        is_small = "dscore" in results and op.scores[3] <= ONE_STEP and max(k.dims[3], v.dims[3]) <= ONE_STEP
+        if is_small and not Scores(node, differentiates=True).has_derivative:
+            sets[1:3] = [["dq", "dscore"]]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [
-            Pass(node, Scores(node, has_derivative=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
+            Pass(node, Scores(node, differentiates=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
             for stored in found
             if stored
         ]
@@ -108,14 +112,22 @@ class Pass:
         return ceil_div(self.inputs["v"].dims[3], MAX_ACCUMULATED)
 
     @property
+    def score_gradient(self) -> Value | None:
+        return self.results.get("dscore") or self.results.get("doperand")
+
+    @property
+    def fewest_columns(self) -> int:
+        return ONE_STEP if self.sums_scores and "dq" in self.results else 0
+
+    @property
     def sums_scores(self) -> bool:
         """Whether a job is one tile of the scores' gradient, which it sums over sequences in registers."""
-        return "dscore" in self.results or "doperand" in self.results
+        return bool(self.score_gradient)
 
     @property
     def batches(self) -> int:
         """The sequences, or groups of them, that have jobs of their own."""
-        return next(iter(self.results.values())).dims[0] if self.sums_scores else self.op.scores[0]
+        return self.score_gradient.dims[0] if self.score_gradient else self.op.scores[0]
 
     def has_lengths(self, role: str) -> bool:
         """Whether an operand's rows may end before its tensor does."""
@@ -182,6 +194,11 @@ class Pass:
         """Whether all jobs take equally many steps, as they do without a band or a summarized mask."""
         return self.sums_scores or (self.op.band.low is self.op.band.high is None and "flags" not in self.inputs)
 
+    @property
+    def depends_on_data(self) -> bool:
+        """Whether only the GPU knows how many steps each job takes."""
+        return not self.sums_scores and not {"flags", "seq_len_q", "seq_len_kv"}.isdisjoint(self.inputs)
+
     def steps(self, rows: int, columns: int) -> float:
         """The steps per head of an average job with this tile."""
         if self.sums_scores:
@@ -194,24 +211,25 @@ class Pass:
         tiles = ceil_div(length * packed, rows) * (ceil_div(width, columns) if self.sums_scores else self.value_parts)
         return batch * heads // (packed * self.serial_heads) * tiles
 
-    def _steps_of_tiles(self, rows: int, columns: int, is_causal: bool = False) -> Array:
+    def _steps_of_tiles(self, rows: int, columns: int) -> Array:
         (queries, keys), band = map(typical, self.op.scores[2:]), self.op.band
         length, limit = map(typical, self.lengths)
         shift = keys - queries if band.is_bottom_right else 0
         low, high = (bound + shift for bound in self._bounds)
-        high = min(high, keys - queries) if is_causal else high
         low, high = (-high, -low) if self.is_transposed else (low, high)
         firsts = np.arange(0, length, rows)
         seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low) // 16 * 16
         return np.asarray(np.maximum(1, -(-seen // columns)))
 
-    def source(self, tile: Tile, target: Target, packed: int = 1, splits: int = 1) -> tuple[Source, int]:
+    def source(
+        self, tile: Tile, target: Target, packed: int, splits: int = 1, counter: Value | None = None
+    ) -> tuple[Source, int]:
         """The source without the operands' structs and the work on the scores, and the number of jobs."""
         source = Source(self._name)
         source.macro("PASS", f'"attention_{"backward" if self.op.is_backward else "forward"}.cuh"')
         source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages)
         source.constants(IS_TRANSPOSED=self.is_transposed, HAS_GRADIENT=self.has_gradient, HAS_DV="dv" in self.results)
-        jobs = self._define_schedule(source, tile, target, packed, splits)
+        jobs = self._define_schedule(source, tile, target, packed, splits, counter)
         self._define_lengths(source)
         define_summary(source, self.inputs, self.is_transposed)
         bias = self.scores.scoring.results.get(BIAS)
@@ -220,9 +238,14 @@ class Pass:
         (self._define_backward if self.op.is_backward else self._define_forward)(source)
         return source, jobs
 
-    def _define_schedule(self, source: Source, tile: Tile, target: Target, packed: int, splits: int) -> int:
+    def _define_schedule(
+        self, source: Source, tile: Tile, target: Target, packed: int, splits: int, counter: Value | None
+    ) -> int:
         batch, heads = self.batches, self.op.scores[1] // (packed * self.serial_heads)
-        tiles, section = ceil_div(self.lengths[0] * packed, tile.rows), self._section(tile, heads, target)
+        tiles, section = (
+            ceil_div(self.lengths[0] * packed, tile.rows),
+            self._section(tile, heads, target, bool(counter)),
+        )
         # A bias that all sequences share stays in L2 while they take their turns.
         strides = (broadcast_strides(v.dims, v.strides, 4) for v in self.scores.loads(SCORE, BIAS, GRADIENT))
         is_batch_inner = any(not each[0] and all(each[1:]) for each in strides)
@@ -232,6 +255,9 @@ class Pass:
         source.constants(
             IS_BATCH_INNER=is_batch_inner, IS_SPLIT=not self.sums_scores and splits > 1, VALUE_PARTS=self.value_parts
         )
+        source.constants(IS_DYNAMIC=bool(counter))
+        address = source.pointer("counter", counter, is_written=True) if counter else "nullptr"
+        source.define(f"DEVICE int* job_counter(const Params& p) {{ return {address}; }}")
         source.constants(STEP_ALIGNMENT=tile.columns if is_by_blocks else 16)
         for name, size in dict(batches=batch, heads=heads, tiles=tiles, splits=splits, section=section).items():
             source.divisor(name, size)
@@ -282,8 +308,8 @@ class Pass:
         else:
             source.define("using Output = void;\nusing OutputGradient = void;")
         self._define_results(source, Out="dk" if self.is_transposed else "dq", OutSecond="dv")
-        if self.sums_scores:
-            Sequences(next(iter(self.results.values())), self.op.scores[1]).define_scores(source, "ScoreGradient")
+        if self.score_gradient:
+            Sequences(self.score_gradient, self.op.scores[1]).define_scores(source, "ScoreGradient")
         else:
             source.define("using ScoreGradient = void;")
 
@@ -299,7 +325,7 @@ class Pass:
     def _sequences(self, name: str) -> Sequences:
         return Sequences(self.inputs[name], self.op.scores[1], self.inputs.get(f"{name}_table"))
 
-    def _section(self, tile: Tile, heads: int, target: Target) -> int:
+    def _section(self, tile: Tile, heads: int, target: Target, is_dynamic: bool) -> int:
         """The heads per scheduling section: of the counts whose operands fit in L2, the one that balances SMs best."""
         if self.is_balanced:
             return 1
@@ -307,9 +333,10 @@ class Pass:
         row_bytes = sum(v.dims[1] * v.dims[3] * TYPES[v.dtype].size for v in streamed)
         each = typical(row_bytes * self.lengths[1]) / typical(heads)
         total, common = typical(self.op.scores[0] * heads), gcd(self.op.scores[0] * heads)
-        # Of the masks that only the GPU sees, the causal one is the commonest.
-        steps = self._steps_of_tiles(tile.rows, tile.columns, is_causal="flags" in self.inputs)
+        steps = self._steps_of_tiles(tile.rows, tile.columns)
         sizes = [n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if common % n == 0]
+        if is_dynamic:
+            return sizes[0]
         longest_first = steps if self.is_transposed else steps[::-1]
         return min(sizes, key=lambda size: _busiest(longest_first + 0.5, size, total // size, target.sms))
 

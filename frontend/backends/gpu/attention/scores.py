@@ -43,7 +43,7 @@ _LOAD, _STAGED_LOAD, _DROPOUT, _TANH, _MANY = 4, 2, 4, 3, 20  # instructions
 class Scores:
     """An attention node's work on its scores, without the constant factors, which kernels fold into other work."""
 
-    def __init__(self, node: Node, has_derivative: bool) -> None:
+    def __init__(self, node: Node, differentiates: bool) -> None:
         assert isinstance(op := node.op, Attention)
         self.is_strict = node.inputs[0].dtype is DataType_t.FLOAT and not node.allows_tf32
         self._dims, scoring = op.scores, separated(op.scoring_of(node.inputs), op.scores)
@@ -53,7 +53,7 @@ class Scores:
         self.is_moderate = (is_tanh or rest in scoring.placeholders(PRODUCTS)) and 2**-60 < factor < 2**60
         results[SCORE], self._scale = (rest, factor) if self.is_moderate else (results[SCORE], 1.0)
         self._gradient_scale, self._keep_scale, self.dropout = 1.0, 1.0, None
-        if (gradient := results.pop(GRADIENT, None)) and has_derivative:
+        if (gradient := results.pop(GRADIENT, None)) and differentiates:
             gradient, self._gradient_scale = _without_factor(scoring, gradient)
             results |= {} if gradient in scoring.placeholders(SCORE_GRADIENT) else {GRADIENT: gradient}
         if KEEP in results:
@@ -61,6 +61,7 @@ class Scores:
             if (mask := scoring.maker(results[KEEP])) and isinstance(mask.op, DropoutMask):
                 self.dropout, (results[_SEED], results[_OFFSET]) = mask.op, mask.inputs
                 del results[KEEP]
+        self.has_derivative = GRADIENT in results
         self.has_mask, self.has_bias = VISIBLE in results, BIAS in results
         if "query_bits" in op.ports:
             del results[VISIBLE]
@@ -92,8 +93,7 @@ class Scores:
     def registers(self, is_staged: bool) -> float:
         """An estimate of the extra registers, for each column of a step. Loads from global memory need the most."""
         loads = sum(not (is_staged and value in self.stageable) for value in self.loads(SCORE, BIAS, KEEP, GRADIENT))
-        keeps_products = GRADIENT in self.scoring.results and not _is_linear(self.scoring)
-        return min(0.75, 0.375 * (loads + keeps_products + (self.instructions(is_staged) > _MANY)))
+        return min(0.75, 0.375 * (loads + (self.instructions(is_staged) > _MANY)))
 
     def staged_bytes(self, queries: int, keys: int) -> int:
         return sum(_slabs(value, keys) * queries * SLAB_BYTES for value in self.stageable)
@@ -109,8 +109,7 @@ class Scores:
         calls = "".join(f" visit({names[value]}{{}});" for value in members)
         source.define(f"template <class Visit> DEVICE void each_staged(Visit visit) {{{calls} }}")
         is_always = any(value in members for value in self.loads(SCORE, GRADIENT))
-        source.constants(STAGED_BYTES=start, ALWAYS_STAGED=is_always, HAS_DERIVATIVE=GRADIENT in self.scoring.results)
-        source.constants(IS_LINEAR=_is_linear(self.scoring))
+        source.constants(STAGED_BYTES=start, ALWAYS_STAGED=is_always, HAS_DERIVATIVE=self.has_derivative)
         source.constants(IS_MODERATE=self.is_moderate, HAS_MASK=self.has_mask, HAS_BIAS=self.has_bias)
         for name, factor in dict(SCORE=self._scale, GRADIENT=self._gradient_scale, KEEP=self._keep_scale).items():
             source.macro(f"{name}_SCALE", f"float({literal(factor)})")
@@ -164,22 +163,6 @@ def _without_factor(scoring: Scoring, value: Value) -> tuple[Value, float]:
             if (factor := number_of(other)) is not None and abs(factor) < 2**60:
                 return rest, factor
     return value, 1.0
-
-
-def _is_linear(scoring: Scoring) -> bool:
-    """Whether the gradient is that of the scores times a factor, as all are but some from `set_score_mod_bprop`."""
-    linear = set(scoring.placeholders(SCORE_GRADIENT))
-    for node in scoring.nodes:
-        if any(has := tuple(value in linear for value in node.inputs)):
-            assert isinstance(node.op, Pointwise)
-            mode, are_all = node.op.mode, all(v in linear or number_of(v) == 0 for v in node.inputs[:2])
-            is_product = has == (True, False) and (mode is Mode.DIV or mode.name.endswith("_BWD"))
-            is_sum = mode in (Mode.IDENTITY, Mode.NEG, Mode.ADD, Mode.SUB, Mode.BINARY_SELECT) and are_all
-            is_product |= mode is Mode.MUL and sum(has) == 1
-            if not (is_product or (is_sum and not any(has[2:]))) or node.outputs[0].dtype is not DataType_t.FLOAT:
-                return False
-            linear.add(node.outputs[0])
-    return scoring.results.get(GRADIENT) in linear
 
 
 def _body(source: Source, scoring: Scoring, name: str, loads: dict[Value, str], is_rough: bool) -> list[str]:

@@ -7,18 +7,22 @@ from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
+from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
+from frontend.ir import Value
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side
 from frontend.ir.sizes import gcd, minimum, typical
 from frontend.ops.attention.masks import BLOCK
+from frontend.ops.composite import Term
+from frontend.ops.pointwise import copy_node
 from frontend.planner.candidate import Declined
 
 from .passes import MAX_ACCUMULATED, Pass, Tile
 
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
 REGISTERS = 200  # per thread, for accumulators, scores and probabilities
-STAGING_BYTES, BARRIER_BYTES = 128 * ROWS, 80 * MAX_STAGES
+STAGING_BYTES, BARRIER_BYTES = 128 * ROWS, 96 * MAX_STAGES + 16
 MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
@@ -40,7 +44,7 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     if work.value_parts > 1:
         raise Declined(f"it takes a head size of up to {MAX_ACCUMULATED} for V")
     for columns in COLUMNS:
-        if columns % BLOCK and ("flags" in work.inputs or "k_table" in work.inputs):
+        if columns < work.fewest_columns or (columns % BLOCK and ("flags" in work.inputs or "k_table" in work.inputs)):
             continue
         options = (WgmmaTile(ROWS, columns, n, resident) for resident in (2, 1) for n in range(MAX_STAGES, 1, -1))
         fitting = (tile for tile in options if tile.shared_bytes(work, 0) <= target.shared_bytes)
@@ -53,6 +57,11 @@ def _packed(work: Pass) -> int:
     """Packed heads fill a tile that a few queries would leave empty, but then TMA cannot load the queries."""
     may_be_short = typical(work.lengths[0]) < ROWS or "k_table" in work.inputs
     return work.packable_heads if may_be_short and not work.scores.stageable else 1
+
+
+def _zeroing(work: Pass, counter: Value, target: Target) -> list[Kernel]:
+    zero = Term(counter, counter.dtype, []).lift(0).value
+    return kernels_for([copy_node(work.node, zero, counter)], [counter], target)
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,10 @@ class WgmmaTile(Tile):
         return LAUNCH_MICROSECONDS + max(rounds * job / target.megahertz, work.memory_microseconds(target))
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
-        (source, jobs), staged = work.source(self, target, _packed(work)), self.staged_stages(work, target)
+        is_dynamic = work.depends_on_data and work.jobs(self.rows, self.columns, _packed(work)) > 2 * target.sms
+        counter = Value("job counter", (1,), (1,), DataType_t.INT32) if is_dynamic else None
+        source, jobs = work.source(self, target, _packed(work), counter=counter)
+        staged = self.staged_stages(work, target)
         shared_bytes = self.shared_bytes(work, staged)
         source.constants(PERSISTENT=True, RESIDENT_STAGES=self.resident_stages, SHARED_BYTES=shared_bytes)
         source.constants(STAGED_STAGES=staged or 1, PRODUCER_REGISTERS=self._producer_registers(work))
@@ -97,7 +109,8 @@ class WgmmaTile(Tile):
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")
         work.scores.define(source, self._queries_and_keys(work) if staged else None)
-        return [source.kernel("attention_wgmma.cuh", minimum(jobs, target.sms), 3 * 128, shared_bytes)]
+        main = source.kernel("attention_wgmma.cuh", minimum(jobs, target.sms), 3 * 128, shared_bytes)
+        return [*_zeroing(work, counter, target), main] if counter else [main]
 
     def _queries_and_keys(self, work: Pass) -> tuple[int, int]:
         return (self.columns, self.rows) if work.is_transposed else (self.rows, self.columns)

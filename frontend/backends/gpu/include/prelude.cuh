@@ -60,6 +60,7 @@ DEVICE void sync_grid() {
   sync_block();
 }
 
+DEVICE int atomic_add(int* to, int x) { return atomicAdd(to, x); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Arithmetic
