@@ -10,6 +10,7 @@ import frontend as fe
 from frontend.api.builder.attention import AttentionMethods
 from frontend.api.builder.core import Core
 from frontend.api.builder.indexing import Indexing
+from frontend.api.builder.language import Language
 from frontend.api.builder.norms import Norms
 from frontend.api.builder.pointwise import PointwiseMethods
 from frontend.declaration.attributes import NodeAttributes
@@ -19,6 +20,7 @@ PAGE = Path(__file__).with_suffix(".md")
 GRAPH_SECTIONS = {
     "Settings, tensors, matmul and convolution": Core,
     "Moving elements, and pooling": Indexing,
+    "Language models": Language,
     "Reductions and norms": Norms,
     "Attention": AttentionMethods,
     "Pointwise": PointwiseMethods,

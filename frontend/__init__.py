@@ -29,6 +29,11 @@ from .ops.broadcast import Broadcast_attributes
 from .ops.conv.api import Conv_attributes
 from .ops.custom import Custom_kernel_attributes
 from .ops.gather import Gather_attributes, Index_attributes
+from .ops.language.causal_conv1d import Causal_conv1d_attributes
+from .ops.language.cross_entropy import Cross_entropy_attributes
+from .ops.language.linear_cross_entropy import Linear_cross_entropy_attributes
+from .ops.language.rope import Rope_attributes
+from .ops.language.sample import Sample_attributes
 from .ops.matmul import Matmul_attributes
 from .ops.norms.api import (
     AdaLayernorm_attributes,
@@ -71,12 +76,14 @@ __all__ = [
     "Batchnorm_inference_attributes",
     "BuildPlanPolicy_t",
     "Broadcast_attributes",
+    "Causal_conv1d_attributes",
     "Concatenate_attributes",
     "Conv_attributes",
     "Conv_dgrad_attributes",
     "Conv_fprop_attributes",
     "Conv_wgrad_attributes",
     "ConvolutionMode_t",
+    "Cross_entropy_attributes",
     "Custom_kernel_attributes",
     "DataType_t",
     "DiagonalAlignment_t",
@@ -103,6 +110,7 @@ __all__ = [
     "Instancenorm_backward_attributes",
     "Layernorm_attributes",
     "Layernorm_backward_attributes",
+    "Linear_cross_entropy_attributes",
     "Matmul_attributes",
     "Network",
     "NormFwdPhase_t",
@@ -121,8 +129,10 @@ __all__ = [
     "Rmsnorm_backward_attributes",
     "RngDistribution_t",
     "Rng_attributes",
+    "Rope_attributes",
     "SDPA_attributes",
     "SDPA_backward_attributes",
+    "Sample_attributes",
     "Slice_attributes",
     "Softmax_attributes",
     "StepProfile",

@@ -1,10 +1,24 @@
-"""Choosing a language model's next token, with argmax, top-k, sort and a cumulative sum."""
+"""Choosing the next token: with `sample`, or from its parts: argmax, top-k, sort and a cumulative sum."""
 
 import numpy as np
 
 import frontend as fe
 
 PROBABILITIES = np.array([[0.05, 0.5, 0.1, 0.3, 0.05]], np.float32)
+
+
+def test_drawing_tokens():
+    logits = np.log(PROBABILITIES).repeat(100, axis=0)
+    graph = fe.Graph()
+    Logits = graph.tensor_like(logits)
+    Step = graph.tensor(fe.Tensor_attributes().set_data_type(fe.DataType_t.INT64).set_is_pass_by_value(True))
+    attributes = fe.Sample_attributes().set_temperature(0.9).set_top_k(4).set_top_p(0.75)
+    Tokens = graph.sample(Logits, 1234, Step, attributes).set_output(True)  # a seed, and an offset for each step
+
+    first, second = (graph.run({Logits: logits, Step: step})[Tokens] for step in range(2))
+
+    assert set(first.ravel()) == {1, 3}
+    assert (first != second).any()
 
 
 def test_greedy_and_top_k():

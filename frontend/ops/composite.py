@@ -19,7 +19,7 @@ from frontend.ir.sizes import Size, is_fixed
 
 from .monoid import Monoid, Reduce
 from .pointwise import Iota, Pointwise
-from .views import Reshape
+from .views import Concatenate, Reshape, Slice, Transpose
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Term:
     nodes: list[Node]  # all the nodes of the formula so far
     name: str = ""  # the name of the composite node
     is_trial: bool = False  # only shapes and types are wanted, so nothing large is computed
+    output_types: tuple[DataType_t, ...] = ()  # those of the composite node; a trial has none
 
     @staticmethod
     def trial(dims: Dims) -> Term:
@@ -92,6 +93,29 @@ class Term:
     def reshaped(self, dims: Dims) -> Term:
         return self if dims == self.dims else self.apply(Reshape(dims))[0]
 
+    def transposed(self) -> Term:
+        """The term with its last two axes swapped."""
+        rank = len(self.dims)
+        axes = (*range(rank - 2), rank - 1, rank - 2)
+        return self.apply(Transpose(tuple(self.dims[axis] for axis in axes), axes))[0]
+
+    def part(self, start: int, size: int, axis: int = -1) -> Term:
+        """A range along one axis."""
+        cut = Slice.along(self.dims, axis % len(self.dims), start, size)
+        return self if cut.dims == self.dims else self.apply(cut)[0]
+
+    def rounded(self, dtype: DataType_t) -> Term:
+        """The term in another type. What is computed from it still has the type `compute`."""
+        if dtype is self.value.dtype:
+            return self
+        result = Value(self.name, self.dims, layout.packed(self.dims), dtype, free_layout=True)
+        self.nodes.append(Node(self.name, Pointwise(self.dims, Mode.IDENTITY), (self.value,), (result,), self.compute))
+        return replace(self, value=result)
+
+    def as_output(self, port: int) -> Term:
+        """The term in an output's type, so that it can be written straight into a part or a view of that output."""
+        return self.rounded(self.output_types[port]) if self.output_types else self
+
     def broadcast(self, dims: Dims) -> Term:
         return self if dims == self.dims else self.apply(Pointwise(dims, Mode.IDENTITY))[0]
 
@@ -109,6 +133,13 @@ class Term:
 
     def sum(self, axes: Iterable[int]) -> Term:
         return self.reduce(Monoid.SUM, axes)
+
+
+def concatenated(parts: Sequence[Term], axis: int = -1) -> Term:
+    first, *others = parts
+    axis, sizes = axis % len(first.dims), tuple(part.dims[axis] for part in parts)
+    joined = Concatenate(layout.resized(first.dims, axis, sum(sizes)), axis, sizes)
+    return first.apply(joined, *others)[0] if others else first
 
 
 Formula = Callable[..., Sequence[Term]]
@@ -168,7 +199,8 @@ class Composite(Operation):
     def expand(self, node: Node) -> tuple[list[Node], list[Value]]:
         """Runs the formula. Returns its nodes, and the value that stands for each output."""
         nodes: list[Node] = []
-        results = self.formula(*(Term(value, node.arithmetic, nodes, node.name) for value in node.inputs))
+        types = tuple(value.dtype for value in node.outputs)
+        results = self.formula(*(Term(v, node.arithmetic, nodes, node.name, output_types=types) for v in node.inputs))
         return [replace(part, origin=node) for part in nodes], [term.value for term in results]
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:

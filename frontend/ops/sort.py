@@ -37,7 +37,7 @@ class Sort_attributes(NodeAttributes):
         return self._set(descending=descending)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        return Sort(inputs[0], _ranked_axis(self.axis, inputs[0]), self.descending)
+        return Sort(inputs[0], ranked_axis(self.axis, inputs[0]), self.descending)
 
 
 class Topk_attributes(NodeAttributes):
@@ -60,7 +60,7 @@ class Topk_attributes(NodeAttributes):
         return self._set(largest=largest)
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        (x,), axis = inputs, _ranked_axis(self.axis, inputs[0])
+        (x,), axis = inputs, ranked_axis(self.axis, inputs[0])
         if self.k is None:
             raise not_set("there is no k; call set_k")
         if self.k > x[axis]:
@@ -84,15 +84,12 @@ class Argmax_attributes(NodeAttributes):
         return self._search("argmin", Monoid.MIN, inputs[0])
 
     def _search(self, name: str, monoid: Monoid, dims: Dims) -> Operation:
-        axis = _ranked_axis(self.axis, dims)
+        axis = ranked_axis(self.axis, dims)
         if dims[axis] == 0:
             raise bad_shape(f"axis {axis} of {dims} is empty, so it has no {name}")
 
         def formula(x: Term) -> list[Term]:
-            # A row with a NaN reduces to NaN, which equals nothing, so only its NaNs match.
-            matches = x.map(Mode.CMP_EQ, x.reduce(monoid, [axis])).map(Mode.LOGICAL_OR, x.map(Mode.CMP_NEQ, x))
-            positions = x.computed_in(DataType_t.INT32).counting(resized((1,) * len(dims), axis, dims[axis]))
-            return [positions.where(matches, MAX_LENGTH).reduce(Monoid.MIN, [axis])]
+            return [index_of(monoid, x, axis)]
 
         return replace(Composite.of(name, formula, [dims]), rules=Typing(repeats=1), primitive=Iota(dims, axis))
 
@@ -130,12 +127,20 @@ class Sort(Operation):
         return [np.take_along_axis(x, order, axis), order]
 
 
+def index_of(monoid: Monoid, x: Term, axis: int, indices: Term | None = None) -> Term:
+    """The least index at which x has its MAX or MIN, or a NaN. The indices default to the positions along the axis."""
+    # A row with a NaN reduces to NaN, which equals nothing, so only its NaNs match.
+    matches = x.map(Mode.CMP_EQ, x.reduce(monoid, [axis])).map(Mode.LOGICAL_OR, x.map(Mode.CMP_NEQ, x))
+    indices = indices or x.computed_in(DataType_t.INT32).counting(resized((1,) * len(x.dims), axis, x.dims[axis]))
+    return indices.computed_in(DataType_t.INT32).where(matches, MAX_LENGTH).reduce(Monoid.MIN, [axis])
+
+
 def sorted_along(x: Term, axis: int) -> list[Term]:
     """The values in ascending order, and their indices."""
-    return x.apply(Sort(x.dims, _ranked_axis(axis, x.dims)), outputs=2)
+    return x.apply(Sort(x.dims, ranked_axis(axis, x.dims)), outputs=2)
 
 
-def _ranked_axis(axis: int, dims: Dims) -> int:
+def ranked_axis(axis: int, dims: Dims) -> int:
     axis = checked_axis(axis, dims)
     if dims[axis] > MAX_LENGTH:
         raise bad_shape(f"it would rank {dims[axis]:,} elements along one axis, but the limit is {MAX_LENGTH:,}")

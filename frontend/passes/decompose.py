@@ -8,6 +8,7 @@ from frontend.ir import Node, Role, Value, layout, memory
 from frontend.ir.sizes import is_fixed
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Composite, Term
+from frontend.ops.contraction import Contraction
 from frontend.ops.monoid import Monoid
 from frontend.ops.pointwise import Iota, Pointwise, copy_node
 from frontend.ops.ragged import Repack
@@ -42,7 +43,9 @@ def _parts(node: Node) -> list[Node]:
         return [node]
     with memory.room_for(node.outputs[0], None):  # a formula's tables are as long as the node's axes
         parts, results = node.op.expand(node)
-    parts = [replace(part, allows_tf32=node.allows_tf32) if isinstance(part.op, Attention) else part for part in parts]
+    parts = [
+        replace(p, allows_tf32=node.allows_tf32) if isinstance(p.op, Attention | Contraction) else p for p in parts
+    ]
     # A result that the formula uses again must stay unrounded, so its output is a copy.
     unread = {value for part in parts for value in part.outputs} - {value for part in parts for value in part.inputs}
     renamed: dict[Value, Value] = {}

@@ -171,6 +171,20 @@ def test_every_kind_of_node_survives():
         graph.rmsnorm(x, channel, fe.Rmsnorm_attributes().set_bias(channel).set_epsilon(0.5))[0],
         graph.rmsnorm_backward(x, x, channel, None, fe.Rmsnorm_backward_attributes())[1],
     ]
+    rows, taps, labels = net.random((2, 4, 6)), net.random((4, 3)), net.input(np.eye(2, 4) * 3, dtype=np.int64)
+    rope = configure(fe.Rope_attributes(), rope_dim=4, trailing=True, interleaved=True, output_scale=0.5)
+    silu = fe.Causal_conv1d_attributes().set_activation("silu")
+    loss = configure(fe.Linear_cross_entropy_attributes(), reduction="sum", ignore_index=3, label_smoothing=0.25)
+    outputs += [
+        *(f(x, x[..., :2], x[..., 4:], rope) for f in (graph.rope, graph.rope_backward)),
+        graph.causal_conv1d(rows, taps, None, silu),
+        *graph.causal_conv1d_backward(rows, rows, taps, net.random((4,)), silu),
+        *graph.causal_conv1d_update(rows, rows, taps, None, silu),
+        graph.cross_entropy(rows, labels, fe.Cross_entropy_attributes().set_reduction("none")),
+        graph.cross_entropy_backward(0.5, rows, labels, fe.Cross_entropy_attributes().set_ignore_index(0)),
+        *graph.linear_cross_entropy(rows, net.random((20, 6)), None, labels, loss.set_stored_bytes(0), 2.0)[:3],
+        graph.sample(x, 1, 2, configure(fe.Sample_attributes(), temperature=0.5, top_k=4, top_p=0.75)),
+    ]
     for name in ("layernorm", "adalayernorm", "instancenorm", "groupnorm", "batchnorm"):
         settings = {"groups": 2} if name == "groupnorm" else {}
         for kind in (name, f"{name}_backward"):

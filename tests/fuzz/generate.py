@@ -1,6 +1,6 @@
 """Draws a case from a seed."""
 
-from tests.fuzz import elementwise, indexing, integers, moving, norms, products, vectors, written_attention
+from tests.fuzz import elementwise, indexing, integers, language, moving, norms, products, vectors, written_attention
 from tests.fuzz.case import Case
 
 ELEMENTS = 8192  # in a typical tensor
@@ -33,6 +33,11 @@ HEAVY = {
     norms.norm: 7,
     norms.genstats: 1,
     norms.bn_finalize: 0.5,
+    language.rope: 1.5,
+    language.causal_conv1d: 2,
+    language.cross_entropy: 1.5,
+    language.linear_cross_entropy: 1,
+    language.sample: 1,
     elementwise.rng: 1,
     elementwise.custom_kernel: 1,
     integers.chain: 5,

@@ -2,10 +2,11 @@
 
 from .attention import AttentionMethods
 from .indexing import Indexing
+from .language import Language
 from .norms import Norms
 from .ordering import Ordering
 from .pointwise import PointwiseMethods
 
 
-class Builder(PointwiseMethods, Indexing, Ordering, Norms, AttentionMethods):
+class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, AttentionMethods):
     """All the methods that declare a graph. `Graph` adds the stages, inspection and running."""
