@@ -50,6 +50,8 @@ class Llama:
 
     def generate(self, prompt: Sequence[int], seed: int = 0) -> Iterator[int]:
         """Yields the tokens that follow the prompt, until the cache is full."""
+        if not 0 < len(prompt) <= self.capacity:
+            raise ValueError(f"the prompt has {len(prompt)} tokens, but must have from 1 to {self.capacity}")
         self.graph.build(self.handle)
         tokens, start = torch.tensor([prompt], dtype=torch.int32, device=self.handle.device), 0
         while start + tokens.shape[1] <= self.capacity:

@@ -1,29 +1,15 @@
-"""A Llama's greedy tokens, from the prompt and then from the cache, are those of transformers."""
+"""A Llama's greedy tokens, from the prompt and then from the cache, are those of transformers.
 
-from itertools import islice
+The ninth notebook checks the same for the pretrained model.
+"""
 
-import pytest
 import torch
 
-from samples.llama import MODEL, Llama
+from samples.llama import Llama
 
 
 def greedy(model, prompt, count):
     return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
-
-
-@pytest.mark.download
-def test_the_pretrained_model(cpu_handle):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    prompt = tokenizer.encode("One, two, three, four,")
-
-    tokens = list(islice(Llama(model, cpu_handle, capacity=16).generate(prompt), 3))
-
-    assert tokens == greedy(model, prompt, 3)
-    assert tokenizer.decode(tokens) == " five, six"
 
 
 def test_a_seeded_model(real_handle):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import linear_cross_entropy
 from benchmarks.records import load
 from benchmarks.zoo.jobs import GIGABYTES
 from benchmarks.zoo.measure import Step
@@ -61,3 +62,10 @@ def test_named_sizes_memory_and_planning(tmp_path):
     assert records["memory/network"]["rows"][-1]["shapes"] == 10
     assert records["planning/this"]["generated"] == records["planning/this"]["distinct"] > 0
     assert printed.count("\n| --- |") == len(records) == 4
+
+
+def test_linear_cross_entropy(tmp_path):
+    linear_cross_entropy.main(path := tmp_path / "results.json", "cpu", small=True, peers="ours,eager", stored=[0])
+    (table,) = load(path)["linear cross entropy"]["tables"]
+    assert [row["Contender"] for row in table] == ["ours", "eager", "ours, 0 MiB stored"]
+    assert all(0 < float(row["Error"]) < 0.01 for row in table)

@@ -20,7 +20,13 @@ def run_cell(source, variables):
     return eval(compile(ast.Expression(last), "cell", "eval"), variables)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def marked(path):
+    return pytest.param(
+        path, id=path.stem, marks=[pytest.mark.download] * ("from_pretrained" in path.read_text("utf-8"))
+    )
+
+
+@pytest.mark.parametrize("path", [marked(path) for path in NOTEBOOKS])
 def test_notebook(path, monkeypatch):
     cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
     plt.switch_backend("agg")

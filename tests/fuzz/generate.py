@@ -30,7 +30,7 @@ HEAVY = {
     indexing.ranking: 4,
     norms.reduction: 8,
     norms.softmax: 3,
-    norms.norm: 7,
+    norms.norm: 10,
     norms.genstats: 1,
     norms.bn_finalize: 0.5,
     language.rope: 1.5,

@@ -30,7 +30,7 @@ def test_every_kind_of_node_on_the_cpu():
     handle, unseen = fe.create_handle("cpu"), {f"node {kind}" for kind in KINDS} | set(SHAPES)
     for seed in range(90):
         unseen -= check_seed(seed, handle).keys()
-    for seed in range(90, 2000, len(SHAPES)):  # those of static graphs
+    for seed in range(90, 6000, len(SHAPES)):  # those of static graphs
         if unseen and unseen & {f"node {node.kind}" for node in generate(seed, ELEMENTS).graph.declaration.nodes}:
             unseen -= check_seed(seed, handle).keys()
     assert not unseen
