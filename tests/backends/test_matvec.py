@@ -1,4 +1,4 @@
-"""Matrix-vector products take in the norm before them, and a second matrix."""
+"""Matrix-vector products take in the norm before them, and a second matrix. A few rows need no split-K."""
 
 import numpy as np
 import pytest
@@ -27,6 +27,11 @@ def planned(net, *outputs):
 def projections(net, length=2048, widths=(2048, 512, 512)):
     x = rms_norm(net, net.random((1, length)))
     return [x @ net.random((length, n), column_major, 0.05) for n in widths]
+
+
+def batched_projections(net):
+    x = net.random((8, 2048))
+    return [x @ net.random((2048, n), column_major) for n in (2048, 512, 512)]
 
 
 def mlp(net, length=2048, width=1024):
@@ -84,8 +89,19 @@ def test_a_norm_that_something_else_reads_stays_a_kernel():
     assert [kernel.name for kernel in plan.kernels] == ["reduce_avg", "matvec"]
 
 
+@pytest.mark.parametrize("rows", [(2,), (13, 1)])
+def test_a_few_rows_need_no_second_kernel(device_handle, rows):
+    net = Net(bfloat16)
+    x, w, bias = net.integers((*rows, 1160)), net.integers((1160, 21), column_major), net.integers((21,))
+    net.graph.select_engines(["matvec"])
+    result = net.run(device_handle, (x @ w + bias).set_data_type(fe.DataType_t.FLOAT))
+    x, w, bias = net.exact(x, w, bias)
+    assert_equal(result, x @ w + bias)
+    assert net.graph.compilation.plan().launched == ["matmul_few_rows"]
+
+
 @pytest.mark.nvrtc
-@pytest.mark.parametrize("model", [projections, mlp])
+@pytest.mark.parametrize("model", [projections, mlp, batched_projections])
 def test_half_a_layer_is_one_launch_that_stays_in_registers(model):
     net = Net(bfloat16)
     plan = planned(net, *model(net))

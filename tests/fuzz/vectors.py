@@ -9,9 +9,11 @@ from tests.helpers import column_major, row_major
 
 
 def vector_products(case):
-    """A vector, perhaps normalized, times some matrices. One node may join the last two results."""
+    """A vector or a few, perhaps normalized, times some matrices. One node may join the last two results."""
     k = case.pick(32, 33, 40, 72, 257) * 16 // TORCH_TYPES[case.dtype].itemsize
     shape, is_column = (*case.pick((), (1,)), 1, k), case.chance(0.2)
+    few_rows = (*case.pick((case.extent(16),), (case.batch(2, 3), case.pick(1, 3))), 2 * k)
+    shape, k = (few_rows, 2 * k) if case.chance(0.3) and not is_column else (shape, k)
     shape = (*shape[:-2], k, 1) if is_column else shape
     x = case.integers(shape, case.dtype)
     case.results.append(x)  # so that the next node is likely to take it

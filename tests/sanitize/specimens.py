@@ -168,6 +168,7 @@ SPECIMENS = {
     "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
     "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
+    "few rows": Specimen(matmul(5, 35, 1160), "^matvec up to"),
     "streaming matvec": Specimen(gated_mlp, "^matvec"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),

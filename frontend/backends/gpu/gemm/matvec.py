@@ -2,7 +2,8 @@
 
 Tensor cores gain nothing there, and need split-K and a second kernel to keep memory busy. One matrix with long,
 contiguous rows has a kernel of its own (`streaming.py`). Any other product is a reduction: that engine gives each
-output a few threads, and then runs the epilogue as work on a reduction's results.
+output a few threads, and then runs the epilogue as work on a reduction's results. `few_rows.py` extends the
+engine to a few vectors that share a matrix.
 """
 
 from dataclasses import replace
@@ -17,6 +18,7 @@ from frontend.ops.pointwise import Pointwise
 from frontend.passes.fuse.feeders import VectorProduct
 from frontend.planner.candidate import Candidate, Declined
 
+from . import few_rows
 from .streaming import Streaming
 
 NAME = "matvec"
@@ -26,6 +28,8 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if products := tuple(filter(None, (VectorProduct.of(part.anchor) for part in (group, *group.feeders)))):
         work = Streaming(group, products)
         return [Candidate((NAME,), each, work.microseconds(each, target), work.kernels) for each in work.configs()]
+    if found := few_rows.candidates(NAME, group, target):
+        return found
     return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
 
 
@@ -40,7 +44,7 @@ def _as_reduction(group: Group) -> Group:
     left, right = (_with_rank(value, rank) for value in (left, right))
     matrix = next((value for value in (right, left) if value.dims == domain), None)
     if matrix is None or a.dims[-1] == 1:
-        raise Declined("it takes only a vector for each matrix, with K > 1")
+        raise Declined("it takes only a vector for each matrix, or a few long 16-bit ones contiguous along K")
     if not all(isinstance(node.op, Pointwise) for node in group.epilogue):
         raise Declined("it draws no random numbers")
 
