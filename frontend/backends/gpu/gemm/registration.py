@@ -33,11 +33,11 @@ def register_contraction(
 ) -> None:
     """Feeders, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
-    candidates = candidates if fuses_feeders else _with_feeders_apart(candidates)
+    candidates = _with_feeders(candidates, fuses_feeders)
     register(Engine(name, lambda group: group.is_anchored_by(kind), candidates, order))
 
 
-def _with_feeders_apart(engine: Candidates) -> Candidates:
+def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:
     def options(feeder: Group, target: Target) -> list[Candidate]:
         if feeder.anchor:
             return engine(feeder, target)
@@ -52,6 +52,7 @@ def _with_feeders_apart(engine: Candidates) -> Candidates:
             # A candidate's notes must also hold for what runs before it.
             pairs = ((each, [option for option in ranked if option.notes <= each.notes]) for each in found)
             found = [each.between(allowed[:1]) for each, allowed in pairs if allowed]
+        found += engine(group, target) if can_fuse else ()
         if not found:
             raise Declined("it cannot compute both products alike")
         return found
