@@ -18,6 +18,7 @@ from .order_writes import order_writes
 from .prune import prune
 from .simplify_reshapes import simplify_reshapes
 from .split_concat import split_at_concatenations
+from .split_gates import split_gates
 from .summarize_masks import summarize_masks
 
 
@@ -28,5 +29,5 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
-    rearranged = share_padded_copies(split_at_concatenations(gather_first(simplify_reshapes(nodes))))
+    rearranged = share_padded_copies(split_at_concatenations(split_gates(gather_first(simplify_reshapes(nodes)))))
     return order_writes(fuse(summarize_masks(choose_layouts(rearranged))))

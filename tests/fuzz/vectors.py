@@ -2,10 +2,19 @@
 
 import torch
 
+import frontend as fe
 from tests.fuzz import elementwise, norms
-from tests.fuzz.bounds import TORCH_TYPES, monotone
+from tests.fuzz.bounds import TORCH_TYPES, Bound, monotone
 from tests.fuzz.products import multiplied
 from tests.helpers import column_major, row_major
+
+
+def halves(case, whole):
+    whole.is_read, rows = True, [slice(None)] * (len(whole.shape) - 1)
+    for columns in (slice(16), slice(16, 32)):
+        half = case.graph.slice(whole.tensor, fe.Slice_attributes().set_slices([*rows, columns]))
+        bound = Bound(whole.bound.value[..., columns], whole.bound.error[..., columns])
+        yield case.add_result(half.set_data_type(whole.dtype), whole.dtype, bound)
 
 
 def vector_products(case):
@@ -22,11 +31,13 @@ def vector_products(case):
     case.results.remove(x)
     x, n, results = case.shaped(shape), case.extent(24, 0.3), []
     for _ in range(case.pick(1, 2, 2, 3)):
-        n = case.pick(n, n, n, case.size(24))
+        n = case.pick(n, n, n, n, 32, case.size(24))
         w = case.integers((n, k), layout=[row_major]) if is_column else case.integers((k, n), layout=[column_major])
         a, b = (w, x) if is_column else (x, w)
         multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
         results.append(case.results[-1])
+    if n == 32 and not is_column and case.chance(0.7):
+        results = list(halves(case, results[-1]))
     if len(pair := results[-2:]) == 2 and pair[0].shape == pair[1].shape:
         arithmetic, _, *bounds = case.computing(*pair)
         pair[0].is_read = pair[1].is_read = True
