@@ -24,17 +24,17 @@ def planned(net, *outputs):
     return net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
 
 
-def projections(net, length=2048, widths=(2048, 512, 512)):
+def projections(net, length=2048, widths=(64, 16, 16)):
     x = rms_norm(net, net.random((1, length)))
     return [x @ net.random((length, n), column_major, 0.05) for n in widths]
 
 
 def batched_projections(net):
     x = net.random((8, 2048))
-    return [x @ net.random((2048, n), column_major) for n in (2048, 512, 512)]
+    return [x @ net.random((2048, n), column_major) for n in (64, 16, 16)]
 
 
-def mlp(net, length=2048, width=1024):
+def mlp(net, length=2048, width=64):
     return [gated(net, rms_norm(net, net.random((1, length))), width)]
 
 

@@ -9,6 +9,20 @@ from tests.fuzz.products import multiplied
 from tests.helpers import column_major, row_major
 
 
+def below_the_greatest(case):
+    x = case.operand()
+    axes, (arithmetic, _, bound) = list(range(len(x.shape))), case.computing(x)
+    case.require(bound.value.numel())
+    tensor = case.graph.reduction(x.tensor, fe.Reduction_attributes(mode=fe.ReductionMode_t.MAX, axes=axes))
+    difference(case, x, case.result(tensor, monotone(lambda x: x.amax(axes, keepdim=True), bound), arithmetic))
+
+
+def difference(case, first, second):
+    arithmetic, _, *bounds = case.computing(first, second)
+    first.is_read = second.is_read = True
+    case.result(first.tensor - second.tensor, monotone(torch.sub, *bounds), arithmetic)
+
+
 def halves(case, whole):
     whole.is_read, rows = True, [slice(None)] * (len(whole.shape) - 1)
     for columns in (slice(16), slice(16, 32)):
@@ -27,11 +41,11 @@ def vector_products(case):
     x = case.integers(shape, case.dtype)
     case.results.append(x)  # so that the next node is likely to take it
     for _ in range(case.pick(0, 1, 1, 2)):
-        case.pick(elementwise.pointwise, norms.softmax, norms.norm)(case)
+        case.pick(elementwise.pointwise, norms.softmax, norms.norm, below_the_greatest)(case)
     case.results.remove(x)
-    x, n, results = case.shaped(shape), case.extent(24, 0.3), []
+    x, n, results = case.shaped(shape), case.pick(32, case.extent(24, 0.3), case.extent(24, 0.3)), []
     for _ in range(case.pick(1, 2, 2, 3)):
-        n = case.pick(n, n, n, n, 32, case.size(24))
+        n = case.pick(n, n, n, case.size(24))
         w = case.integers((n, k), layout=[row_major]) if is_column else case.integers((k, n), layout=[column_major])
         a, b = (w, x) if is_column else (x, w)
         multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
@@ -39,6 +53,4 @@ def vector_products(case):
     if n == 32 and not is_column and case.chance(0.7):
         results = list(halves(case, results[-1]))
     if len(pair := results[-2:]) == 2 and pair[0].shape == pair[1].shape:
-        arithmetic, _, *bounds = case.computing(*pair)
-        pair[0].is_read = pair[1].is_read = True
-        case.result(pair[0].tensor - pair[1].tensor, monotone(torch.sub, *bounds), arithmetic)
+        difference(case, *pair)
