@@ -2,13 +2,16 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 SAMPLED = 2**16  # elements of a result that are compared
+entries = deque[float](maxlen=64)  # the latest times at which Dynamo called a graph of ours
 
 
 def compiled(model: nn.Module, peer: str, dynamic: bool | None = None) -> Any:
@@ -17,8 +20,18 @@ def compiled(model: nn.Module, peer: str, dynamic: bool | None = None) -> Any:
     if peer == "ours":
         import frontend.torch
 
-        return torch.compile(model, backend=frontend.torch.backend, dynamic=dynamic)
+        return torch.compile(model, backend=partial(_noting_entry, frontend.torch.backend), dynamic=dynamic)
     return torch.compile(model, mode={"inductor": None, "graphs": "reduce-overhead"}[peer], dynamic=dynamic)
+
+
+def _noting_entry(backend: Callable[..., Any], *graph: Any) -> Callable[..., Any]:
+    compiled_graph = backend(*graph)
+
+    def run(*arguments: Any) -> Any:
+        entries.append(time.perf_counter())
+        return compiled_graph(*arguments)
+
+    return run
 
 
 def compiler_notes(peer: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import records, workers
-from benchmarks.steps import compiled, compiler_notes, error, sample, timed
+from benchmarks.steps import compiled, compiler_notes, entries, error, sample, timed
 from benchmarks.workers import ALONE, Measurement
 from benchmarks.zoo import jobs
 
@@ -65,6 +66,8 @@ def measure(job: str, peer: str, device: str, small: bool, is_warm: bool = False
 
     yield ALONE
     yield {"step_us": microseconds(step, device)}
+    if peer == "ours":
+        yield {"before_us": statistics.median(microseconds_before(step, device) for _ in range(MIN_STEPS))}
     if device == "cuda" and peer != "graphs":  # whose memory is in the pools of its CUDA graphs
         yield {"peak_mb": peak_bytes(step) / 1e6, "reserved_mb": torch.cuda.memory_reserved() / 1e6}
         if peer != "eager":
@@ -82,6 +85,13 @@ def microseconds(call: Callable[[], Any], device: str) -> float:
     while len(times) < MIN_STEPS or (len(times) < MAX_STEPS and sum(times) < SECONDS):
         times.append(timed(call, device)[0])
     return 1e6 * statistics.median(times)
+
+
+def microseconds_before(step: Step, device: str) -> float:
+    """From a step's start until the back end is first called: the caller's code, and Dynamo's guards."""
+    entries.clear()
+    start = timed(lambda: (time.perf_counter(), step())[0], device)[1]
+    return 1e6 * (entries[0] - start)
 
 
 def peak_bytes(step: Step) -> int:

@@ -26,6 +26,7 @@ def blocks(records: Records) -> dict[str, str]:
             | {"Ratio": cell(steps[job], ".2f")}
             | {f"Replay: {name} (µs)": cell(r.get("replay_us"), ",.0f") for name, r in compilers.items()}
             | {"Ratio: replays": cell(replays[job], ".2f")}
+            | {"Before the back end (µs)": cell(peers["ours"].get("before_us"), ",.0f")}
         )
         costs.append(
             {"Job": job}
