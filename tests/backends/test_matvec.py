@@ -89,10 +89,10 @@ def test_a_norm_that_something_else_reads_stays_a_kernel():
     assert [kernel.name for kernel in plan.kernels] == ["reduce_avg", "matvec"]
 
 
-@pytest.mark.parametrize("rows", [(2,), (13, 1)])
-def test_a_few_rows_need_no_second_kernel(device_handle, rows):
+@pytest.mark.parametrize(("rows", "k"), [((2,), 512), ((13, 1), 1160)])
+def test_a_few_rows_need_no_second_kernel(device_handle, rows, k):
     net = Net(bfloat16)
-    x, w, bias = net.integers((*rows, 1160)), net.integers((1160, 21), column_major), net.integers((21,))
+    x, w, bias = net.integers((*rows, k)), net.integers((k, 21), column_major), net.integers((21,))
     net.graph.select_engines(["matvec"])
     result = net.run(device_handle, (x @ w + bias).set_data_type(fe.DataType_t.FLOAT))
     x, w, bias = net.exact(x, w, bias)

@@ -21,7 +21,7 @@ from frontend.planner.candidate import Candidate
 from . import tensor_cores
 
 THREADS, TILE, ITEMS, WIDTH, BLOCKS_PER_SM = 256, 16, 4, 8, 2
-ROUND = THREADS // 4 * ITEMS * WIDTH  # elements along K
+ROUND = THREADS // 32 * ITEMS * 4 * WIDTH  # elements along K; four lanes of a warp share a row
 MIN_K = ROUND // 2  # below this, most warps would have no work
 ROUND_MICROSECONDS = 0.6
 # Costs relative to streaming the matrix: of the gaps between loads, and of reading as many bytes of the rows from L2.
