@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Add = Callable[..., fx.Node]  # takes an operator and its arguments
 CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+ALIASES = (getitem, torch.ops.aten.detach.default, torch.ops.aten.alias.default)  # between a result and its saved form
 _OF_THE_VALUE = ("val", "tensor_meta", "desc", "unbacked_bindings")  # the metadata that a new node must not inherit
 
 
@@ -39,6 +40,11 @@ def replace(old: fx.Node, new: fx.Node) -> None:
         for size, step, other in zip(a.shape, a.stride(), b.stride(), strict=True)
     ):
         old.replace_all_uses_with(new)
+
+
+def picked(node: fx.Node) -> dict[int, fx.Node]:
+    """The nodes that pick an operator's results, by their numbers."""
+    return {user.args[1]: user for user in node.users}
 
 
 def is_plain(node: fx.Node) -> bool:

@@ -20,6 +20,7 @@ from frontend.ir.dtypes import from_library
 from frontend.ir.layout import packed
 
 from . import flex_translation
+from .editing import ALIASES
 from .flex_program import Recorder
 from .pointwise import numpy_type
 from .stand_in import run_alone
@@ -27,7 +28,6 @@ from .stand_in import run_alone
 _FORWARD = "query key value score_mod block_mask scale options score_captured mask_captured".split()
 _BACKWARD = [*_FORWARD[:3], "out", "stats", "dout", "dstats", "score_mod", "joint", *_FORWARD[4:]]
 _PARAMETERS = {"flex_attention": _FORWARD, "flex_attention_backward": _BACKWARD}
-_ALIASES = (getitem, torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _REASON = "FRONTEND_REFUSAL"  # among the kernel options, where it stays with the node through every copy of the graph
 _ONE_BLOCK = 2**30  # PyTorch's block size for a call without a BlockMask
 
@@ -42,7 +42,7 @@ def replace_flex_attention(module: fx.GraphModule) -> None:
     calls: dict[fx.Node, list[fx.Node]] = {}  # the passes, by the forward one
     for node in filter(_parameters, module.graph.nodes):
         source = _arguments(node).get("out", node)
-        while source.target in _ALIASES:
+        while source.target in ALIASES:
             source = source.args[0]
         calls.setdefault(source, []).append(node)
     for nodes in calls.values():

@@ -7,7 +7,6 @@ know the mask, so those run alone instead; and inference takes the same operator
 
 from collections.abc import Sequence
 from math import inf
-from operator import getitem
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import attention
 from .dropout import SEEDS
+from .editing import ALIASES, picked
 from .stand_in import run_alone
 
 _aten = torch.ops.aten
@@ -26,7 +26,6 @@ _BACKWARDS = {
     ).default
     for kind in _KINDS
 }
-_ALIASES = (getitem, _aten.detach.default, _aten.alias.default)
 
 
 def restore_boolean_masks(graph: fx.Graph) -> None:
@@ -45,7 +44,7 @@ def pair_attention(graph: fx.Graph) -> None:
 
 def _replace(forward: fx.Node) -> None:
     """Leaves the attention to PyTorch unless only its backward pass reads what it saves."""
-    results, given = {user.args[1]: user for user in forward.users}, _arguments(forward)
+    results, given = picked(forward), _arguments(forward)
     saved = [node for number, node in results.items() if number]
     readers = set().union(*map(_readers, saved))
     q, k, v, is_causal, p = (given[name] for name in ("query", "key", "value", "is_causal", "dropout_p"))
@@ -84,11 +83,11 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def _readers(node: fx.Node) -> set[fx.Node]:
-    return set().union(*(_readers(user) if user.target in _ALIASES else {user} for user in node.users))
+    return set().union(*(_readers(user) if user.target in ALIASES else {user} for user in node.users))
 
 
 def _erase_unread(node: fx.Node) -> None:
-    for alias in [user for user in node.users if user.target in _ALIASES]:
+    for alias in [user for user in node.users if user.target in ALIASES]:
         _erase_unread(alias)
     if not node.users:
         node.graph.erase_node(node)

@@ -20,6 +20,7 @@ from .classification import reason_of
 from .pieces import pieces_of
 from .planning import Planner
 from .running import Run
+from .simplifying import simplify
 from .support import device_of, is_mutation
 from .translation import dependencies
 
@@ -39,6 +40,7 @@ class Partition:
     """Its `graph` takes a dict for `Run`, the named sizes and the original arguments. Each of our runs is a call."""
 
     def __init__(self, graph: fx.Graph, planner: Planner) -> None:
+        simplify(graph)
         names, nodes = planner.names, {node.name: node for node in graph.nodes}
         self.graph, self.runs, self.fallbacks = fx.Graph(), list[Run](), dict[str, str]()
         ready, point = self.graph.placeholder("ready"), tuple(map(self.graph.placeholder, names))

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .editing import CASTS, Add, adding_after, is_plain, replace, value_of
+from .editing import CASTS, Add, adding_after, is_plain, picked, replace, value_of
 from .support import is_alias
 
 _aten = torch.ops.aten
@@ -30,7 +30,7 @@ def restate(graph: fx.Graph) -> None:
 
 def _batch_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Optional, *settings: Any) -> None:
     mean, variance, *is_training, _, eps = settings
-    results = _results(norm)
+    results = picked(norm)
     if not any(is_training):
         factor = add(_aten.rsqrt.default, add(_aten.add.Tensor, _widened(add, variance), eps))
         for number, statistic in ((1, mean), (2, factor)):
@@ -61,7 +61,7 @@ def _group_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Op
         norm.prepend(wide := _widened(add, x))
         exact = add(_aten.native_group_norm.default, wide, None, None, *settings)
         statistics = {number: add(getitem, exact, number) for number in (1, 2)}
-        for number, old in _results(norm).items():
+        for number, old in picked(norm).items():
             if number:
                 replace(old, add(_aten._to_copy.default, statistics[number], dtype=value_of(old).dtype))
         _per_channel(add, norm, wide, spread(statistics[1]), spread(statistics[2]), scale, bias)
@@ -82,7 +82,7 @@ def _per_channel(
 
 def _layer_norm(add: Add, norm: fx.Node, x: fx.Node, row: Any, scale: _Optional, bias: _Optional, eps: float) -> None:
     if _has_wide_statistics(norm):
-        mean, factor = _results(norm)[1], _results(norm)[2]
+        mean, factor = picked(norm)[1], picked(norm)[2]
         _normalize(add, norm, x, mean, [factor, scale] if scale else [factor], bias)
 
 
@@ -93,7 +93,7 @@ def _normalize(add: Add, norm: fx.Node, x: fx.Node, mean: fx.Node, factors: list
     for factor in factors:
         y = add(_aten.mul.Tensor, y, factor)
     y = add(_aten.add.Tensor, y, bias) if bias else y
-    if old := _results(norm).get(0):
+    if old := picked(norm).get(0):
         replace(old, add(_aten._to_copy.default, y, dtype=value_of(old).dtype))
 
 
@@ -185,17 +185,13 @@ def _zero(add: Add, like: fx.Node) -> fx.Node:
     return add(_aten.scalar_tensor.default, 0, dtype=value_of(like).dtype, device=value_of(like).device)
 
 
-def _results(node: fx.Node) -> dict[int, fx.Node]:
-    return {user.args[1]: user for user in node.users}
-
-
 def _widened(add: Add, x: fx.Node) -> fx.Node:
     return add(_aten._to_copy.default, x, dtype=torch.promote_types(value_of(x).dtype, torch.float32))
 
 
 def _has_wide_statistics(norm: fx.Node) -> bool:
     """On the CPU, norms round their statistics to 16 bits, which would give a less exact result."""
-    return all(number in _results(norm) and value_of(norm)[number].itemsize >= 4 for number in (1, 2))
+    return all(number in picked(norm) and value_of(norm)[number].itemsize >= 4 for number in (1, 2))
 
 
 _RULES: dict[Any, Callable[..., None]] = {

@@ -109,9 +109,6 @@ class SymbolicGraph:
                 shape, strides = (tuple(_evaluated(size, known, True) for size in part) for part in meta[:2])
                 if not any(size is None for size in shape + strides):
                     copy.meta["tensor"] = meta._replace(shape=shape, strides=strides)
-        # An update gives back its destination. Once nothing reads it, a graph of ours can make it in place.
-        for update in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-            graph.output_node().replace_input_with(update, update.args[0])
         graph.eliminate_dead_code()
         return graph
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from frontend.torch import backend, fallbacks, partition, planning
+from frontend.torch import backend, fallbacks, planning
 from tests import emulator
 
 
@@ -19,27 +19,20 @@ def device(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def planned(monkeypatch):
-    runs, run = [], partition.Run
-    monkeypatch.setattr(partition, "Run", lambda *arguments: runs.append(run(*arguments)) or runs[-1])
-    return runs
-
-
-def check(function, calls, planned, allowed=()):
+def check(function, calls, graphs, allowed=()):
     """The calls have sizes of one class, so we plan only when PyTorch's own guards give us a new graph."""
-    graphs = []
-    ours = torch.compile(function, backend=lambda *given: graphs.append(None) or backend(*given), dynamic=True)
+    traced = []
+    ours = torch.compile(function, backend=lambda *given: traced.append(None) or backend(*given), dynamic=True)
     for arguments in calls:
-        before = len(graphs)
+        before = len(traced)
         torch.testing.assert_close(ours(*arguments), function(*arguments), rtol=1e-4, atol=1e-4)
-        assert bool(planned) == (len(graphs) > before)
-        planned.clear()
-    assert len(graphs) < len(calls)
+        assert bool(graphs) == (len(traced) > before)
+        graphs.clear()
+    assert len(traced) < len(calls)
     assert set(fallbacks()) == set(allowed)
 
 
-def test_positions_masks_and_a_growing_cache(device, planned):
+def test_positions_masks_and_a_growing_cache(device, graphs):
     table = torch.randn(64, 8, device=device)
 
     def step(x, cache):
@@ -57,29 +50,29 @@ def test_positions_masks_and_a_growing_cache(device, planned):
         for arguments in calls:
             for x in arguments:
                 torch._dynamo.mark_static(x, 2)
-        check(step, calls, planned)
+        check(step, calls, graphs)
 
 
-def test_images(device, planned):
+def test_images(device, graphs):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(1)
     model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 5)).to(device).eval().requires_grad_(False)
     shapes = [(2, 3, 13, 14), (2, 3, 16, 11), (4, 3, 9, 10), (2, 3, 17, 14), (2, 3, 20, 11)]
-    check(model, [[torch.randn(shape, device=device)] for shape in shapes], planned)
+    check(model, [[torch.randn(shape, device=device)] for shape in shapes], graphs)
 
 
-def test_both_passes(device, planned):
+def test_both_passes(device, graphs):
     model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4)).to(device)
     ours = torch.compile(lambda x: model(x).square().mean(), backend="frontend", dynamic=True)
     for number, shape in enumerate([(3, 7, 8), (5, 11, 8), (2, 9, 8)]):
         x = torch.randn(shape, device=device)
         losses = ours(x), model(x).square().mean()
         torch.testing.assert_close(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in losses))
-        assert bool(planned) == (number == 0)
-        planned.clear()
+        assert bool(graphs) == (number == 0)
+        graphs.clear()
     assert fallbacks() == {}
 
 
-def test_attention_and_a_loss_in_both_passes(device, planned):
+def test_attention_and_a_loss_in_both_passes(device, graphs):
     table = nn.Embedding(11, 32).to(device)
 
     def loss(ids):
@@ -92,19 +85,19 @@ def test_attention_and_a_loss_in_both_passes(device, planned):
         ids = torch.randint(11, shape, device=device)
         actual, expected = ((y, *torch.autograd.grad(y, table.weight)) for y in (ours(ids), loss(ids)))
         torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
-        assert bool(planned) == (number == 0)
-        planned.clear()
+        assert bool(graphs) == (number == 0)
+        graphs.clear()
     assert fallbacks() == {}
 
 
-def test_a_view_splits_a_size_that_changes(device, planned):
+def test_a_view_splits_a_size_that_changes(device, graphs):
     calls = [[torch.randn(n, device=device)] for n in (18, 30, 24)]
-    check(lambda x: x.view(2, -1).sum(0).sin().sum() + x.view(-1, 3).amax(), calls, planned)
+    check(lambda x: x.view(2, -1).sum(0).sin().sum() + x.view(-1, 3).amax(), calls, graphs)
 
 
-def test_a_view_that_may_not_divide_its_size_falls_back_alone(device, planned):
+def test_a_view_that_may_not_divide_its_size_falls_back_alone(device, graphs):
     calls = [[torch.randn(n, device=device)] for n in (19, 31)]
-    check(lambda x: x[1:].sin().view(2, -1).sum(0), calls, planned, allowed=["aten.view.default"])
+    check(lambda x: x[1:].sin().view(2, -1).sum(0), calls, graphs, allowed=["aten.view.default"])
 
 
 def test_updates_in_place(device):
@@ -122,9 +115,9 @@ def test_updates_in_place(device):
     assert fallbacks() == {}
 
 
-def test_floats_that_change_are_passed_by_value(device, planned):
+def test_floats_that_change_are_passed_by_value(device, graphs):
     x = torch.randn(5, 7, device=device)
-    check(lambda x, scale: (x * scale).sin(), [(x, scale) for scale in (0.5, 1.25, -3.0)], planned)
+    check(lambda x, scale: (x * scale).sin(), [(x, scale) for scale in (0.5, 1.25, -3.0)], graphs)
 
 
 def test_an_integer_that_turns_negative(device):
@@ -141,7 +134,7 @@ def test_an_integer_as_an_exponent(device):
     assert fallbacks() == {}
 
 
-def test_an_operator_of_pytorch_gets_the_sizes_of_each_call(device, planned):
+def test_an_operator_of_pytorch_gets_the_sizes_of_each_call(device, graphs):
     def function(x):
         return torch.fft.rfft(x.exp(), 2 * x.shape[0] + 1).abs().sin()
 

@@ -38,6 +38,15 @@ def test_a_cache_is_updated_in_place(device, graphs):
     assert fallbacks() == {}
 
 
+def test_a_cache_that_starts_empty_cuts_no_graph(device, graphs):
+    def step(x):
+        return torch.cat([torch.tensor([], device=device), x.sin()], -2).cos()
+
+    x = torch.randn(2, 3, 4, device=device)
+    torch.testing.assert_close(compiled(step)(x), step(x))
+    assert len(graphs) == 1 and fallbacks() == {}
+
+
 def swap(a, b):
     old = a.clone()
     a.copy_(b.t())
