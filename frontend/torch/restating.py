@@ -38,7 +38,9 @@ def _batch_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Op
                 new = add(_aten._to_copy.default, statistic, dtype=value_of(old).dtype)
                 old.replace_all_uses_with(new, lambda user: user.target is _aten.native_batch_norm_backward.default)
         _per_channel(add, norm, x, mean, factor, scale, bias)
-    elif _has_wide_statistics(norm):
+        return
+    _correct_statistics(norm, mean)
+    if _has_wide_statistics(norm):
         _per_channel(add, norm, x, results[1], results[2], scale, bias)
 
 
@@ -51,6 +53,7 @@ def _batch_norm_backward(add: Add, node: fx.Node, *arguments: Any) -> None:
 
 def _group_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Optional, *settings: Any) -> None:
     """It rounds its statistics to the type of x, so it runs again on a widened x."""
+    _correct_statistics(norm, scale)
     _, channels, _, groups, _ = settings
 
     def spread(statistic: fx.Node) -> fx.Node:
@@ -81,6 +84,7 @@ def _per_channel(
 
 
 def _layer_norm(add: Add, norm: fx.Node, x: fx.Node, row: Any, scale: _Optional, bias: _Optional, eps: float) -> None:
+    _correct_statistics(norm, scale)
     if _has_wide_statistics(norm):
         mean, factor = picked(norm)[1], picked(norm)[2]
         _normalize(add, norm, x, mean, [factor, scale] if scale else [factor], bias)
@@ -187,6 +191,16 @@ def _zero(add: Add, like: fx.Node) -> fx.Node:
 
 def _widened(add: Add, x: fx.Node) -> fx.Node:
     return add(_aten._to_copy.default, x, dtype=torch.promote_types(value_of(x).dtype, torch.float32))
+
+
+def _correct_statistics(norm: fx.Node, parameter: _Optional) -> None:
+    """With float32 parameters, as under autocast, the CPU's kernels give float32 statistics. Tracing says 16 bits."""
+    if parameter and value_of(parameter).dtype == torch.float32 and value_of(parameter).device.type == "cpu":
+        y, mean, factor, *rest = value_of(norm)
+        norm.meta["val"] = results = (y, mean.float(), factor.float(), *rest)
+        for number, node in picked(norm).items():
+            node.meta["val"] = results[number]
+            node.meta.pop("tensor_meta", None)
 
 
 def _has_wide_statistics(norm: fx.Node) -> bool:

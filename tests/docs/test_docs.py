@@ -50,6 +50,8 @@ def run_command(command):
             assert set(re.fullmatch(r"\.\[(.*)\]", project)[1].split(",")) <= EXTRAS.keys()
         case ["pytest", *arguments] | ["jupyter", "lab", *arguments]:
             assert all((ROOT / argument).exists() for argument in arguments if "/" in argument)
+        case ["python", "-m", module, *_] if module.startswith("tests."):
+            assert (ROOT / f"{module.replace('.', '/')}.py").exists()
         case _:
             pytest.fail(f"no test runs `{command}`")
 

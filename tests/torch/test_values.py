@@ -6,6 +6,7 @@ from torch import inf, nan
 from torch.nn import functional as F
 
 from frontend.torch import fallbacks
+from tests.torch.conftest import close_to
 
 SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1.0, -1.0, 4.0, -2.5]
 FLOATS = {
@@ -97,3 +98,12 @@ def test_constants(device):
         return [torch.where(mask, x, -inf) + torch.full((3,), 2, device=device), positions + 1, mask.new_ones(2)]
 
     check(function, torch.randn(3, 3, device=device))
+
+
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 8)], ids=str)
+def test_a_norm_with_float32_parameters_keeps_its_statistics_in_float32(norm):
+    """A mean of 20 that is rounded to bfloat16 would put the gradients off by percents."""
+    x, dy = (torch.randn(6, 8) + 20).bfloat16().requires_grad_(), torch.randn(6, 8).bfloat16()
+    (actual,) = torch.autograd.grad(torch.compile(lambda x: norm(x), backend="frontend")(x), x, dy)
+    (expected,) = torch.autograd.grad(norm(x.float()), x, dy.float())
+    close_to(actual, expected, 0.01)
