@@ -73,6 +73,7 @@ def graphs_cached(module: fx.GraphModule, inputs: Sequence[Any], settings: Setti
         torch.compiler.config.patch(cache_key_tag=tag_for(inputs, settings)),
         torch._functorch.config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),
         patch.object(autograd_cache, "AOTAutogradCacheDetails", KeyDetails),
+        patch.object(AOTAutogradCache, "save", _disable_current_modes()(AOTAutogradCache.save)),  # constants are real
         patch.object(AOTAutogradCache, "iterate_over_candidates", _candidates),
         patch.object(AOTAutogradCache, "_write_to_local_cache", _save),
     ):
@@ -83,7 +84,8 @@ def _candidates(local: bool, remote: Any, key: str) -> Iterator[tuple[Any, bytes
     """AOTAutograd takes the first whose guards hold."""
     for content in disk_cache.versions(_name(key)):
         with suppress(Exception):  # such as an operator that this process has not registered
-            entry = pickle.loads(content)
+            with _disable_current_modes():
+                entry = pickle.loads(content)
             TracingContext.get().fw_metadata = entry.runtime_metadata  # as tracing leaves it
             yield entry, content, True
 

@@ -15,7 +15,7 @@ from frontend.importing.model_tensor import ModelTensor, Scope
 from frontend.importing.operators import call
 from frontend.ir.dtypes import from_library
 from frontend.ir.layout import Dims, axis_order, packed, same_strides
-from frontend.ir.sizes import typical
+from frontend.ir.sizes import is_multiple, typical
 
 from .aten import ATEN, BROADCASTING, MAX_FOLDED, RESHAPES
 from .pointwise import numpy_type
@@ -38,6 +38,8 @@ class Translation:
         self.graph = self._scope.graph.set_allow_tf32(settings.matmul_tf32)
         self.inputs: dict[fx.Node, Port] = {}
         self.device = device_of(run[0])
+        # Where inputs are updated, those with gaps are copied, as they may interleave with one that is.
+        self._allows_gaps = not any(map(is_mutation, run))
         for node in run:
             for needed in dependencies(node, inlined, self._values):
                 is_input = needed is not node and needed not in inlined
@@ -50,10 +52,10 @@ class Translation:
         self.checks = [(self._output(holds, flag), message) for message, holds in self._conditions().items()]
 
     def _input(self, node: fx.Node) -> ModelTensor:
-        """An expanded tensor is read where it lies."""
+        """An expanded tensor is read where it lies, and so are slices such as those of a packed QKV."""
         meta = meta_of(node)
         shape = tuple(size if step or not size else 1 for size, step in zip(*meta[:2], strict=True))
-        dense = _dense_strides(meta._replace(shape=shape))
+        dense = _readable_strides(meta._replace(shape=shape), self._allows_gaps)
         value = self._scope.input(node.name, shape, numpy_type(meta.dtype), from_library(meta.dtype), dense)
         if is_by_value(meta, self.device):
             self._scope.tensor(value).set_is_pass_by_value(True)
@@ -112,10 +114,14 @@ class Translation:
         return merged
 
 
-def _dense_strides(x: TensorMeta) -> Dims:
-    """Its own strides if they leave no gap and no overlap; else such strides in the same order."""
+def _readable_strides(x: TensorMeta, allows_gaps: bool) -> Dims:
+    """Its own strides if they are dense, or if gaps leave its rows aligned; else dense strides in the same order."""
     dense = packed(x.shape, axis_order(*(tuple(map(typical, sizes)) for sizes in x[:2])))
-    return x.strides if same_strides(x.shape, x.strides, dense) else dense
+    steps = [step for size, step in zip(*x[:2], strict=True) if size != 1]
+    has_rows = sum(step == 1 for step in steps) == 1 and all(
+        s == 1 or is_multiple(s * x.dtype.itemsize, 16) for s in steps
+    )
+    return x.strides if same_strides(x.shape, x.strides, dense) or (allows_gaps and has_rows) else dense
 
 
 def dependencies(node: fx.Node, inlined: Container[fx.Node], done: Container[fx.Node]) -> Iterator[fx.Node]:

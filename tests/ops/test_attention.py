@@ -250,7 +250,8 @@ def test_an_operand_that_cannot_get_a_gradient_is_refused(is_read, message):
         net.graph.build(create_handle("cpu"))
 
 
-def test_blocks_claim_jobs_whose_lengths_only_the_gpu_knows(device_handle):
+def test_blocks_claim_jobs_whose_lengths_only_the_gpu_knows(device_handle, monkeypatch):
+    monkeypatch.setattr("frontend.backends.gpu.attention.wgmma.DYNAMIC_ROUNDS", 2)
     batch, length = (3, 140) if device_handle.device == "emulator" else (40, 700)
     problem = Problem(
         Case(batch=batch, queries=length, keys=length, sizes=(8, 8), padded=True, ragged=True, layout="bshd")

@@ -17,7 +17,11 @@ def fresh_compiler():
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     before = cudnn.allow_tf32, matmul.allow_tf32
     cudnn.allow_tf32 = matmul.allow_tf32 = False  # the tolerances are those of strict float32
-    with torch.compiler.config.patch(force_disable_caches=True):  # or a test may load another's plans
+    with (
+        torch.compiler.config.patch(force_disable_caches=True),  # or a test may load another's plans
+        # In PyTorch 2.11, threads that call a function with dynamic=True can leave its settings behind.
+        torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True),
+    ):
         yield
     cudnn.allow_tf32, matmul.allow_tf32 = before
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from frontend.torch import aten, fallbacks
+from frontend.torch import aten, fallbacks, running
 from tests.torch.conftest import close_to
 
 ON_GPU = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
@@ -65,6 +65,20 @@ def test_either_pass_may_fall_back(device, monkeypatch, name):
     check(masked(device), device)
     check(lambda *xs: attend(*xs, is_causal=True, enable_gqa=True), device, torch.bfloat16, key_heads=2)
     assert set(fallbacks()) == {f"frontend.{name}.default"}
+
+
+def test_saved_slices_of_a_packed_qkv_are_not_copied(device, monkeypatch):
+    def step(x, w):
+        return attend(*(x @ w).chunk(3, 2), is_causal=True).square().sum()
+
+    copied, conformed = [], running._conformed
+    monkeypatch.setattr(
+        running, "_conformed", lambda x, steps: copied.append(x.stride() != steps) or conformed(x, steps)
+    )
+    x, w = (torch.randn(shape, device=device).div(4).requires_grad_() for shape in [(2, 24, 16), (16, 96)])
+    actual, expected = (torch.autograd.grad(f(x, w), w)[0] for f in (torch.compile(step, backend="frontend"), step))
+    close_to(actual, expected, 1e-4)
+    assert copied and not any(copied)
 
 
 def test_an_oblong_causal_mask_leaves_both_passes_to_pytorch(device):

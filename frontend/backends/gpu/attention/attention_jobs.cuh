@@ -135,12 +135,12 @@ struct Job : TileCoord {
   }
 
   // Finds job i's tile, and says whether that has results to store. Jobs are ordered in sections of heads whose operands
-  // fit in L2, the longest first. In a static schedule of PERSISTENT blocks, every other section runs backwards.
+  // fit in L2, the longest first. If the schedule `alternates`, every other section runs backwards.
   DEVICE bool place(const Params& p, int i) {
     part = u32(i) % VALUE_PARTS, i = u32(i) / VALUE_PARTS;
     const int in_section = take_narrow(i, p.section), rank = take_narrow(i, p.tiles);
     split = take_narrow(i, p.splits);
-    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && !IS_DYNAMIC && (p.sections - 1 - i) % 2);
+    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && (p.sections - 1 - i) & p.alternates);
     row = (is_rising ? rank : int(p.tiles.value) - 1 - rank) * TILE_ROWS;
     i = i * int(p.section.value) + in_section;
     if (IS_BATCH_INNER) batch = take_narrow(i, p.batches), head = i;

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from .summary import define_summary
 from .varlen import Sequences, element_of
 
 SECTION_BYTES = 24e6  # of streamed operands that L2 should hold at once
+SPILL_COST = 0.03  # of the time, for each further SECTION_BYTES
 PLAIN_INSTRUCTIONS = 5
 ONE_STEP = 64  # keys, and a head size, with which a job's one step gives dq beside dscore
 MAX_ACCUMULATED = 256  # columns of a result
@@ -211,11 +213,12 @@ class Pass:
         tiles = ceil_div(length * packed, rows) * (ceil_div(width, columns) if self.sums_scores else self.value_parts)
         return batch * heads // (packed * self.serial_heads) * tiles
 
-    def _steps_of_tiles(self, rows: int, columns: int) -> Array:
+    def _steps_of_tiles(self, rows: int, columns: int, is_causal: bool = False) -> Array:
         (queries, keys), band = map(typical, self.op.scores[2:]), self.op.band
         length, limit = map(typical, self.lengths)
         shift = keys - queries if band.is_bottom_right else 0
         low, high = (bound + shift for bound in self._bounds)
+        high = min(high, max(0, keys - queries)) if is_causal else high
         low, high = (-high, -low) if self.is_transposed else (low, high)
         firsts = np.arange(0, length, rows)
         seen = np.minimum(limit, np.minimum(length, firsts + rows) + high) - np.maximum(0, firsts + low) // 16 * 16
@@ -242,10 +245,8 @@ class Pass:
         self, source: Source, tile: Tile, target: Target, packed: int, splits: int, counter: Value | None
     ) -> int:
         batch, heads = self.batches, self.op.scores[1] // (packed * self.serial_heads)
-        tiles, section = (
-            ceil_div(self.lengths[0] * packed, tile.rows),
-            self._section(tile, heads, target, bool(counter)),
-        )
+        tiles = ceil_div(self.lengths[0] * packed, tile.rows)
+        section, alternates = self._sections(tile, heads, target, bool(counter))
         # A bias that all sequences share stays in L2 while they take their turns.
         strides = (broadcast_strides(v.dims, v.strides, 4) for v in self.scores.loads(SCORE, BIAS, GRADIENT))
         is_batch_inner = any(not each[0] and all(each[1:]) for each in strides)
@@ -261,6 +262,7 @@ class Pass:
         source.constants(STEP_ALIGNMENT=tile.columns if is_by_blocks else 16)
         for name, size in dict(batches=batch, heads=heads, tiles=tiles, splits=splits, section=section).items():
             source.divisor(name, size)
+        source.integer("alternates", int(alternates))
         source.integer("sections", batch * heads // section)
         source.integer("sequences", self.op.scores[0])
         source.integer("jobs", jobs := batch * heads * tiles * splits * self.value_parts)
@@ -325,20 +327,29 @@ class Pass:
     def _sequences(self, name: str) -> Sequences:
         return Sequences(self.inputs[name], self.op.scores[1], self.inputs.get(f"{name}_table"))
 
-    def _section(self, tile: Tile, heads: int, target: Target, is_dynamic: bool) -> int:
-        """The heads per scheduling section: of the counts whose operands fit in L2, the one that balances SMs best."""
+    def _sections(self, tile: Tile, heads: int, target: Target, is_dynamic: bool) -> tuple[int, bool]:
+        """The heads per section, and whether sections alternate in direction, which balance the SMs best.
+
+        A section's operands should fit in L2.
+        """
         if self.is_balanced:
-            return 1
+            return 1, False
         streamed = [self.operands[role].value for role in ("Streamed0", "Streamed1")]
         row_bytes = sum(v.dims[1] * v.dims[3] * TYPES[v.dtype].size for v in streamed)
-        each = typical(row_bytes * self.lengths[1]) / typical(heads)
+        fitting = max(1, int(SECTION_BYTES * typical(heads) / typical(row_bytes * self.lengths[1])))
         total, common = typical(self.op.scores[0] * heads), gcd(self.op.scores[0] * heads)
-        steps = self._steps_of_tiles(tile.rows, tile.columns)
-        sizes = [n for n in range(min(total, max(1, int(SECTION_BYTES / each))), 0, -1) if common % n == 0]
+        sizes = [n for n in range(min(total, fitting * (1 if is_dynamic else 4)), 0, -1) if common % n == 0]
         if is_dynamic:
-            return sizes[0]
-        longest_first = steps if self.is_transposed else steps[::-1]
-        return min(sizes, key=lambda size: _busiest(longest_first + 0.5, size, total // size, target.sms))
+            return sizes[0], False
+        # Of the masks that only the GPU sees, the causal one is the commonest.
+        steps = self._steps_of_tiles(tile.rows, tile.columns, is_causal="flags" in self.inputs)
+        longest_first = (steps if self.is_transposed else steps[::-1]) + 0.5
+
+        def cost(option: tuple[int, bool]) -> float:
+            spilling = 1 + SPILL_COST * max(0, option[0] / fitting - 1)
+            return spilling * _busiest(longest_first, *option, total, target.sms)
+
+        return min(product(sizes, (True, False)), key=cost)
 
     @property
     def _bounds(self) -> tuple[int, int]:
@@ -350,10 +361,10 @@ class Pass:
         return "_".join([self.op.label, *(self.results if self.op.is_backward else ())])
 
 
-def _busiest(costs: Array, section: int, sections: int, blocks: int) -> float:
+def _busiest(costs: Array, section: int, alternates: bool, heads: int, blocks: int) -> float:
     """The work of the busiest persistent block, under the schedule of Job::next."""
-    jobs = np.tile(np.concatenate([costs[::-1], costs]).repeat(section), ceil_div(sections, 2))
-    jobs = jobs[-len(costs) * section * sections :]
+    jobs = np.concatenate([costs[::-1] if alternates else costs, costs]).repeat(section)
+    jobs = np.tile(jobs, ceil_div(heads // section, 2))[-len(costs) * heads :]
     rounds = np.pad(jobs, (0, -len(jobs) % (2 * blocks))).reshape(-1, 2, blocks).sum(0)
     return float((rounds[0] + rounds[1, ::-1]).max())
 

@@ -23,6 +23,7 @@ from .passes import MAX_ACCUMULATED, Pass, Tile
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
 REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 STAGING_BYTES, BARRIER_BYTES = 128 * ROWS, 96 * MAX_STAGES + 16
+DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims two ahead, which unbalances a schedule of few
 MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
@@ -94,7 +95,9 @@ class WgmmaTile(Tile):
         return LAUNCH_MICROSECONDS + max(rounds * job / target.megahertz, work.memory_microseconds(target))
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
-        is_dynamic = work.depends_on_data and work.jobs(self.rows, self.columns, _packed(work)) > 2 * target.sms
+        is_dynamic = (
+            work.depends_on_data and work.jobs(self.rows, self.columns, _packed(work)) >= DYNAMIC_ROUNDS * target.sms
+        )
         counter = Value("job counter", (1,), (1,), DataType_t.INT32) if is_dynamic else None
         source, jobs = work.source(self, target, _packed(work), counter=counter)
         staged = self.staged_stages(work, target)
