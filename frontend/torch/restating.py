@@ -12,17 +12,25 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .editing import CASTS, Add, adding_after, is_plain, picked, replace, value_of
+from .editing import ALIASES, CASTS, Add, adding_after, is_plain, picked, replace, value_of
 from .support import is_alias
 
 _aten = torch.ops.aten
 _Optional: TypeAlias = fx.Node | None
 _MEAN = 1  # a value of a loss's argument `reduction`
+# For each norm that computes statistics, the position of an argument that has its parameters' type.
+_PARAMETERS = {
+    _aten._native_batch_norm_legit_functional.default: 3,
+    _aten.native_group_norm.default: 1,
+    _aten.native_layer_norm.default: 2,
+}
 
 
 def restate(graph: fx.Graph) -> None:
     """An operator under activation checkpointing stays whole, as the user's policy speaks of it."""
     for node in list(graph.nodes):
+        if node.target in _PARAMETERS and is_plain(node.args[0]):
+            _correct_statistics(node, node.args[_PARAMETERS[node.target]])
         if node.target in _RULES and "recompute" not in node.meta and is_plain(node.args[0]):
             with adding_after(node) as add:
                 _RULES[node.target](add, node, *node.args)
@@ -38,9 +46,7 @@ def _batch_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Op
                 new = add(_aten._to_copy.default, statistic, dtype=value_of(old).dtype)
                 old.replace_all_uses_with(new, lambda user: user.target is _aten.native_batch_norm_backward.default)
         _per_channel(add, norm, x, mean, factor, scale, bias)
-        return
-    _correct_statistics(norm, mean)
-    if _has_wide_statistics(norm):
+    elif _has_wide_statistics(norm):
         _per_channel(add, norm, x, results[1], results[2], scale, bias)
 
 
@@ -53,7 +59,6 @@ def _batch_norm_backward(add: Add, node: fx.Node, *arguments: Any) -> None:
 
 def _group_norm(add: Add, norm: fx.Node, x: fx.Node, scale: _Optional, bias: _Optional, *settings: Any) -> None:
     """It rounds its statistics to the type of x, so it runs again on a widened x."""
-    _correct_statistics(norm, scale)
     _, channels, _, groups, _ = settings
 
     def spread(statistic: fx.Node) -> fx.Node:
@@ -84,7 +89,6 @@ def _per_channel(
 
 
 def _layer_norm(add: Add, norm: fx.Node, x: fx.Node, row: Any, scale: _Optional, bias: _Optional, eps: float) -> None:
-    _correct_statistics(norm, scale)
     if _has_wide_statistics(norm):
         mean, factor = picked(norm)[1], picked(norm)[2]
         _normalize(add, norm, x, mean, [factor, scale] if scale else [factor], bias)
@@ -199,8 +203,16 @@ def _correct_statistics(norm: fx.Node, parameter: _Optional) -> None:
         y, mean, factor, *rest = value_of(norm)
         norm.meta["val"] = results = (y, mean.float(), factor.float(), *rest)
         for number, node in picked(norm).items():
-            node.meta["val"] = results[number]
-            node.meta.pop("tensor_meta", None)
+            if number in (1, 2):
+                _set_value(node, results[number])
+
+
+def _set_value(node: fx.Node, value: torch.Tensor) -> None:
+    node.meta["val"] = value
+    node.meta.pop("tensor_meta", None)
+    for user in node.users:
+        if user.target in ALIASES:
+            _set_value(user, value)
 
 
 def _has_wide_statistics(norm: fx.Node) -> bool:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import inf, nan
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from frontend.torch import fallbacks
 from tests.torch.conftest import close_to
@@ -101,9 +102,13 @@ def test_constants(device):
 
 
 @pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d(8), torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 8)], ids=str)
-def test_a_norm_with_float32_parameters_keeps_its_statistics_in_float32(norm):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_norm_with_float32_parameters_keeps_its_statistics_in_float32(norm, is_checkpointed):
     """A mean of 20 that is rounded to bfloat16 would put the gradients off by percents."""
     x, dy = (torch.randn(6, 8) + 20).bfloat16().requires_grad_(), torch.randn(6, 8).bfloat16()
-    (actual,) = torch.autograd.grad(torch.compile(lambda x: norm(x), backend="frontend")(x), x, dy)
+    ours = torch.compile(
+        lambda x: checkpoint(norm, x, use_reentrant=False) if is_checkpointed else norm(x), backend="frontend"
+    )
+    (actual,) = torch.autograd.grad(ours(x), x, dy)
     (expected,) = torch.autograd.grad(norm(x.float()), x, dy.float())
     close_to(actual, expected, 0.01)
