@@ -295,6 +295,14 @@ def test_float_attention_is_fused(device_handle, allows_tf32):
     assert (fe.NumericalNote_t.DOWN_CONVERT_INPUTS in net.graph.compilation.plan().notes) == allows_tf32
 
 
+def test_float_attention_keeps_an_infinite_value(handle):
+    net = on(Net(np.float32), handle, MMA)
+    q, v = net.random((1, 1, 9, 8)), np.ones((1, 1, 9, 8))
+    v[..., 3, :2] = np.inf, -np.inf
+    o = net.run(handle, net.graph.sdpa(q, q, net.input(v), fe.SDPA_attributes())[0])
+    np.testing.assert_allclose(o, np.broadcast_to(v[:, :, 3:4], o.shape), 1e-6)
+
+
 def test_a_score_mod_reads_a_table_by_distance(handle):
     net = Net(np.float16)
     q, table = net.random((1, 2, 12, 8)), net.random((23,))

@@ -42,6 +42,13 @@ DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
   return words;
 }
 
+// An infinity counts only in the main product of 3xTF32, as the corrections would turn it into NaN.
+DEVICE Vec<u32, 4> finite(Vec<u32, 4> words) {
+#pragma unroll
+  for (u32& word : words.items) word = fabs(reinterpret<float>(word)) < infinity() ? word : 0;
+  return words;
+}
+
 DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
 #pragma unroll
   for (u32& word : words.items) word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
@@ -174,7 +181,8 @@ struct Mainloop {
       using Type = Streamed0::Type;
       mma<Type, Type>(acc, a, b[0], b[1]), mma<Type, Type>(acc + 4, a, b[2], b[3]);
     };
-    if (IS_3XTF32) both(dropped(a), rounded(b)), both(rounded(a), dropped(b)), both(rounded(a), rounded(b));
+    if (IS_3XTF32) both(dropped(finite(a)), rounded(finite(b))), both(rounded(finite(a)), dropped(finite(b)));
+    if (IS_3XTF32) both(rounded(a), rounded(b));
     else both(a, b);
   }
 };
