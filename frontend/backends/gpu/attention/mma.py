@@ -65,7 +65,7 @@ class MmaTile(Tile):
 
     def registers(self, work: Pass) -> int:
         scores = self.columns * (
-            (len(work.score_dims) + work.sums_scores) / 2 + work.scoring_registers() + work.scores.is_strict / 2
+            (len(work.score_dims) + work.sums_scores) / 2 + work.scoring_registers() + work.scores.is_strict
         )
         return round_up(round(sum(work.accumulator_widths) / 2 + scores + 64 + 8 * self.columns / self.rows), 8)
 
