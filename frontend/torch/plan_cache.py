@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import fx
+from torch._ops import OperatorBase
 
 from frontend.errors import MISFITS, FrontendError
 from frontend.files import cached_plan
@@ -119,5 +119,5 @@ def _bounds(size: int) -> list[Bounds]:
 
 def _text(node: fx.Node) -> str:
     target: Any = node.target
-    name = str(target) if isinstance(target, str | torch._ops.OperatorBase) else getattr(target, "__name__", target)
+    name = str(target) if isinstance(target, str | OperatorBase) else getattr(target, "__name__", target)
     return repr((node.name, node.op, name, node.args, node.kwargs, node.meta))

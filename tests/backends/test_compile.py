@@ -1,6 +1,7 @@
 """Kernels compile for each architecture without spills, stack frames or ptxas's performance notes."""
 
 import functools
+import os
 import re
 
 import ml_dtypes
@@ -151,8 +152,16 @@ def best_plan(name, architecture):
     return net.graph.build_operation_graph(fe.create_handle(architecture)).compilation.plan()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", CASES)
+def architectures_for(number, name):
+    """The architectures without engines of their own take turns, as compiling is a fifth of the tests' time."""
+    others = [each for each in ARCHITECTURES if each not in ("sm_80", "sm_90")]
+    is_all = "fp8" in name or os.environ.get("FRONTEND_TEST_ARCHITECTURES") == "all"
+    return ["sm_80", "sm_90", *(others if is_all else [others[number % len(others)]])]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [(name, each) for n, name in enumerate(CASES) for each in architectures_for(n, name)]
+)
 def test_compiles_cleanly(name, architecture):
     plan = best_plan(name, architecture)
     for source in {kernel.source for kernel in plan.all_kernels}:

@@ -191,8 +191,8 @@ def test_layers_share_the_summary_of_their_mask():
     for number in (0, 1, 0, 0):
         x = masked(net, x, masks[number])
     x.set_output(True)
-    kernels = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().kernels
-    assert sorted(kernel.name for kernel in kernels) == ["mask_summary"] * 2 + ["sdpa"] * 4
+    picks = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().picks
+    assert sorted(pick.group.label for pick in picks) == ["mask_summary"] * 2 + ["sdpa"] * 4
 
 
 def test_a_mask_of_more_steps_than_a_warp_has_lanes(device_handle):
@@ -364,7 +364,8 @@ def test_scores_take_no_memory_and_lengths_no_new_kernels(architecture):
     plans = [
         long_graph(*lengths, architecture).compilation.plan() for lengths in [(2**17, 2**17), (2**17 + 40, 2**17 + 9)]
     ]
-    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17 + 2**24  # the statistics, the deltas and the mask's flags
+    # The statistics, the deltas and the mask's flags; and on Hopper, two counters of jobs.
+    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17 + 2**24 + (256 + 4) * (architecture == "sm_90")
     assert all(value.nbytes < 100 for kernel in plans[0].kernels for value in kernel.tensors if value.data is not None)
     first, second = ([k.source for k in plan.kernels if "attention_" in k.source] for plan in plans)
     assert len(first) == 4 and first == second
