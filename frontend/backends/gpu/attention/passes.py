@@ -284,6 +284,7 @@ class Pass:
                     count = f"smaller<i64>({count}, {stored})"
             source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
         results, stored = [Sequences(value, self.op.scores[1]) for value in self.results.values()], "0"
+        stored = "count_queries(p, batch)" if self.computes_delta else stored  # the other passes read every delta
         if skips := all(each.value.ragged_offset for each in results):
             for number, each in enumerate(results):
                 stored = f"maximum<Index>({stored}, {each.define_row_count(source, f'Room{number}')})"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS
+from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
@@ -34,6 +34,7 @@ class Model:
     JOB = 3000.0
     INSTRUCTION = 0.7  # for each column
     COPIED_STEP = 3000.0  # if a producer warp copies every tile itself
+    GAPS = 0.05  # the share of bandwidth that is lost as blocks start and end
     LONE_STAGE = 300.0  # if a step waits for its staged tiles
 
 
@@ -92,7 +93,8 @@ class WgmmaTile(Tile):
         job = work.steps(self.rows // _packed(work) or 1, self.columns) * work.serial_heads * step + Model.JOB
         jobs = work.jobs(self.rows, self.columns, _packed(work))
         rounds = ceil_div(jobs, target.sms) if work.is_balanced or jobs < target.sms else jobs / target.sms + 0.25
-        return LAUNCH_MICROSECONDS + max(rounds * job / target.megahertz, work.memory_microseconds(target))
+        memory = work.memory_microseconds(target) * (1 + Model.GAPS)
+        return LAUNCH_MICROSECONDS + soft_maximum(rounds * job / target.megahertz, memory)
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         is_dynamic = (
