@@ -56,6 +56,18 @@ def has_meta(node: fx.Node) -> bool:
     return "tensor" in node.meta
 
 
+def mark_misshapen(graph: fx.Graph) -> None:
+    """PyTorch 2.11 traces `_unique`, which index_fill's gradient uses, on zeros. The shapes that follow are wrong.
+
+    This runs on the joint graph, so that a saved tensor carries its mark into the backward pass.
+    """
+    for node in graph.nodes:
+        if node.target is torch.ops.aten._unique.default or any(
+            x.meta.get("is_misshapen") for x in node.all_input_nodes
+        ):
+            node.meta["is_misshapen"] = True
+
+
 class SymbolicGraph:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
@@ -67,7 +79,7 @@ class SymbolicGraph:
         for node in graph.nodes:
             if _DATA_DEPENDENT & set(getattr(node.target, "tags", ())) or from_data.intersection(node.all_input_nodes):
                 from_data.add(node)
-            if _is_plain(value := node.meta.get("val")):
+            if _is_plain(value := node.meta.get("val")) and not node.meta.get("is_misshapen"):
                 shape, strides = (tuple(map(_expression, sizes)) for sizes in (value.shape, value.stride()))
                 starts_storage = _expression(value.storage_offset()) == 0
                 self._tensors[node.name] = TensorMeta(shape, strides, value.dtype, value.device, starts_storage)

@@ -11,10 +11,12 @@ from .grouped_heads import group_heads
 from .mutation import save_old_values
 from .paired_attention import pair_attention, restore_boolean_masks
 from .restating import restate
+from .symbols import mark_misshapen
 
 
 def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
+    mark_misshapen(module.graph)
     replace_flex_attention(module)
     restore_boolean_masks(module.graph)
     pair_attention(module.graph)

@@ -112,3 +112,9 @@ def test_a_norm_with_float32_parameters_keeps_its_statistics_in_float32(norm, is
     (actual,) = torch.autograd.grad(ours(x), x, dy)
     (expected,) = torch.autograd.grad(norm(x.float()), x, dy.float())
     close_to(actual, expected, 0.01)
+
+
+def test_the_gradient_of_index_fills_value_counts_each_index_once(device):
+    x, value = torch.zeros(2, 5, device=device), torch.tensor(1.0, device=device, requires_grad=True)
+    filled = torch.compile(torch.index_fill, backend="frontend")(x, 1, torch.tensor([1, 1, 3], device=device), value)
+    assert torch.autograd.grad(filled.sum(), value)[0].item() == 4
