@@ -7,7 +7,7 @@
 // (attention_mma.cuh or attention_wgmma.cuh), and a PASS (attention_forward.cuh or attention_backward.cuh), which holds
 // the phases.
 //
-// Expects from passes.py, besides the constants above:
+// Expects from kernel.py, besides the constants above:
 //   Resident0, Resident1   the operands indexed by row, which stay in shared memory for a whole job
 //   Streamed0, Streamed1   the operands indexed by column, which pass through STAGES stages
 //   Stats, Delta           each query's log-sum-exp and rowsum(dO * O); an unused struct is void
@@ -141,7 +141,8 @@ DEVICE Vec<float, 2> statistics_of(const Params& p, int batch, int head, int que
   if constexpr (!same<Delta, void>)
     if (is_real) {
       const float statistic = cast<float>(*Stats::row(p, batch, head, query)) * STATS_UNIT;
-      return {statistic == -infinity() ? infinity() : statistic, same<Output, void> ? *Delta::row(p, batch, head, query) : 0};
+      return {statistic == -infinity() ? infinity() : statistic, same<Output, void> ? *Delta::row(p, batch, head,
+          query) : 0};
     }
   return {};
 }

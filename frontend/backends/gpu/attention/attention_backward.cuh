@@ -26,7 +26,8 @@ template <class T> DEVICE void put_scores(const Params& p, const Job& job, const
       const int query = job.position(tile_row_of(job.warp, half_of(i)));
       const int key = job.split * TILE_COLUMNS + first_column() + column_of(i);
       if (query < p.queries && key < p.keys)
-        T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] = sums[i] * (same<Out, void> ? GRADIENT_SCALE : 1);
+        T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] =
+            sums[i] * (same<Out, void> ? GRADIENT_SCALE : 1);
     }
   }
 }

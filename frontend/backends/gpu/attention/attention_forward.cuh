@@ -7,7 +7,8 @@
 //   3. O += P V.
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
-// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), and GIVES_NAN for a row that sees nothing.
+// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), and GIVES_NAN for a row that sees
+// nothing.
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
@@ -91,7 +92,8 @@ DEVICE Step take_scores(const Params& p, Mainloop& mainloop, const Job& job, flo
   Vec<float, 4> step_max{scores[0], scores[1], scores[2], scores[3]};  // two independent chains for each row
 #pragma unroll
   for (int i = 4; i < SCORES; ++i) step_max[i % 4] = greater(step_max[i % 4], scores[i]);
-  return {{across_row(greater(step_max[0], step_max[1]), greater), across_row(greater(step_max[2], step_max[3]), greater)},
+  return {{across_row(greater(step_max[0], step_max[1]), greater), across_row(greater(step_max[2], step_max[3]),
+      greater)},
           dropout};
 }
 

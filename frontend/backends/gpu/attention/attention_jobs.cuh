@@ -3,7 +3,7 @@
 // The steps go backwards over the columns that the band and the lengths leave, so only the first and the last few are
 // cut by those. With a summary of the mask (attention_summary.cuh), steps in which nothing is visible are left out.
 //
-// Expects from passes.py:
+// Expects from jobs.py:
 //   PACKED_HEADS                query heads that share their keys and are interleaved down the rows
 //   SERIAL_HEADS                query heads that a transposed job goes through in turn
 //   SUMS_SCORES                 whether a job is one step, repeated for every p.batches-th of the p.sequences

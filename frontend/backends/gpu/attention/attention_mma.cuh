@@ -51,7 +51,8 @@ DEVICE Vec<u32, 4> finite(Vec<u32, 4> words) {
 
 DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
 #pragma unroll
-  for (u32& word : words.items) word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
+  for (u32& word : words.items)
+    word = reinterpret<u32>(reinterpret<float>(word) - reinterpret<float>(round_to_tf32(word)));
   return words;
 }
 
@@ -128,7 +129,8 @@ struct Mainloop {
     if (is_first) round_tile<Resident0, TILE_ROWS>(0);
     if (is_first && HAS_GRADIENT) round_tile<Resident1, TILE_ROWS>(RESIDENT1_OFFSET);
     is_first = false;
-    round_tile<Streamed0, TILE_COLUMNS>(tiles), round_tile<Streamed1, TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
+    round_tile<Streamed0, TILE_COLUMNS>(tiles), round_tile<Streamed1,
+        TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
   }
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
@@ -139,7 +141,8 @@ struct Mainloop {
     clear(scores);
 #pragma unroll
     for (int k = 0; k < PADDED<T>; k += MMA_K) {
-      const auto a = load_matrices<false>(resident + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, lane / 16 * VECTOR, k));
+      const auto a =
+          load_matrices<false>(resident + tile_offset<TILE_ROWS>(warp * 16 + lane % 16, lane / 16 * VECTOR, k));
 #pragma unroll
       for (int i = 0; i < TILE_COLUMNS; i += 16)
         multiply_add(&scores[i / 2], a,
@@ -166,7 +169,8 @@ struct Mainloop {
           Vec<u32, 4> b;  // ldmatrix cannot transpose 4-byte elements
 #pragma unroll
           for (int j = 0; j < 4; ++j)
-            b[j] = read<u32>(shared(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
+            b[j] =
+                read<u32>(shared(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
           multiply_add(IS_3XTF32 ? step : &acc[i / 2], IS_TF32 ? rounded(probabilities[k / 8]) : probabilities[k / 8], b);
         }
 #pragma unroll

@@ -161,7 +161,8 @@ DEVICE void produce_for_scores(const Params& p) {
       each_staged([&]<class T>(T) {
         auto at = T::coordinates(job.point(0, job.row, job.column));
         at[0] += 128 * lane;
-        if (lane < T::SLABS) tma_load(tiles.stage() + T::STAGED_AT + lane * STAGED_QUERIES * 128, T::map(p), tiles.full(), at);
+        if (lane < T::SLABS)
+          tma_load(tiles.stage() + T::STAGED_AT + lane * STAGED_QUERIES * 128, T::map(p), tiles.full(), at);
       });
       ++tiles.uses;
     }

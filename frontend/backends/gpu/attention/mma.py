@@ -19,6 +19,7 @@ from frontend.ir.sizes import typical
 from frontend.ops.composite import Composite, Term
 from frontend.ops.monoid import Monoid
 
+from .kernel import source_of
 from .passes import Pass, Tile
 
 ROWS, COLUMNS, STAGES = (16, 32, 64, 128), (16, 32, 64), (2, 3, 5)
@@ -108,7 +109,7 @@ class MmaTile(Tile):
         return [first, *kernels_for([merging], work.results.values(), target)]
 
     def _kernel(self, work: Pass, target: Target) -> Kernel:
-        source, jobs = work.source(self, target, work.packable_heads, self.splits)
+        source, jobs = source_of(work, self, target, work.packable_heads, self.splits)
         source.constants(
             PERSISTENT=False, BLOCKS_PER_SM=self.blocks_per_sm(work, target), SHARED_BYTES=self.shared_bytes(work)
         )

@@ -18,6 +18,7 @@ from frontend.ops.composite import Term
 from frontend.ops.pointwise import copy_node
 from frontend.planner.candidate import Declined
 
+from .kernel import source_of
 from .passes import MAX_ACCUMULATED, Pass, Tile
 
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
@@ -101,7 +102,7 @@ class WgmmaTile(Tile):
             work.depends_on_data and work.jobs(self.rows, self.columns, _packed(work)) >= DYNAMIC_ROUNDS * target.sms
         )
         counter = Value("job counter", (1,), (1,), DataType_t.INT32) if is_dynamic else None
-        source, jobs = work.source(self, target, _packed(work), counter=counter)
+        source, jobs = source_of(work, self, target, _packed(work), counter=counter)
         staged = self.staged_stages(work, target)
         shared_bytes = self.shared_bytes(work, staged)
         source.constants(PERSISTENT=True, RESIDENT_STAGES=self.resident_stages, SHARED_BYTES=shared_bytes)

@@ -1,0 +1,69 @@
+"""Generates the part of a pass's source that is the same on every architecture."""
+
+from __future__ import annotations
+
+from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.codegen.source import Source
+from frontend.ir import Value
+from frontend.ir.layout import broadcast_strides
+from frontend.ops.attention.masks import BIAS, may_be_mask
+
+from .jobs import define_lengths, define_schedule
+from .passes import Pass, Tile
+from .summary import define_summary
+from .varlen import Sequences
+
+
+def source_of(
+    work: Pass, tile: Tile, target: Target, packed: int, splits: int = 1, counter: Value | None = None
+) -> tuple[Source, int]:
+    """The source without the operands' structs and the work on the scores, and the number of jobs."""
+    source = Source("_".join([work.op.label, *(work.results if work.op.is_backward else ())]))
+    source.macro("PASS", f'"attention_{"backward" if work.op.is_backward else "forward"}.cuh"')
+    source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages)
+    source.constants(IS_TRANSPOSED=work.is_transposed, HAS_GRADIENT=work.has_gradient, HAS_DV="dv" in work.results)
+    jobs = define_schedule(work, source, tile, target, packed, splits, counter)
+    define_lengths(work, source)
+    define_summary(source, work.inputs, work.is_transposed)
+    bias = work.scores.scoring.results.get(BIAS)
+    is_summarized = bias and "flags" in work.inputs and may_be_mask(work.scores.scoring, bias, work.op.scores)
+    source.constants(SUMMARY_HAS_BIAS=bool(is_summarized))
+    (_define_backward if work.op.is_backward else _define_forward)(work, source)
+    return source, jobs
+
+
+def _define_forward(work: Pass, source: Source) -> None:
+    source.constants(GIVES_NAN=work.op.gives_nan)
+    sink = "-infinity()"
+    if value := work.inputs.get("sink"):
+        strides = broadcast_strides(value.dims, value.strides, 4)
+        batch, head = (source.integer(f"sink_stride{axis}", strides[axis]) for axis in (0, 1))
+        sink = f"cast<float>({source.pointer('sink', value)}[batch * {batch} + head * {head}])"
+    source.define(f"DEVICE float sink(const Params& p, int batch, int head) {{ return {sink}; }}\n")
+    _define_results(work, source, Out="o", Stats="stats", RowMax="peak")
+    source.define("using Delta = void;\nusing Output = void;")
+
+
+def _define_backward(work: Pass, source: Source) -> None:
+    work.sequences("stats").define(source, "Stats")
+    Sequences(work.delta, work.op.scores[1]).define(source, "Delta", is_written=work.computes_delta)
+    if work.computes_delta:
+        work.sequences("o").define(source, "Output")
+        work.sequences("do").define(source, "OutputGradient")
+    else:
+        source.define("using Output = void;\nusing OutputGradient = void;")
+    _define_results(work, source, Out="dk" if work.is_transposed else "dq", OutSecond="dv")
+    if work.score_gradient:
+        Sequences(work.score_gradient, work.op.scores[1]).define_scores(source, "ScoreGradient")
+    else:
+        source.define("using ScoreGradient = void;")
+
+
+def _define_results(work: Pass, source: Source, **roles: str) -> None:
+    for role, name in roles.items():
+        if name in work.results:
+            Sequences(work.results[name], work.op.scores[1]).define(
+                source, role, True, work.value_parts if name == "o" else 1
+            )
+        else:
+            source.define(f"using {role} = void;")
