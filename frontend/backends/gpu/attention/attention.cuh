@@ -141,8 +141,8 @@ DEVICE Vec<float, 2> statistics_of(const Params& p, int batch, int head, int que
   if constexpr (!same<Delta, void>)
     if (is_real) {
       const float statistic = cast<float>(*Stats::row(p, batch, head, query)) * STATS_UNIT;
-      return {statistic == -infinity() ? infinity() : statistic, same<Output, void> ? *Delta::row(p, batch, head,
-          query) : 0};
+      return {statistic == -infinity() ? infinity() : statistic,
+              same<Output, void> ? *Delta::row(p, batch, head, query) : 0};
     }
   return {};
 }

@@ -92,8 +92,8 @@ DEVICE Step take_scores(const Params& p, Mainloop& mainloop, const Job& job, flo
   Vec<float, 4> step_max{scores[0], scores[1], scores[2], scores[3]};  // two independent chains for each row
 #pragma unroll
   for (int i = 4; i < SCORES; ++i) step_max[i % 4] = greater(step_max[i % 4], scores[i]);
-  return {{across_row(greater(step_max[0], step_max[1]), greater), across_row(greater(step_max[2], step_max[3]),
-      greater)},
+  return {{across_row(greater(step_max[0], step_max[1]), greater),
+           across_row(greater(step_max[2], step_max[3]), greater)},
           dropout};
 }
 

@@ -129,8 +129,8 @@ struct Mainloop {
     if (is_first) round_tile<Resident0, TILE_ROWS>(0);
     if (is_first && HAS_GRADIENT) round_tile<Resident1, TILE_ROWS>(RESIDENT1_OFFSET);
     is_first = false;
-    round_tile<Streamed0, TILE_COLUMNS>(tiles), round_tile<Streamed1,
-        TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
+    round_tile<Streamed0, TILE_COLUMNS>(tiles),
+        round_tile<Streamed1, TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
   }
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
@@ -169,8 +169,8 @@ struct Mainloop {
           Vec<u32, 4> b;  // ldmatrix cannot transpose 4-byte elements
 #pragma unroll
           for (int j = 0; j < 4; ++j)
-            b[j] =
-                read<u32>(shared(tile + k * 128 + tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
+            b[j] = read<u32>(shared(tile + k * 128 +
+                                    tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
           multiply_add(IS_3XTF32 ? step : &acc[i / 2], IS_TF32 ? rounded(probabilities[k / 8]) : probabilities[k / 8], b);
         }
 #pragma unroll
