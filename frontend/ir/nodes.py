@@ -45,6 +45,11 @@ class Value:
     in_place_of: Value | None = None  # the input whose memory an output may be given
     ragged_offset: Value | None = None  # where each sequence starts; see ops/ragged.py
 
+    @staticmethod
+    def free(name: str, dims: Dims, dtype: DataType_t) -> Value:
+        """A virtual tensor that is packed until the planner chooses its strides."""
+        return Value(name, dims, layout.packed(dims), dtype, free_layout=True)
+
     @property
     def storage(self) -> Value:
         return self.base or self

@@ -46,7 +46,7 @@ class Term:
         inputs = (self.value, *(self.lift(other).value for other in others))
         types = [op.fixed_type(n) or (self.value.dtype if op.typing.repeats else self.compute) for n in range(outputs)]
         shapes = zip(map(op.output_dims, range(outputs)), types, strict=True)
-        results = [Value(self.name, dims, layout.packed(dims), dtype, free_layout=True) for dims, dtype in shapes]
+        results = [Value.free(self.name, dims, dtype) for dims, dtype in shapes]
         self.nodes.append(Node(self.name, op, inputs, tuple(results), self.compute))
         return [replace(self, value=result) for result in results]
 
@@ -108,7 +108,7 @@ class Term:
         """The term in another type. What is computed from it still has the type `compute`."""
         if dtype is self.value.dtype:
             return self
-        result = Value(self.name, self.dims, layout.packed(self.dims), dtype, free_layout=True)
+        result = Value.free(self.name, self.dims, dtype)
         self.nodes.append(Node(self.name, Pointwise(self.dims, Mode.IDENTITY), (self.value,), (result,), self.compute))
         return replace(self, value=result)
 

@@ -15,11 +15,12 @@ from typing import NamedTuple
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError
-from frontend.ir import Node, Role, Value, layout, leading_to
+from frontend.ir import Node, Role, Value, leading_to
 from frontend.ir.dtypes import SIXTEEN_BIT
 from frontend.ir.layout import Dims
 from frontend.ops.attention.api import SDPA_attributes
 from frontend.ops.attention.formulas import Call
+from frontend.ops.attention.masks import number_of
 from frontend.ops.attention.primitive import PRODUCTS, Placeholder
 from frontend.ops.composite import Term
 from frontend.ops.matmul import Matmul
@@ -233,7 +234,7 @@ class _Rewrite:
 
     def _repeated(self, node: Node, known: dict[Value, Value], dtype: DataType_t) -> Value:
         """Repeats a pointwise node or a view on the scores as attention has them."""
-        result = Value(node.outputs[0].name, self._dims, layout.packed(self._dims), dtype, free_layout=True)
+        result = Value.free(node.outputs[0].name, self._dims, dtype)
         if not isinstance(node.op, Pointwise):
             source = known[node.inputs[0]]
             if source.dtype is dtype:
@@ -296,14 +297,10 @@ def _mode(node: Node) -> Mode | None:
     return node.op.mode if isinstance(node.op, Pointwise) else None
 
 
-def _is_zero(value: Value) -> bool:
-    return value.data is not None and value.is_scalar and not value.data.flat[0]
-
-
 def _is_dropout(node: Node, weights: Value) -> bool:
     """Whether it multiplies each weight by a number, or selects between it and 0."""
     if _mode(node) is Mode.BINARY_SELECT:
-        return node.inputs[2] is not weights and any(map(_is_zero, node.inputs[:2]))
+        return node.inputs[2] is not weights and 0 in map(number_of, node.inputs[:2])
     is_product = _mode(node) is Mode.MUL or (_mode(node) is Mode.DIV and node.inputs[0] is weights)
     return is_product and node.inputs.count(weights) == 1
 
@@ -316,7 +313,7 @@ def _zeroes_nan(readers: Sequence[Node], weights: Value) -> bool:
     return (
         test.inputs == (weights, weights)
         and select.inputs[1:] == (weights, *test.outputs)
-        and _is_zero(select.inputs[0])
+        and number_of(select.inputs[0]) == 0
     )
 
 

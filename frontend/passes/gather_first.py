@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
-from frontend.ir import Node, Role, Value, layout
+from frontend.ir import Node, Role, Value
 from frontend.ir.layout import Dims
 from frontend.ops.composite import Term
 from frontend.ops.gather import Select
@@ -87,4 +87,4 @@ def _axis(gather: Node) -> int:
 
 
 def _like(value: Value, dims: Dims) -> Value:
-    return Value(value.name, dims, layout.packed(dims), value.dtype, free_layout=True)
+    return Value.free(value.name, dims, value.dtype)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
 
-from frontend.ir import Node, Role, Value, layout
+from frontend.ir import Node, Role, Value
 from frontend.ir.layout import Dims
 from frontend.ops.views import Reshape, Transpose
 
@@ -73,7 +73,7 @@ def _is_plain_view(node: Node) -> bool:
 
 
 def _temporary(like: Value, dims: Dims) -> Value:
-    return Value(like.name, dims, layout.packed(dims), like.dtype, free_layout=True)
+    return Value.free(like.name, dims, like.dtype)
 
 
 def _split_axes(old: Dims, new: Dims) -> list[range] | None:

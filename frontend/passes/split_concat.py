@@ -67,4 +67,4 @@ class _Splitter:
 
 
 def _like(value: Value, dims: layout.Dims) -> tuple[Value]:
-    return (Value(value.name, dims, layout.packed(dims), value.dtype, free_layout=True),)
+    return (Value.free(value.name, dims, value.dtype),)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from frontend.ir import Node, Operation, Role, Value, layout
+from frontend.ir import Node, Operation, Role, Value
 from frontend.ir.sizes import is_fixed, typical
 from frontend.ops.matmul import Matmul
 from frontend.ops.pointwise import Pointwise, copy_node
@@ -97,4 +97,4 @@ def _for_half(chain: list[Node], half: Node) -> list[Node]:
 
 def _like(value: Value, columns: int) -> Value:
     dims = (*value.dims[:-1], columns)
-    return Value(value.name, dims, layout.packed(dims), value.dtype, free_layout=True)
+    return Value.free(value.name, dims, value.dtype)
