@@ -201,8 +201,8 @@ class Node:
 
     def given(self, values: Mapping[Value, Value]) -> Node:
         """A copy of the node, with its tensors replaced according to `values`."""
-        inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (self.inputs, self.outputs))
-        return replace(self, inputs=inputs, outputs=outputs)
+        inputs, outputs = map(values.get, self.inputs, self.inputs), map(values.get, self.outputs, self.outputs)
+        return Node(self.name, self.op, (*inputs,), (*outputs,), self.compute, self.allows_tf32, self.origin)
 
 
 def leading_to(nodes: Sequence[Node], targets: Iterable[Value], given: Collection[Value] = ()) -> tuple[Node, ...]:

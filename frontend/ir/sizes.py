@@ -115,8 +115,12 @@ class Size(_Int):
             words.append(f"{' + ' * bool(words) if factor > 0 else ' - ' if words else '-'}{product}")
         return "".join(words)
 
-    def __repr__(self) -> str:
+    @cached_property
+    def _text(self) -> str:
         return self.spelled(lambda atom: atom.text)
+
+    def __repr__(self) -> str:
+        return self._text
 
     def __format__(self, specification: str) -> str:
         """`f"{size}"` may end up in code, so it pins. A format such as `:,` is for display, and records nothing."""

@@ -15,7 +15,13 @@ from frontend.errors import FrontendError, GraphNotSupportedError, error_code_t
 from frontend.log import logger
 from frontend.runtime import disk_cache
 
-OPTIONS = ("-std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v", "--diag-suppress=177,550")
+OPTIONS = (
+    "-std=c++20",
+    "--device-as-default-execution-space",
+    "--minimal",  # without textures and the device runtime, a kernel compiles a tenth faster
+    "--ptxas-options=-v",
+    "--diag-suppress=177,550",
+)
 
 
 def check_architecture(target: Target) -> None:
