@@ -37,7 +37,7 @@ class Task:
     arguments: Mapping[str, Any]
     gigabytes: float = 0  # of GPU memory
     environment: Mapping[str, str] = field(default_factory=dict)
-    after: str = ""  # the name of an earlier task: this one waits for its end, and starts from its caches
+    after: str = ""  # an earlier task, whose caches this one starts from. It waits until only such tasks are left
 
 
 def clock() -> float:
@@ -57,7 +57,7 @@ def run(tasks: Sequence[Task], path: Path, workers: int, timeout: float, gigabyt
             while waiting or pool.workers:
                 for task in list(waiting):
                     needed = task.gigabytes + sum(worker.task.gigabytes for worker in pool.workers)
-                    is_free = task.after not in {each.name for each in (*waiting, *(w.task for w in pool.workers))}
+                    is_free = not task.after or all(t.after for t in (*waiting, *(w.task for w in pool.workers)))
                     if is_free and (not pool.workers or (len(pool.workers) < workers and needed <= gigabytes)):
                         pool.start(task)
                         waiting.remove(task)
