@@ -261,6 +261,7 @@ def _built(traced: Sequence[Traced[Compilation]]) -> list[PlannedVariant]:
 
 
 def _variant(region: Region, built: Built) -> PlannedVariant:
+    built.runner.warm()
     return Variant(region, built, SizedRunners(built.runner, region.bounds).at)
 
 

@@ -48,6 +48,9 @@ class Executable(ABC):
     ) -> Launch:
         """Packs the arguments, from the address of every input and output. The function returned only launches."""
 
+    def warm(self) -> None:  # noqa: B027
+        """Does now what the first `prepare` would have to do."""
+
     def recorded(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
         """As `prepare(stream)`, but may record a CUDA graph, which takes longer to make and is quicker to launch."""
         return prepare(stream)

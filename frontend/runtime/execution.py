@@ -60,6 +60,10 @@ class Runner:
         other._use(self.signature.with_sized(sized), workspace_size, sizes)
         return other
 
+    def warm(self) -> None:
+        """Generates the code that packs a launch, so that the first call in a size class is nearly as quick as any."""
+        self.executable.warm()
+
     def stages(self) -> list["Runner"]:
         """Runners that, one after the other on one workspace, do this one's work. The last binds every tensor.
 

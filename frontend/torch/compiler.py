@@ -32,6 +32,7 @@ from .support import name_of
 from .symbols import SymbolicGraph
 from .training import split_step, use_own_operators
 
+MANY_OBJECTS = 50_000  # fewer new objects are not worth a search of the whole heap
 _Function = Callable[..., Any]
 
 
@@ -76,14 +77,20 @@ def lowered(module: fx.GraphModule, example_inputs: Sequence[Any], make: Maker) 
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Tracing and planning make so many objects that Python would search the whole heap for cycles many times."""
+def _without_collections(settles: bool = False) -> Iterator[None]:
+    """Tracing and planning make so many objects that Python would search the whole heap for cycles many times.
+
+    If it `settles`, the search that is then due is made at the end. Otherwise it would stall some later step for up to
+    a second, if that step keeps any new object, as one at a new size does.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
+            if settles and gc.get_count()[0] > MANY_OBJECTS:
+                gc.collect()
             gc.enable()
 
 
@@ -112,7 +119,7 @@ def _dispatcher(
         planner = CachingPlanner(sizes, settings, captured, is_cached)
         return Partition(symbolic.with_sizes(sizes, is_read=is_translated), planner), planner
 
-    @_without_collections()
+    @_without_collections(settles=bool(symbolic.bounds))
     def plan_near(point: Point) -> list[Variant[Partition | None, _Function]]:
         exact = {name: Bounds(size, size) for name, size in zip(symbolic.bounds, point, strict=True)}
         region = Region(exact, (volume_of(point), volume_of(point)))
@@ -136,11 +143,13 @@ def _dispatcher(
 
 
 def _variant(module: fx.GraphModule, partition: Partition, region: Region) -> Variant[Partition | None, _Function]:
-    forward = cache(lambda: boxed_forward(module, partition.graph, 1 + len(region.bounds)))
+    forward = boxed_forward(module, partition.graph, 1 + len(region.bounds))
+    for run in partition.runs:
+        run.warm()
 
     def at(point: Point) -> _Function:
         report(partition.fallbacks)  # only now, as a class that was planned ahead may never be used
-        return partial(forward(), {}, *point)
+        return partial(forward, {}, *point)
 
     return Variant(region, partition, at)
 

@@ -76,9 +76,17 @@ class Run:
         written = *(meta[:2] for _, meta in self._written), workspace
         return evaluator([tuple(meta.strides for _, meta in self._read), written], self._names)
 
+    @cached_property
+    def _runners(self) -> list[Runner]:
+        return self.compilation.runner().stages()
+
+    def warm(self) -> None:
+        for runner in self._runners:
+            runner.warm()
+
     def _scheduled(self, inputs: _Tensors) -> _Schedule:
         """Positions count through the inputs, the outputs and the workspace."""
-        ports, runners = self._read + self._written, self.compilation.runner().stages()
+        ports, runners = self._read + self._written, self._runners
         positions = {uid: position for position, (uid, _) in enumerate(ports)} | dict(self._updates)
         updated, first_output, workspace = [position for _, position in self._updates], len(inputs), len(ports)
         stages, places = [], dict[int, int]()

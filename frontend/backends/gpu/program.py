@@ -58,6 +58,9 @@ class Program(Executable):
         head, tail = (Program(self._device, self._plan, part) for part in (slice(count), slice(count, None)))
         return head, {value for kernel in head._kernels for value in kernel.tensors}, tail
 
+    def warm(self) -> None:
+        _ = self._packer
+
     def recorded(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
         is_worth_it = len(self._kernels) > 1 and not nvtx.is_on()  # a CUDA graph would replay no ranges
         return self._device.record(prepare, stream) if is_worth_it else prepare(stream)
