@@ -21,7 +21,9 @@ def test_every_method_is_offered_after_every_setter(builder):
     members = inspect.getmembers(getattr(fe, builder), inspect.isfunction)
     methods = {name: f for name, f in members if name[0] != "_" and f.__module__.startswith("frontend")}
     chained = [name for name, f in methods.items() if name.startswith("set_") or returns_itself(f)]
-    script = jedi.Script("\n".join(["import frontend as fe", *(f"fe.{builder}().{name}()." for name in chained)]))
+    # A setter that loses the type loses it for the rest of its chain. Jedi gives up on long ones.
+    chains = ["().".join([builder, *chained[start : start + 4], ""]) for start in range(0, len(chained), 4)]
+    script = jedi.Script("\nfe.".join(["import frontend as fe", *chains]))
     assert "set_name" in chained
-    for line, name in enumerate(chained, start=2):
-        assert methods.keys() <= {completion.name for completion in script.complete(line)}, name
+    for line, chain in enumerate(chains, start=2):
+        assert methods.keys() <= {completion.name for completion in script.complete(line)}, chain
