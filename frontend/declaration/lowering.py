@@ -133,7 +133,8 @@ def _ragged(graph: DeclaredGraph, tensor: Tensor, value: Value, values: Mapping[
         )
     if not tensor.stride or not value.strides[2]:
         raise not_set(f"ragged {value.name!r} has no stride between its rows; call set_stride")
-    return replace(value, strides=(rows * value.strides[2], *value.strides[1:]), ragged_offset=offsets)
+    strides = (rows * value.strides[2], *value.strides[1:])
+    return replace(value, strides=strides, ragged_offset=offsets, ragged_multiplier=tensor.ragged_offset_multiplier)
 
 
 def _tensors_that_need_the_io_type(graph: DeclaredGraph) -> set[Tensor]:
@@ -173,12 +174,13 @@ def _value(
     if len(strides) != len(dims):
         raise bad_shape(f"tensor {name!r} has {len(dims)} dimensions {dims} but {len(strides)} strides {strides}")
     strides = tuple(0 if dim <= 1 and step > MAX_BYTES else step for dim, step in zip(dims, strides, strict=True))
-    full = tuple(dim or 1 for dim in dims)
+    first = int(tensor._ragged_offset is not None)  # only its offsets tell how much memory a ragged batch takes
+    full = tuple(dim or 1 for dim in dims[first:])
     # A named size counts as its least value here, and as what it is when its class is planned.
-    counts = (least(count) for count in (prod(full), layout.span(full, strides)))
+    counts = (least(count) for count in (prod(full), layout.span(full, strides[first:])))
     if is_stored and any(count * size > MAX_BYTES for count in counts):
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")
-    is_written, first = role in (Role.OUTPUT, Role.VIRTUAL), int(tensor._ragged_offset is not None)
+    is_written = role in (Role.OUTPUT, Role.VIRTUAL)
     if tensor.stride and is_written and memory.overlaps_itself(dims[first:], strides[first:]):
         raise FrontendError(
             f"output {name!r} overlaps itself: with dimensions {dims}, strides {strides} give two elements one address"

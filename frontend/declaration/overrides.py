@@ -20,9 +20,10 @@ def checked(graph: Declaration, overrides: Sequence[Override]) -> tuple[Override
     for tensor in graph.tensors:
         if tensor not in graph.constants and (override := by_uid.pop(tensor.uid or 0, None)):
             before, strides = graph.known_dims(tensor), override.strides
-            # The strides of its array: rows, heads, columns.
-            if tensor._ragged_offset is not None and strides and len(strides) == 3:
-                strides = (strides[0], strides[1], strides[0], strides[2])
+            if tensor._ragged_offset is not None and strides and len(strides) in (3, 4):
+                # Three strides are those of its array. The batch's is ignored, so it must not set calls apart.
+                row, head, column = strides if len(strides) == 3 else (strides[2], strides[1], strides[3])
+                strides = (row, head, row, column)
             if len(override.dims) != len(before) or len(strides or before) != len(before):
                 raise bad_buffer(
                     f"{tensor.name!r} is {before}, so it cannot become {override.dims} with strides {strides}"

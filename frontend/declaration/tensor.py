@@ -39,6 +39,7 @@ class Tensor_attributes(Operators, Attributes):
     uid: Integer | None = None
     alignment: Positive = 16
     is_pass_by_value: Flag = False
+    ragged_offset_multiplier: Positive = 1
 
     _owner: Owner | None = PrivateAttr(default=None)
     _in_place_of: Tensor_attributes | None = PrivateAttr(default=None)
@@ -104,6 +105,10 @@ class Tensor_attributes(Operators, Attributes):
             self._owner.will_change(self)
         self._ragged_offset = offsets
         return self
+
+    def set_ragged_offset_multiplier(self, multiplier: int) -> Self:
+        """Makes the ragged offsets count units of this many elements, such as rows."""
+        return self._set(ragged_offset_multiplier=multiplier)
 
     def get_is_pass_by_value(self) -> bool:
         """Whether the tensor is one number that `execute` takes from the host."""

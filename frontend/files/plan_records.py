@@ -44,6 +44,7 @@ class _Value(Record):
     base: _Position | None = None
     in_place_of: _Position | None = None
     ragged_offset: _Position | None = None
+    ragged_multiplier: Positive = 1
     data: _Blob | None = None
 
 

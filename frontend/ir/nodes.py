@@ -44,6 +44,7 @@ class Value:
     number: int | None = field(default=None, repr=False)  # the Size that a by-value constant stands for
     in_place_of: Value | None = None  # the input whose memory an output may be given
     ragged_offset: Value | None = None  # where each sequence starts; see ops/ragged.py
+    ragged_multiplier: int = 1  # the elements in one unit of those offsets
 
     @staticmethod
     def free(name: str, dims: Dims, dtype: DataType_t) -> Value:

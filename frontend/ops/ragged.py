@@ -82,7 +82,8 @@ def _sequences(value: Value, address: int, offsets: Array) -> Iterator[tuple[int
 
 def _extents(value: Value, offsets: Array) -> Iterator[tuple[int, int, int]]:
     """The batch index, the first element and the number of rows of each sequence that has any."""
-    for batch, (start, end) in enumerate(pairwise(offsets.ravel().tolist())):
+    starts = (offset * value.ragged_multiplier for offset in offsets.ravel().tolist())
+    for batch, (start, end) in enumerate(pairwise(starts)):
         if (rows := min(value.dims[2], ceil_div(end - start, value.strides[2]))) > 0:
             yield batch, start, rows
 

@@ -23,9 +23,8 @@ def structure_of(group: Group) -> tuple[Hashable, list[Value]]:
                 else (value.is_by_value, value.number)
             )
             numbers[value] = len(numbers)
-            described.append(
-                (value.dims, value.strides, value.offset, value.dtype, value.role, value.alignment, scalar, links)
-            )
+            place = value.dims, value.strides, value.offset, value.alignment, value.ragged_multiplier
+            described.append((*place, value.dtype, value.role, scalar, links))
         return numbers[value]
 
     def computation(node: Node) -> Hashable:

@@ -27,6 +27,15 @@ def test_missing_rows_read_as_zeros_and_are_not_written(handle):
     assert_equal(sums[:, :, 0], [ROWS[:4].sum(0), np.zeros((2, 8)), ROWS[4:].sum(0)])
 
 
+def test_offsets_may_count_rows_of_different_widths(handle):
+    net = Net()
+    x, starts = net.random(DIMS, STRIDES), net.input(np.array([0, 4, 4, 6]), dtype=np.int32)
+    net.feeds[x] = ROWS
+    y = x.set_ragged_offset(starts).set_ragged_offset_multiplier(16)[:, :1] + 1
+    (flat,) = net.run(handle, y.set_stride([32, 8, 8, 1]).set_ragged_offset(starts).set_ragged_offset_multiplier(8))
+    assert_equal(flat[: 6 * 8], ROWS[:, 0].ravel() + 1)
+
+
 def test_execute_stays_inside_an_array_of_only_the_real_rows():
     net, memory = Net(), np.full((8, 2, 8), -1, np.float32)
     x, offsets = ragged_input(net)

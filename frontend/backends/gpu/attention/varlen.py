@@ -141,6 +141,8 @@ class Sequences:
     def _define_start(self, source: Source, prefix: str) -> str:
         assert self.value.ragged_offset
         start = element_of(source, f"{prefix}_offsets", self.value.ragged_offset, "batch")
+        if self.value.ragged_multiplier != 1:  # unsigned, as any offset may come; `stored_rows` bounds the result
+            start = f"i64(u64({start}) * {source.integer(f'{prefix}_multiplier', self.value.ragged_multiplier)})"
         return f"static DEVICE i64 start(const Params& p, Index batch) {{ return {start}; }}"
 
 
