@@ -32,7 +32,7 @@ def test_offsets_may_count_rows_of_different_widths(handle):
     x, starts = net.random(DIMS, STRIDES), net.input(np.array([0, 4, 4, 6]), dtype=np.int32)
     net.feeds[x] = ROWS
     y = x.set_ragged_offset(starts).set_ragged_offset_multiplier(16)[:, :1] + 1
-    (flat,) = net.run(handle, y.set_stride([32, 8, 8, 1]).set_ragged_offset(starts).set_ragged_offset_multiplier(8))
+    flat = net.run(handle, y.set_stride([32, 8, 8, 1]).set_ragged_offset(starts).set_ragged_offset_multiplier(8))
     assert_equal(flat[: 6 * 8], ROWS[:, 0].ravel() + 1)
 
 
