@@ -12,6 +12,7 @@ from frontend.api.builder.core import Core
 from frontend.api.builder.indexing import Indexing
 from frontend.api.builder.language import Language
 from frontend.api.builder.norms import Norms
+from frontend.api.builder.ordering import Ordering
 from frontend.api.builder.pointwise import PointwiseMethods
 from frontend.declaration.attributes import NodeAttributes
 from frontend.ops.functions import FUNCTIONS
@@ -20,6 +21,7 @@ PAGE = Path(__file__).with_suffix(".md")
 GRAPH_SECTIONS = {
     "Settings, tensors, matmul and convolution": Core,
     "Moving elements, and pooling": Indexing,
+    "Cumulative sums, sorting and searching": Ordering,
     "Language models": Language,
     "Reductions and norms": Norms,
     "Attention": AttentionMethods,
@@ -51,7 +53,9 @@ def _sections() -> Iterator[str]:
     starts = [number for number, (name, _) in enumerate(own) if name in FIRST_METHODS]
     for start, end in pairwise([*starts, None]):
         yield f"### {FIRST_METHODS[own[start][0]]}\n\n{_methods(dict(own[start:end]))}"
-    yield f"## Tensor_attributes\n\n{_text(fe.Tensor_attributes)}\n\n{_methods(_members(fe.Tensor_attributes))}"
+    yield f"## Tensor_attributes\n\n{_text(fe.Tensor_attributes)}\n\n{_methods(tensor := _members(fe.Tensor_attributes))}"
+    properties = [[f"`{name}`", _text(p)] for name, p in tensor.items() if isinstance(p, property) and name[0] != "_"]
+    yield _table(["Property", "What it is"], properties)
     yield f"## Attributes of nodes\n\nAll of them have these.\n\n{_methods(common := _members(NodeAttributes))}"
     classes = [value for name in fe.__all__ if inspect.isclass(value := getattr(fe, name)) and value.__name__ == name]
     for kind in (kind for kind in classes if issubclass(kind, NodeAttributes)):

@@ -13,6 +13,8 @@ from frontend.errors import FrontendError, bad_shape, unknown
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size
 
+from .data_type import DataType, DataTypeLike
+
 MAX_RANK = 8
 T = TypeVar("T")
 
@@ -68,7 +70,8 @@ class Attributes(BaseModel):
         if first["type"] == "extra_forbidden":
             return FrontendError(f"{owner}: {unknown('key', field, type(self).model_fields)}")
         where = f"{field}{[each for each in position if isinstance(each, int)] or ''}"
-        return FrontendError(f"{owner}: {where} cannot be {reprlib.repr(first['input'])}. {first['msg']}")
+        cause = first["msg"].removeprefix("Value error, ")
+        return FrontendError(f"{owner}: {where} cannot be {reprlib.repr(first['input'])}. {cause}")
 
     def _set(self, **fields: object) -> Self:
         for field, value in fields.items():
@@ -92,14 +95,14 @@ class Ports(NamedTuple):
 
 
 class NodeAttributes(Attributes):
-    compute_data_type: DataType_t = DataType_t.NOT_SET
+    compute_data_type: DataType = DataType_t.NOT_SET
     allow_tf32: Flag | None = None
 
     def set_allow_tf32(self: Same, allow: bool) -> Same:
         """Sets whether this matmul or convolution of FLOAT may use TF32, in place of the graph's setting."""
         return self._set(allow_tf32=allow)
 
-    def set_compute_data_type(self: Same, data_type: DataType_t) -> Same:
+    def set_compute_data_type(self: Same, data_type: DataTypeLike) -> Same:
         """Sets the type of this node's arithmetic, in place of the graph's."""
         return self._set(compute_data_type=data_type)
 
@@ -113,6 +116,13 @@ def checked_axis(axis: int, dims: Dims) -> int:
     if not -len(dims) <= axis < len(dims):
         raise bad_shape(f"the input {dims} has no axis {axis}")
     return axis % len(dims)
+
+
+def distinct_axes(axes: Dims, x: Dims) -> Dims:
+    found = tuple(checked_axis(axis, x) for axis in axes)
+    if len(set(found)) < len(found):
+        raise bad_shape(f"the axes {axes} name one axis of {x} twice")
+    return found
 
 
 def broadcast_dims(*dims: Dims) -> Dims:

@@ -15,14 +15,15 @@ from frontend.ir.sizes import Size, sizes_in, using_examples
 from frontend.ir.variables import Bounds
 
 from .attributes import MAX_RANK, Attributes, Flag, NodeAttributes, Ports
+from .data_type import DataType
 from .kinds import KINDS
 from .tensor import Tensor_attributes as Tensor
 
 
 class Graph_attributes(Attributes):
-    io_data_type: DataType_t = DataType_t.NOT_SET
-    intermediate_data_type: DataType_t = DataType_t.NOT_SET
-    compute_data_type: DataType_t = DataType_t.NOT_SET
+    io_data_type: DataType = DataType_t.NOT_SET
+    intermediate_data_type: DataType = DataType_t.NOT_SET
+    compute_data_type: DataType = DataType_t.NOT_SET
     allow_tf32: Flag = False
     is_dynamic_shape_enabled: Flag = False
 

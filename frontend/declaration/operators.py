@@ -64,7 +64,7 @@ class Operators:
         )
 
     def __iter__(self) -> NoReturn:
-        raise TypeError("a tensor cannot be iterated over; take slices of it, such as X[0:1]")
+        raise TypeError("a tensor cannot be iterated over; index it, as in X[0]")
 
     def __pow__(self, exponent: Self | float) -> Self:
         is_reciprocal = isinstance(exponent, Integral) and int(exponent) < 0  # a fraction, even for an integer base
@@ -72,10 +72,6 @@ class Operators:
 
     def __matmul__(self, other: Self) -> Self:
         return self._apply("matmul", self, other)
-
-    def __getitem__(self, slices: Any) -> Self:
-        """Takes slices, and one `...` for the axes between them."""
-        return self._apply("slice", self, slices=slices if isinstance(slices, tuple) else [slices])
 
     def _compared(self, mode: Mode, other: object) -> Any:
         if isinstance(other, Operators):
@@ -110,6 +106,9 @@ class Comparison(Operators):
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.tensor, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tensor[key]
 
     @cached_property
     def tensor(self) -> Any:

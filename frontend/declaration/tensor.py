@@ -9,12 +9,14 @@ from typing import Any, Protocol, Self
 from pydantic import PrivateAttr, field_validator
 
 from frontend.enums import DataType_t
-from frontend.errors import FrontendError
+from frontend.errors import FrontendError, not_set
 from frontend.ir import Value
+from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 
+from .array_methods import ArrayMethods
 from .attributes import Attributes, Flag, Integer, Offsets, Positive, Shape
-from .operators import Operators
+from .data_type import DataType, DataTypeLike
 
 
 class Owner(Protocol):
@@ -26,15 +28,17 @@ class Owner(Protocol):
 
     def value_of(self, tensor: Tensor_attributes) -> Value | None: ...
 
+    def add_constant(self, array: Array) -> Tensor_attributes: ...
+
     def add_operator(self, kind: str, operands: Sequence[Any], **settings: object) -> Tensor_attributes: ...
 
 
-class Tensor_attributes(Operators, Attributes):
+class Tensor_attributes(ArrayMethods, Attributes):
     """A tensor of a graph. The getters give what was set, or else what the graph so far implies."""
 
     dim: Shape | None = None
     stride: Offsets | None = None
-    data_type: DataType_t = DataType_t.NOT_SET
+    data_type: DataType = DataType_t.NOT_SET
     is_virtual: Flag = False
     uid: Integer | None = None
     alignment: Positive = 16
@@ -50,10 +54,26 @@ class Tensor_attributes(Operators, Attributes):
             self._owner.will_change(self)
         super().__setattr__(field, value)
 
-    def _apply(self, kind: str, *operands: Any, **settings: object) -> Any:
+    @property
+    def _declaration(self) -> Owner:
         if self._owner is None:
             raise FrontendError(f"tensor {self.name!r} is in no graph; use what graph.tensor returns")
-        return self._owner.add_operator(kind, operands, **settings)
+        return self._owner
+
+    def _apply(self, kind: str, *operands: Any, **settings: object) -> Any:
+        return self._declaration.add_operator(kind, operands, **settings)
+
+    @property
+    def shape(self) -> Dims:
+        """`get_dim` as a tuple. It raises while something that it depends on is not set."""
+        if not (dims := self.get_dim()):
+            raise not_set(f"the shape of {self.name!r} is not known yet; graph.validate() says what is missing")
+        return tuple(dims)
+
+    @property
+    def dtype(self) -> DataType_t:
+        """Short for `get_data_type`."""
+        return self.get_data_type()
 
     @field_validator("alignment")
     @classmethod
@@ -70,7 +90,7 @@ class Tensor_attributes(Operators, Attributes):
         """Sets the distance between neighbours along each axis, in elements."""
         return self._set(stride=stride)
 
-    def set_data_type(self, data_type: DataType_t) -> Self:
+    def set_data_type(self, data_type: DataTypeLike) -> Self:
         """Sets the type of the elements, in place of the graph's io or intermediate type."""
         return self._set(data_type=data_type)
 

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from frontend.declaration.attributes import NodeAttributes, NonNegative, OrNamed, Positive, Sizes
+from frontend.declaration.data_type import DataType, DataTypeLike
 from frontend.declaration.kinds import register
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, bad_shape, error_code_t, not_set
@@ -26,7 +27,7 @@ class Custom_kernel_attributes(NodeAttributes):
 
     source: str | None = None
     entry: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
-    outputs: tuple[tuple[Sizes, DataType_t], ...] = ()
+    outputs: tuple[tuple[Sizes, DataType], ...] = ()
     grid: _Shape | None = None
     block: _Shape | None = None
     shared_memory: NonNegative = 0
@@ -36,7 +37,7 @@ class Custom_kernel_attributes(NodeAttributes):
         """Takes CUDA C++ that includes no header, and the name of its `__global__` function."""
         return self._set(source=source, entry=entry)
 
-    def add_output(self, dim: Sequence[int], data_type: DataType_t) -> Self:
+    def add_output(self, dim: Sequence[int], data_type: DataTypeLike) -> Self:
         """Declares the kernel's next output."""
         return self._set(outputs=(*self.outputs, (dim, data_type)))
 

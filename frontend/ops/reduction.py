@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
-from frontend.declaration.attributes import Axes, Flag, Integer, NodeAttributes, checked_axis
+from frontend.declaration.attributes import Axes, Flag, Integer, NodeAttributes, checked_axis, distinct_axes
 from frontend.declaration.kinds import register
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.enums import ReductionMode_t
@@ -116,13 +116,6 @@ class Odds(Pointwise):
     """The faster exponential that softmax uses."""
 
     function = QUICK_EXP
-
-
-def distinct_axes(axes: Dims, x: Dims) -> Dims:
-    found = tuple(checked_axis(axis, x) for axis in axes)
-    if len(set(found)) < len(found):
-        raise bad_shape(f"the axes {axes} name one axis of {x} twice")
-    return found
 
 
 def all_but_channels(x: Dims) -> Dims:

@@ -42,6 +42,7 @@ class Reshape_attributes(NodeAttributes):
         | None
     ) = None
     stride: Offsets | None = None
+    axes: Annotated[tuple[Integer | None, ...], Field(min_length=1, max_length=MAX_RANK)] | None = None
 
     def set_dim(self, dim: Sequence[int]) -> Self:
         """Sets the result's dimensions, which must hold as many elements as the input's. One may be -1."""
@@ -51,7 +52,13 @@ class Reshape_attributes(NodeAttributes):
         """Sets the result's strides, in elements."""
         return self._set(stride=stride)
 
+    def set_axes(self, axes: Sequence[int | None]) -> Self:
+        """In place of `set_dim`, only drops and adds axes of size 1: lists those that stay, with None for a new one."""
+        return self._set(axes=axes)
+
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
+        if self.axes and not self.dim:
+            return Reshape(_squeezed(inputs[0], self.axes))
         (x,), dims = inputs, self.dim or output
         if dims is None:
             raise not_set("there are no new dimensions; call set_dim on the attributes or on the output")
@@ -63,6 +70,16 @@ class Reshape_attributes(NodeAttributes):
         if prod(dims) != prod(x):
             raise bad_shape(f"the input {x} has {prod(x)} elements but the output {dims} has {prod(dims)}")
         return Reshape(dims)
+
+
+def _squeezed(x: Dims, axes: Sequence[int | None]) -> Dims:
+    kept = [checked_axis(axis, x) for axis in axes if axis is not None]
+    if kept != sorted(set(kept)):
+        raise bad_shape(f"the axes {axes} must be in increasing order; use transpose to reorder them")
+    for axis, size in enumerate(x):
+        if axis not in kept and not 1 <= size <= 1:  # unlike ==, this also settles a named size
+            raise bad_shape(f"axis {axis} of {x} cannot be dropped, as its size is not 1; is an index out of range?")
+    return tuple(1 if axis is None else x[axis] for axis in axes)
 
 
 def _as_triple(given: object) -> object:

@@ -294,13 +294,26 @@ def adopt(array: Any, stream: int | None = None) -> tuple[Library, Any]:
         raise bad_buffer(f"expected a NumPy, CuPy, PyTorch or DLPack array, not {type(array).__name__}")
     kind, gpu = array.__dlpack_device__()
     if kind in _DLPACK_HOST:
-        return NUMPY, np.from_dlpack(array)
+        return NUMPY, np.asarray(array) if _has_added_type(array) else np.from_dlpack(array)
     if kind not in _DLPACK_CUDA:
         raise bad_buffer(f"an array on DLPack's device type {int(kind)} is neither on the CPU nor on an NVIDIA GPU")
     import cupy
 
     with nullcontext() if stream is None else CUPY.working_on(gpu, stream):
         return CUPY, cupy.from_dlpack(array)
+
+
+def handed_to(original: Any, result: Any) -> Any:
+    """A NumPy or CuPy array, as one of the library of another array that has `__array_namespace__`, such as JAX."""
+    library = original.__array_namespace__()
+    if isinstance(result, np.ndarray) and _has_added_type(result):
+        return library.asarray(result, device=original.device)
+    return library.from_dlpack(result.copy())
+
+
+def _has_added_type(array: Any) -> bool:
+    """Whether its type is one that ml_dtypes adds to NumPy, such as bfloat16. NumPy's DLPack refuses those."""
+    return isinstance(dtype := getattr(array, "dtype", None), np.dtype) and dtype.isbuiltin == 2
 
 
 def examine(name: str, array: Any, stream: int | None = None) -> Examined:

@@ -15,7 +15,7 @@ from frontend.ops import ragged
 
 from . import binding
 from .addresses import AddressCheck
-from .arrays import PYTORCH, Examined, Library, examine, home_of, is_torch, shape_of
+from .arrays import PYTORCH, Examined, Library, examine, handed_to, home_of, is_torch, shape_of
 from .binding import Pack, Signature
 from .capture import Captured
 from .executable import NO_CAPACITIES, NO_SIZES, Capacities, Executable, Launch, NamedSizes
@@ -339,4 +339,4 @@ def _like(original: Any, examined: Examined, result: Any) -> Any:
     """Hands a result to the library of an input that came in through DLPack, such as JAX."""
     if examined.array is original or not hasattr(original, "__array_namespace__"):
         return result
-    return original.__array_namespace__().from_dlpack(result.copy())
+    return handed_to(original, result)

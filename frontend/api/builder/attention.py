@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 
 from frontend.declaration.attributes import Ports
 from frontend.declaration.tensor import Tensor_attributes as Tensor
-from frontend.errors import expect
 from frontend.ops.attention import formulas  # noqa: F401  # registers the kinds
 from frontend.ops.attention.api import AttentionAttributes, ScoreMod, SDPA_attributes, SDPA_backward_attributes
 
-from .core import Core, MaybeTensor
+from .core import Core, MaybeTensor, or_default
 
 
 class AttentionMethods(Core):
-    def sdpa(self, q: Tensor, k: Tensor, v: Tensor, attributes: SDPA_attributes) -> tuple[Tensor, MaybeTensor]:
+    def sdpa(
+        self, q: Tensor, k: Tensor, v: Tensor, attributes: SDPA_attributes | None = None
+    ) -> tuple[Tensor, MaybeTensor]:
         """Returns the output and the statistics, which are None unless they were asked for."""
-        expect(attributes, SDPA_attributes, "sdpa")
+        attributes = or_default(attributes, SDPA_attributes, "sdpa")
         nodes = _Nodes(self, "sdpa", attributes, {"q": q, "k": k, "v": v})
         nodes.add_modified("scores", attributes.score_mod)
         o, *rest = nodes.add(["O", "Stats"][: 1 + attributes.generate_stats], attributes._outputs())
@@ -28,10 +29,10 @@ class AttentionMethods(Core):
         o: Tensor,
         do: Tensor,
         stats: Tensor,
-        attributes: SDPA_backward_attributes,
+        attributes: SDPA_backward_attributes | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Takes sdpa's inputs, its output, that output's gradient and its statistics. Returns dq, dk and dv."""
-        expect(attributes, SDPA_backward_attributes, "sdpa_backward")
+        attributes = or_default(attributes, SDPA_backward_attributes, "sdpa_backward")
         nodes = _Nodes(self, "sdpa_backward", attributes, {"q": q, "k": k, "v": v, "o": o, "do": do, "stats": stats})
         nodes.add_modified("scores", attributes.score_mod)
         for operand, gradient in attributes.operand_gradients:

@@ -7,10 +7,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from frontend.declaration.attributes import Ports
+from frontend.declaration.attributes import NodeAttributes, Ports
+from frontend.declaration.data_type import DataTypeLike
 from frontend.declaration.declaration import Declaration
+from frontend.declaration.kinds import KINDS
 from frontend.declaration.tensor import Tensor_attributes as Tensor
-from frontend.enums import DataType_t
 from frontend.errors import FrontendError, expect, not_set
 from frontend.ir.dtypes import TYPES
 from frontend.ir.sizes import Size
@@ -23,6 +24,7 @@ from frontend.runtime.arrays import adopt
 # An output that the attributes may turn into None. The user knows which, so a type checker should not insist on asking.
 MaybeTensor = Tensor | Any
 Same = TypeVar("Same", bound="Core")  # see attributes.Same
+A = TypeVar("A", bound=NodeAttributes)
 
 
 class Core:
@@ -35,15 +37,15 @@ class Core:
         """Sets the name that heads the graph's table and its drawing."""
         return self._set(name=name)
 
-    def set_io_data_type(self: Same, data_type: DataType_t) -> Same:
+    def set_io_data_type(self: Same, data_type: DataTypeLike) -> Same:
         """Sets the type of the inputs and outputs that have none of their own."""
         return self._set(io_data_type=data_type)
 
-    def set_intermediate_data_type(self: Same, data_type: DataType_t) -> Same:
+    def set_intermediate_data_type(self: Same, data_type: DataTypeLike) -> Same:
         """Sets the type of the virtual tensors that have none of their own, and feed no matmul or convolution."""
         return self._set(intermediate_data_type=data_type)
 
-    def set_compute_data_type(self: Same, data_type: DataType_t) -> Same:
+    def set_compute_data_type(self: Same, data_type: DataTypeLike) -> Same:
         """Sets the type of the arithmetic. The default is the inputs' promoted type, at least FLOAT for floats."""
         return self._set(compute_data_type=data_type)
 
@@ -82,19 +84,19 @@ class Core:
 
     # Operations
 
-    def conv_fprop(self, x: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
+    def conv_fprop(self, x: Tensor, w: Tensor, attributes: Conv_attributes | None = None) -> Tensor:
         """Convolves x (batch, channels, spatial...) with w (filters, channels per group, spatial...)."""
         return self._node("conv_fprop", attributes, [x, w])
 
-    def conv_dgrad(self, dy: Tensor, w: Tensor, attributes: Conv_attributes) -> Tensor:
+    def conv_dgrad(self, dy: Tensor, w: Tensor, attributes: Conv_attributes | None = None) -> Tensor:
         """The gradient of conv_fprop's input, which is also the transposed convolution of dy."""
         return self._node("conv_dgrad", attributes, [dy, w], "DX")
 
-    def conv_wgrad(self, dy: Tensor, x: Tensor, attributes: Conv_attributes) -> Tensor:
+    def conv_wgrad(self, dy: Tensor, x: Tensor, attributes: Conv_attributes | None = None) -> Tensor:
         """The gradient of conv_fprop's filter. Where a stride leaves its size open, call set_dim on the result."""
         return self._node("conv_wgrad", attributes, [dy, x], "DW")
 
-    def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes) -> Tensor:
+    def matmul(self, a: Tensor, b: Tensor, attributes: Matmul_attributes | None = None) -> Tensor:
         """Multiplies the matrices in the last two axes; the other axes broadcast. `a @ b` is the short way."""
         return self._node("matmul", attributes, [a, b], "C")
 
@@ -124,9 +126,16 @@ class Core:
         return self._nodes(kind, attributes, inputs, [port])[0]
 
     def _nodes(self, kind: str, attributes: Any, inputs: Sequence[Tensor], ports: Sequence[str]) -> tuple[Tensor, ...]:
+        attributes = or_default(attributes, KINDS[kind].attributes, kind)
         return self.declaration.add_node(kind, attributes, inputs, Ports((), tuple(ports)))
 
     def _set(self, **fields: object) -> Self:
         self.declaration.will_change()
         self.declaration.attributes._set(**fields)
         return self
+
+
+def or_default(given: A | None, kind: type[A], method: str) -> A:
+    """The attributes that a method was given, checked; or, for None, those with every default."""
+    expect(attributes := kind() if given is None else given, kind, method)
+    return attributes

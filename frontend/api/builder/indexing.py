@@ -40,34 +40,40 @@ class Indexing(Core):
         """x with more elements around its last axes."""
         return self._node("pad", attributes, [x])
 
-    def gather(self, data: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
+    def gather(self, data: Tensor, indices: Tensor, attributes: Gather_attributes | None = None) -> Tensor:
         """Selects along one axis, as NumPy's `take` does: the axes of the indices replace that axis."""
         return self._node("gather", attributes, [data, indices])
 
-    def gather_backward(self, dy: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
+    def gather_backward(self, dy: Tensor, indices: Tensor, attributes: Gather_attributes | None = None) -> Tensor:
         """The gradient of gather's data. Call `set_dim` on the result, with the data's dimensions."""
         return self._node("gather_backward", attributes, [dy, indices], "DX")
 
-    def gather_elements(self, data: Tensor, indices: Tensor, attributes: Gather_attributes) -> Tensor:
+    def gather_elements(self, data: Tensor, indices: Tensor, attributes: Gather_attributes | None = None) -> Tensor:
         """One element for each index, as in torch.gather: on axis 1, `data[i, indices[i, j]]`."""
         return self._node("gather_elements", attributes, [data, indices])
 
-    def index(self, data: Tensor, indices: Sequence[Tensor], attributes: Index_attributes) -> Tensor:
+    def index(self, data: Tensor, indices: Sequence[Tensor], attributes: Index_attributes | None = None) -> Tensor:
         """NumPy's `data[i, j]`, for index tensors that broadcast together."""
         return self._node("index", attributes, [data, *_listed(indices, "index")])
 
-    def scatter(self, data: Tensor, indices: Tensor, updates: Tensor | float, attributes: Scatter_attributes) -> Tensor:
+    def scatter(
+        self, data: Tensor, indices: Tensor, updates: Tensor | float, attributes: Scatter_attributes | None = None
+    ) -> Tensor:
         """The data, with updates at the elements that `gather` would read."""
         return self._node("scatter", attributes, [data, indices, self.declaration.operand(updates)])
 
     def scatter_elements(
-        self, data: Tensor, indices: Tensor, updates: Tensor | float, attributes: Scatter_attributes
+        self, data: Tensor, indices: Tensor, updates: Tensor | float, attributes: Scatter_attributes | None = None
     ) -> Tensor:
         """The data, with updates at the elements that `gather_elements` would read."""
         return self._node("scatter_elements", attributes, [data, indices, self.declaration.operand(updates)])
 
     def index_put(
-        self, data: Tensor, indices: Sequence[Tensor], updates: Tensor | float, attributes: Index_put_attributes
+        self,
+        data: Tensor,
+        indices: Sequence[Tensor],
+        updates: Tensor | float,
+        attributes: Index_put_attributes | None = None,
     ) -> Tensor:
         """The data, with updates at the elements that `index` would read."""
         inputs = [data, *_listed(indices, "index_put"), self.declaration.operand(updates)]

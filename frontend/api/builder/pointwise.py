@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any, TypedDict, Unpack
 
+from frontend.declaration.data_type import DataTypeLike
 from frontend.declaration.tensor import Tensor_attributes as Tensor
-from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, expect
 from frontend.ops.pointwise import Pointwise_attributes
@@ -19,7 +19,7 @@ class _Node(TypedDict, total=False):
     """The keywords that every short method takes."""
 
     name: str
-    compute_data_type: DataType_t
+    compute_data_type: DataTypeLike
 
 
 class PointwiseMethods(Core):

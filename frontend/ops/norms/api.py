@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, InstanceOf
 
-from frontend.declaration.attributes import Axes, Finite, Flag, NodeAttributes, Ports, Positive, Same
+from frontend.declaration.attributes import Axes, Finite, Flag, NodeAttributes, Ports, Positive, Same, distinct_axes
 from frontend.declaration.kinds import register_with_ports
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import NormFwdPhase_t
@@ -19,7 +19,7 @@ from frontend.errors import bad_shape, not_set
 from frontend.ir import Operation, Role
 from frontend.ir.layout import Dims
 from frontend.ops.composite import Composite, Term
-from frontend.ops.reduction import all_but_channels, distinct_axes
+from frontend.ops.reduction import all_but_channels
 
 from .formulas import Norm, Statistics
 
