@@ -9,6 +9,7 @@ from pathlib import Path
 import frontend as fe
 from frontend.api.builder.attention import AttentionMethods
 from frontend.api.builder.core import Core
+from frontend.api.builder.gradients import Differentiation
 from frontend.api.builder.indexing import Indexing
 from frontend.api.builder.language import Language
 from frontend.api.builder.norms import Norms
@@ -26,6 +27,7 @@ GRAPH_SECTIONS = {
     "Reductions and norms": Norms,
     "Attention": AttentionMethods,
     "Pointwise": PointwiseMethods,
+    "Gradients": Differentiation,
 }
 # Graph's own methods are cut into sections, each of which starts at one of these.
 FIRST_METHODS = {
@@ -53,7 +55,8 @@ def _sections() -> Iterator[str]:
     starts = [number for number, (name, _) in enumerate(own) if name in FIRST_METHODS]
     for start, end in pairwise([*starts, None]):
         yield f"### {FIRST_METHODS[own[start][0]]}\n\n{_methods(dict(own[start:end]))}"
-    yield f"## Tensor_attributes\n\n{_text(fe.Tensor_attributes)}\n\n{_methods(tensor := _members(fe.Tensor_attributes))}"
+    tensor = _members(fe.Tensor_attributes)
+    yield f"## Tensor_attributes\n\n{_text(fe.Tensor_attributes)}\n\n{_methods(tensor)}"
     properties = [[f"`{name}`", _text(p)] for name, p in tensor.items() if isinstance(p, property) and name[0] != "_"]
     yield _table(["Property", "What it is"], properties)
     yield f"## Attributes of nodes\n\nAll of them have these.\n\n{_methods(common := _members(NodeAttributes))}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from numbers import Integral, Real
@@ -36,6 +36,8 @@ class Declaration(DeclaredGraph):
         self.is_frozen = False
         self.is_copy = False  # whether it was read from a file; the saved graph's tensors then match its own by uid
         self.originals: dict[Tensor, Tensor] = {}  # in a copy: the user's tensor behind each of its own
+        self.has_gradients = False
+        self.prefix = ""  # of the names that new nodes get by default
         self._read: set[Tensor] = set()
         self._lowered: Lowered | None = None
 
@@ -104,7 +106,7 @@ class Declaration(DeclaredGraph):
         """Adds a node. Its outputs are new tensors, except on the ports for which `given` has a declared one."""
         expect(attributes, KINDS[kind].attributes, kind)
         inputs = [each.tensor if isinstance(each, Comparison) else each for each in inputs]
-        name, given = attributes.name or f"{kind}_{len(self.nodes)}", given or {}
+        name, given = attributes.name or f"{self.prefix}{kind}_{len(self.nodes)}", given or {}
         for tensor in (*inputs, *given.values()):
             self.check_own(tensor, f"{kind} {name!r}")
         for tensor in given.values():
@@ -133,6 +135,36 @@ class Declaration(DeclaredGraph):
         (result,) = self.add_node(kind, attributes, list(map(self.operand, operands)), ports)
         self.nodes[-1] = replace(self.nodes[-1], is_operator=True)
         return result
+
+    def extend(self, index: int, inputs: Mapping[str, Tensor], ports: Sequence[str], **settings: Any) -> list[Tensor]:
+        """Gives a node more inputs, which no node may produce, and more outputs. Returns those outputs."""
+        node = self.nodes[index]
+        new = {port: self.add_tensor(Tensor(name=f"{node.name}::{port}", is_virtual=True)) for port in ports}
+        outputs = dict(zip(node.ports.outputs, node.outputs, strict=True)) | new
+        order = tuple(filter(outputs.__contains__, KINDS[node.kind].outputs))
+        self.nodes[index] = node = replace(
+            node,
+            attributes=node.attributes.model_copy(update=settings),
+            inputs=(*node.inputs, *inputs.values()),
+            outputs=tuple(outputs[port] for port in order),
+            ports=Ports((*node.ports.inputs, *inputs), order),
+        )
+        self._read.update(inputs.values())
+        self._producers |= {output: (index, port) for port, output in enumerate(node.outputs)}
+        if index < len(self._operations):  # the later nodes' shapes stay as they are
+            self._operations[index] = self._operation_of(node)
+        return list(new.values())
+
+    def keep_only(self, nodes: Sequence[DeclaredNode], tensors: Collection[Tensor]) -> None:
+        """Drops all other nodes and tensors."""
+        self.will_change()
+        self.nodes, self._operations = list(nodes), []
+        self._read = {tensor for node in nodes for tensor in node.inputs}
+        self._producers = {y: (index, port) for index, node in enumerate(nodes) for port, y in enumerate(node.outputs)}
+        self.tensors = {x: self._producers[x][0] if x in self._producers else 0 for x in self.tensors if x in tensors}
+        self.constants = {x: array for x, array in self.constants.items() if x in tensors}
+        self.named_numbers = {x: size for x, size in self.named_numbers.items() if x in tensors}
+        self.numbers = {x for x in self.numbers if x in tensors}
 
     def copy(self) -> tuple[Declaration, dict[Tensor, Tensor]]:
         """Returns a copy that can be changed, and a map from this declaration's tensors to the copy's."""

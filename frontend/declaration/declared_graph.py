@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -71,6 +71,9 @@ class DeclaredGraph:
     def is_produced(self, tensor: Tensor) -> bool:
         return tensor in self._producers
 
+    def producer(self, tensor: Tensor) -> DeclaredNode | None:
+        return self.nodes[self._producers[tensor][0]] if tensor in self._producers else None
+
     def named_sizes(self) -> dict[str, Bounds]:
         """The bounds of each named size that the graph uses, in the order of their first use."""
         return _bounds_in(self.sizes())
@@ -84,19 +87,22 @@ class DeclaredGraph:
     def operations(self, length: int | None = None) -> list[Operation]:
         """Applies the shape rules of the first `length` nodes, each only once."""
         for node in self.nodes[len(self._operations) : length]:
-            with node.blamed(), using_examples():
-                inputs = [self.known_dims(tensor) for tensor in node.inputs]
-                _bounds_in(tuple(inputs))  # raises if one name has two sets of bounds, before a rule is confused by it
-                op = KINDS[node.kind].rule(node.attributes, inputs, node.outputs[0].dim, node.ports)
-                if len(node.outputs) != op.output_count:
-                    raise FrontendError(f"it gives {op.output_count} output(s), not {len(node.outputs)}")
-                for port, tensor in enumerate(node.outputs):
-                    if tensor.dim not in (None, dims := op.output_dims(port)):
-                        raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {dims}")
-                    if len(dims) > MAX_RANK:
-                        raise bad_shape(f"the result would be {dims}, but the limit is {MAX_RANK} dimensions")
-            self._operations.append(op)
+            self._operations.append(self._operation_of(node))
         return self._operations
+
+    def _operation_of(self, node: DeclaredNode) -> Operation:
+        with node.blamed(), using_examples():
+            inputs = [self.known_dims(tensor) for tensor in node.inputs]
+            _bounds_in(tuple(inputs))  # raises if one name has two sets of bounds, before a rule is confused by it
+            op = KINDS[node.kind].rule(node.attributes, inputs, node.outputs[0].dim, node.ports)
+            if len(node.outputs) != op.output_count:
+                raise FrontendError(f"it gives {op.output_count} output(s), not {len(node.outputs)}")
+            for port, tensor in enumerate(node.outputs):
+                if tensor.dim not in (None, dims := op.output_dims(port)):
+                    raise bad_shape(f"{tensor.name!r} is set to {tensor.dim}, but the result is {dims}")
+                if len(dims) > MAX_RANK:
+                    raise bad_shape(f"the result would be {dims}, but the limit is {MAX_RANK} dimensions")
+        return op
 
     def known_dims(self, tensor: Tensor) -> Dims:
         if tensor in self._producers:
@@ -114,6 +120,18 @@ class DeclaredGraph:
             self.operations(self._producers[tensor][0] + 1 if tensor in self._producers else 0)
             return self.known_dims(tensor)
         return None
+
+
+def nodes_leading_to(
+    nodes: Sequence[DeclaredNode], targets: Iterable[Tensor], given: Collection[Tensor] = ()
+) -> list[DeclaredNode]:
+    """The nodes that are needed to compute `targets` from the tensors in `given`."""
+    needed, found = set(targets), []
+    for node in reversed(nodes):
+        if any(tensor in needed and tensor not in given for tensor in node.outputs):
+            needed.update(node.inputs)
+            found.append(node)
+    return found[::-1]
 
 
 @contextmanager

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from frontend.declaration.attributes import NodeAttributes, Sizes, broadcast_dims
+from frontend.declaration.attributes import NodeAttributes, Shape, broadcast_dims
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t, PointwiseMode_t
 from frontend.errors import bad_shape, not_set
 from frontend.ir import Operation, Typing
@@ -17,7 +19,7 @@ from .pointwise import Pointwise
 class Broadcast_attributes(NodeAttributes):
     """Axes of size 1 repeat, and new axes come first, as in NumPy."""
 
-    dim: Sizes | None = None
+    dim: Shape | None = None
 
     def set_dim(self, dim: Sequence[int]) -> Self:
         """Sets the result's dimensions."""
@@ -41,6 +43,11 @@ class Broadcast(Pointwise):
 
     def compute_type(self, inputs: Sequence[DataType_t], requested: DataType_t | None) -> DataType_t:
         return super().compute_type(inputs, None)
+
+
+@gradient_of("broadcast")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    yield node.inputs[0], dy
 
 
 register("broadcast", Broadcast_attributes, [1], "Y")

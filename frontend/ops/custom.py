@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from frontend.declaration.attributes import NodeAttributes, NonNegative, OrNamed, Positive, Sizes
+from frontend.declaration.backward import no_gradient
 from frontend.declaration.data_type import DataType, DataTypeLike
 from frontend.declaration.kinds import register
 from frontend.enums import DataType_t
@@ -123,3 +124,8 @@ class Custom(Operation):
 
 
 register("custom_kernel", Custom_kernel_attributes, None, "", follow=Custom_kernel_attributes._follow)
+no_gradient(
+    "custom_kernel",
+    reason="ask for the gradients of its outputs, pass those to a backward kernel of your own, and give that one's "
+    "results to another call of gradients, as grad_outputs",
+)

@@ -13,6 +13,8 @@ import numpy as np
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir.dtypes import Array, cast, from_library
 
+GELU_SLOPE, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715  # of its approximation with tanh
+
 
 class Function(NamedTuple):
     arity: int
@@ -84,12 +86,12 @@ def _gelu_backward(dy: Array, x: Array) -> Any:
 
 def _gelu_gate(x: Array) -> Any:
     """(1 + tanh(u)) / 2, written as sigmoid(2u)."""
-    return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return _sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x * x * x))
 
 
 def _gelu_tanh_backward(dy: Array, x: Array) -> Any:
     gate = _gelu_gate(x)
-    return dy * (gate + x * gate * (1 - gate) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x))
+    return dy * (gate + x * gate * (1 - gate) * GELU_SLOPE * (1 + 3 * GELU_CUBIC * x * x))
 
 
 def _swish_backward(dy: Array, x: Array, beta: Any) -> Any:

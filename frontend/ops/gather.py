@@ -9,7 +9,9 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import MAX_RANK, Axes, Integer, NodeAttributes, checked_axis
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape, not_set
@@ -136,6 +138,25 @@ def from_the_start(indices: Term, size: int) -> Term:
     """Indices that count from the start of an axis, as INT64. Those out of range become -1 or `size`."""
     clamped = indices.computed_in(DataType_t.INT64).map(Mode.MAX, -size - 1).map(Mode.MIN, size)
     return (clamped + size).where(clamped.map(Mode.CMP_LT, 0), clamped)
+
+
+@gradient_of("gather")
+def _gather_gradient(node: Backward, dy: Tensor) -> Gradients:
+    data, indices = node.inputs
+    yield data, node.add("gather_backward", dy, indices).set_dim(data.shape)
+
+
+@gradient_of("gather_backward")
+def _second_gradient(node: Backward, ddx: Tensor) -> Gradients:
+    dy, indices = node.inputs
+    yield dy, node.add("gather", ddx, indices)
+
+
+@gradient_of("gather_elements", "index")
+def _selection_gradient(node: Backward, dy: Tensor) -> Gradients:
+    data, *indices = node.inputs
+    scatter = "index_put" if node.declared.kind == "index" else "scatter_elements"
+    yield data, node.add(scatter, node.zeros_like(data), *indices, dy, accumulate=True)
 
 
 register("gather", Gather_attributes, [2], "Y")

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
 from frontend.declaration.attributes import NodeAttributes, broadcast_dims
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.errors import FrontendError, bad_shape
 from frontend.ir import Operation, Value
 from frontend.ir.dtypes import Array
@@ -56,6 +59,32 @@ class Matmul(Contraction):
 
     def output_order(self, inputs: Sequence[Value]) -> Dims | None:
         return None
+
+
+@gradient_of("matmul")
+def _gradient(node: Backward, dc: Tensor) -> Gradients:
+    a, b = node.inputs
+    dc = node.narrowed(dc, a, b)
+    yield a, _summed_product(dc, b.mT, a.shape)
+    yield b, _summed_product(a.mT, dc, b.shape)
+
+
+def _summed_product(p: Tensor, q: Tensor, dims: Dims) -> Tensor:
+    """p @ q, summed over the batch axes that `dims` lacks. Those join K, so a shared weight takes one matmul."""
+    batch = broadcast_dims(p.shape[:-2], q.shape[:-2])
+    rank, own = len(batch), (1,) * (len(batch) + 2 - len(dims)) + dims
+    summed = [axis for axis, size in enumerate(batch) if own[axis] == 1 and size != 1]
+    if not summed:
+        return p @ q
+    kept, k = [axis for axis in range(rank) if axis not in summed], prod(batch[axis] for axis in summed) * q.shape[-2]
+
+    def stacked(x: Tensor) -> Tensor:
+        x = x[(None,) * (rank + 2 - x.ndim)] if x.ndim < rank + 2 else x
+        x = x if summed[0] == len(kept) else x.permute(*kept, *summed, -2, -1)
+        return x.reshape(*x.shape[: len(kept)], k, x.shape[-1])
+
+    product = stacked(p.mT).mT @ stacked(q)
+    return product if product.shape == dims else product.reshape(dims)
 
 
 register("matmul", Matmul_attributes, [2], "C")

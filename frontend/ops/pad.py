@@ -8,13 +8,15 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import NodeAttributes, Offsets
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
 from frontend.declaration.number import Number
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import PaddingMode_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, bad_shape
 from frontend.ir import Operation, Typing
-from frontend.ir.layout import Dims
+from frontend.ir.layout import Dims, resized
 
 from .composite import Composite, Term
 from .lookup import Entries, Formula, Recipe, Table, check_table, looked_up
@@ -79,6 +81,19 @@ def padding_tables(dims: Dims, widths: Mapping[int, tuple[int, int]], mode: Padd
         return Recipe(size, pre + size + post, table, Formula(entries, 1, lambda at: at + skipped, readers))
 
     return {axis: recipe(dims[axis], *width) for axis, width in widths.items() if any(width)}
+
+
+@gradient_of("pad")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    (x,) = node.inputs
+    before = ((0,) * x.ndim + (node.attributes.pre_padding or ()))[-x.ndim :]
+    for axis, (size, pre) in enumerate(zip(x.shape, before, strict=True)):
+        if size != dy.shape[axis] and node.attributes.padding_mode is PaddingMode_t.EDGE_VAL_PAD:
+            sources = node.map(Mode.MIN, node.map(Mode.MAX, node.positions(dy.shape[axis]) - pre, 0), size - 1)
+            dy = node.add("gather_backward", dy, sources, axis=axis).set_dim(resized(dy.shape, axis, size))
+        else:
+            dy = node.part(dy, axis, pre, size)
+    yield x, dy
 
 
 register("pad", Pad_attributes, [1], "Y")

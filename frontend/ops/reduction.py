@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Self
 
 from frontend.declaration.attributes import Axes, Flag, Integer, NodeAttributes, checked_axis, distinct_axes
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.enums import ReductionMode_t
 from frontend.errors import bad_shape, not_set
@@ -122,6 +125,60 @@ def all_but_channels(x: Dims) -> Dims:
     if len(x) < 2:
         raise bad_shape(f"the input is {x}, but must have a batch and channels")
     return (0, *range(2, len(x)))
+
+
+@gradient_of("reduction")
+def _reduction_gradient(node: Backward, dy: Tensor) -> Gradients:
+    (x,), modes = node.inputs, ReductionMode_t
+    axes = node.attributes._axes(x.shape, dy.shape)
+
+    def again(mode: ReductionMode_t, of: Tensor = x) -> Tensor:
+        """A reduction that is not rounded, as the node's own result may be."""
+        return (
+            node.add("reduction", of, mode=mode, axes=axes)
+            if axes
+            else node.add("reduction", of, mode=mode).set_dim(dy.shape)
+        )
+
+    match mode := node.attributes.mode:
+        case modes.ADD:
+            yield x, dy
+        case modes.AVG:
+            yield x, dy / prod(x.shape[axis] for axis in axes)
+        case modes.MIN | modes.MAX | modes.AMAX:  # equal elements share the gradient
+            is_chosen = node.map(Mode.CMP_EQ, abs(x) if mode is modes.AMAX else x, again(mode))
+            dx = dy / again(modes.ADD, is_chosen) * is_chosen
+            yield x, dx * node.map(Mode.SIGN, x) if mode is modes.AMAX else dx
+        case modes.NORM1:
+            yield x, dy * node.map(Mode.SIGN, x)
+        case modes.NORM2:
+            norm = again(mode)
+            yield x, x * node.where(norm != 0, dy / norm)
+        case modes.MUL_NO_ZEROS:
+            yield x, node.where(x != 0, dy * again(mode) / x)
+        case modes.MUL:  # the product of the other elements
+            others = again(modes.MUL_NO_ZEROS) / node.where(x != 0, x, 1.0)
+            yield x, node.where(again(modes.ADD, x == 0) - (x == 0) == 0, dy * others)
+
+
+@gradient_of("genstats")
+def _genstats_gradient(node: Backward, dsum: Tensor | None, dsquares: Tensor | None) -> Gradients:
+    (x,) = node.inputs
+    if dsum is not None:
+        yield x, dsum
+    if dsquares is not None:
+        yield x, x * dsquares * 2
+
+
+@gradient_of("softmax")
+def _softmax_gradient(node: Backward, dy: Tensor) -> Gradients:
+    (y,) = node.outputs
+    yield node.inputs[0], y * (dy - (dy * y).sum(node.attributes.axis, keepdims=True))
+
+
+@gradient_of("log_softmax")
+def _log_softmax_gradient(node: Backward, dy: Tensor) -> Gradients:
+    yield node.inputs[0], dy - node.map(Mode.EXP, node.outputs[0]) * dy.sum(node.attributes.axis, keepdims=True)
 
 
 register("reduction", Reduction_attributes, [1], "Y", follow=Reduction_attributes._follow)

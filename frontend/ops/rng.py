@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from frontend.declaration.attributes import Integer, NodeAttributes, Offsets, Real, Shape
+from frontend.declaration.backward import zero_gradient
 from frontend.declaration.kinds import register
 from frontend.enums import DataType_t, PointwiseMode_t, RngDistribution_t
 from frontend.errors import FrontendError, bad_shape, not_set
@@ -120,3 +121,4 @@ def philox(key: int, counters: Array, upper_counter: int, rounds: int = 10) -> A
 
 
 register("rng", Rng_attributes, [2], "Y")
+zero_gradient("rng")

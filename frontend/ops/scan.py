@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import Flag, Integer, NodeAttributes, checked_axis
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.ir import Operation
 from frontend.ir.dtypes import TYPES, Array, promote
@@ -58,6 +60,11 @@ class Scan(Operation):
         # NumPy adds one element at a time, so long sums of floats need a wider type.
         sums = np.cumsum(x, 0, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
         return [np.moveaxis(sums[::step], 0, self.axis)]
+
+
+@gradient_of("cumsum")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    yield node.inputs[0], node.add("cumsum", dy, reverse=not node.attributes.reverse)
 
 
 register("cumsum", Cumsum_attributes, [1], "Y")

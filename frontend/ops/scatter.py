@@ -8,7 +8,9 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import MAX_RANK, Axes, Flag, Integer, NodeAttributes, broadcast_dims
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape
@@ -22,6 +24,7 @@ from .selection import Selection, check_indices
 from .sort import sorted_along
 
 MAX_UNSORTED = 16  # up to this many indices, a kernel finds repeats by comparing every pair
+_GATHERS = {"scatter": "gather", "scatter_elements": "gather_elements", "index_put": "index"}
 
 
 class Scatter_attributes(NodeAttributes):
@@ -129,6 +132,14 @@ def _sorted_slots(selection: Selection, data: Dims, indices: Sequence[Term]) -> 
     end = first + len(selection.slot_axes)
     _, order = sorted_along(targets.reshaped((*dims[:first], prod(dims[first:end]), *dims[end:])), first)
     return order.reshaped(dims)
+
+
+@gradient_of(*_GATHERS)
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    """As in PyTorch, an update that a later one replaced gets a gradient too."""
+    (data, *indices, updates), kind = node.inputs, node.declared.kind
+    yield data, dy if node.attributes.accumulate else node.add(kind, dy, *indices, 0.0)
+    yield updates, node.add(_GATHERS[kind], dy, *indices)
 
 
 register("scatter", Scatter_attributes, [3], "Y")

@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import Flag, Integer, NodeAttributes, NonNegative, OrNamed, checked_axis
+from frontend.declaration.backward import Backward, Gradients, gradient_of, zero_gradient
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape, not_set
@@ -147,7 +149,15 @@ def ranked_axis(axis: int, dims: Dims) -> int:
     return axis
 
 
+@gradient_of("sort", "topk")
+def _gradient(node: Backward, dy: Tensor | None, _: Tensor | None) -> Gradients:
+    (x,) = node.inputs
+    if dy is not None:
+        yield x, node.add("scatter_elements", node.zeros_like(x), node.outputs[1], dy)
+
+
 register("sort", Sort_attributes, [1], "Y Index")
 register("topk", Topk_attributes, [1], "Y Index")
 register("argmax", Argmax_attributes, [1], "Index", "_argmax")
 register("argmin", Argmax_attributes, [1], "Index", "_argmin")
+zero_gradient("argmax", "argmin")

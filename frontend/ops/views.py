@@ -25,13 +25,15 @@ from frontend.declaration.attributes import (
     Sizes,
     checked_axis,
 )
+from frontend.declaration.backward import Backward, Gradients, Part, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.errors import bad_shape, not_set
 from frontend.ir import Operation, Typing, Value, layout
 from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
-from frontend.ir.sizes import is_multiple, maximum, minimum, sizes_in
+from frontend.ir.sizes import is_fixed, is_multiple, maximum, minimum, sizes_in
 
 
 class Reshape_attributes(NodeAttributes):
@@ -271,6 +273,39 @@ class Concatenate(Placement):
 
     def places(self, result: Value, inputs: Sequence[Value]) -> Sequence[Value]:
         return [part.of(result) for part in self.parts]
+
+
+@gradient_of("reshape")
+def _reshape_gradient(node: Backward, dy: Tensor) -> Gradients:
+    yield node.inputs[0], dy.reshape(node.inputs[0].shape)
+
+
+@gradient_of("transpose")
+def _transpose_gradient(node: Backward, dy: Tensor) -> Gradients:
+    assert isinstance(op := node.op, Transpose)
+    yield node.inputs[0], dy.permute(*map(op.axes.index, range(dy.ndim)))
+
+
+@gradient_of("slice")
+def _slice_gradient(node: Backward, dy: Tensor) -> Gradients:
+    assert isinstance(op := node.op, Slice)
+    (x,) = node.inputs
+    cuts = [(axis, op.starts[axis], op.steps[axis]) for axis, size in enumerate(x.shape) if op.dims[axis] != size]
+    for number, (axis, start, step) in enumerate(cuts, 1):
+        if number == len(cuts) and step == 1 and is_fixed(start, op.dims[axis], x.shape[axis]):
+            yield x, Part(dy, axis, start)
+            return
+        # An element that the slice skips gets an index out of range, which reads zero.
+        offsets = node.positions(x.shape[axis]) - start
+        dy = node.gather(dy, node.where((offsets >= 0) & (offsets % step == 0), offsets // step, x.shape[axis]), axis)
+    yield x, dy
+
+
+@gradient_of("concatenate")
+def _concatenate_gradient(node: Backward, dy: Tensor) -> Gradients:
+    assert isinstance(op := node.op, Concatenate)
+    for x, start in zip(node.inputs, accumulate(op.sizes, initial=0), strict=False):
+        yield x, node.part(dy, op.axis, start, x.shape[op.axis])
 
 
 register("reshape", Reshape_attributes, [1], "Y")

@@ -1,6 +1,7 @@
 """The methods with which a user declares a graph, a family in each file."""
 
 from .attention import AttentionMethods
+from .gradients import Differentiation
 from .indexing import Indexing
 from .language import Language
 from .norms import Norms
@@ -8,5 +9,5 @@ from .ordering import Ordering
 from .pointwise import PointwiseMethods
 
 
-class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, AttentionMethods):
+class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, AttentionMethods, Differentiation):
     """All the methods that declare a graph. `Graph` adds the stages, inspection and running."""

@@ -10,6 +10,7 @@ import numpy as np
 from frontend.declaration.attributes import NodeAttributes, Ports
 from frontend.declaration.data_type import DataTypeLike
 from frontend.declaration.declaration import Declaration
+from frontend.declaration.gradients import NEEDS_NAMED_SIZES
 from frontend.declaration.kinds import KINDS
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.errors import FrontendError, expect, not_set
@@ -55,6 +56,8 @@ class Core:
 
     def set_dynamic_shape_enabled(self: Same, is_enabled: bool) -> Same:
         """Lets the built graph run on other shapes, with the kernels that it already has where those can serve."""
+        if is_enabled is True and self.declaration.has_gradients:
+            raise FrontendError(NEEDS_NAMED_SIZES)
         return self._set(is_dynamic_shape_enabled=is_enabled)
 
     set_override_shape_enabled = set_dynamic_shape_enabled

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Self
 
 from frontend.declaration.attributes import Offsets, Positive
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import ConvolutionMode_t
 from frontend.errors import bad_shape, not_set
 from frontend.ir import Operation
@@ -114,6 +116,30 @@ class Conv_attributes(WindowAttributes):
                 raise not_set("filters of several sizes fit these shapes; call set_dim on the result")
             windows.append(largest)
         return (dy[1], max(1, x[1] // (self.group_count or 1)), *windows)
+
+
+@gradient_of("conv_fprop")
+def _fprop_gradient(node: Backward, dy: Tensor) -> Gradients:
+    x, w = node.inputs
+    dy = node.narrowed(dy, x, w)
+    yield x, node.add("conv_dgrad", dy, w).set_dim(x.shape)
+    yield w, node.add("conv_wgrad", dy, x).set_dim(w.shape)
+
+
+@gradient_of("conv_dgrad")
+def _dgrad_gradient(node: Backward, ddx: Tensor) -> Gradients:
+    dy, w = node.inputs
+    ddx = node.narrowed(ddx, dy, w)
+    yield dy, node.add("conv_fprop", ddx, w)
+    yield w, node.add("conv_wgrad", dy, ddx).set_dim(w.shape)
+
+
+@gradient_of("conv_wgrad")
+def _wgrad_gradient(node: Backward, ddw: Tensor) -> Gradients:
+    dy, x = node.inputs
+    ddw = node.narrowed(ddw, dy, x)
+    yield dy, node.add("conv_fprop", x, ddw)
+    yield x, node.add("conv_dgrad", dy, ddw).set_dim(x.shape)
 
 
 register("conv_fprop", Conv_attributes, [2], "Y")

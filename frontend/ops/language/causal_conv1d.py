@@ -7,7 +7,9 @@ from operator import add, mul
 from typing import Literal, Self
 
 from frontend.declaration.attributes import NodeAttributes
+from frontend.declaration.backward import SECOND_ORDER, Backward, Gradients, gradient_of, no_gradient
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape
 from frontend.ir import Operation
@@ -124,6 +126,23 @@ def _silu(mode: Mode, first: Term, *others: Term) -> Term:
     return first.apply(Pointwise(first.dims, mode, (1.0,)), *others)[0]
 
 
+@gradient_of("causal_conv1d")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    ports = ["DX", "DWEIGHT", "DBIAS"][: len(node.inputs)]
+    dy = node.narrowed(dy, *node.inputs[:2])
+    yield from zip(node.inputs, node.add_several("causal_conv1d_backward", [dy, *node.inputs], ports), strict=True)
+
+
+@gradient_of("causal_conv1d_update")
+def _update_gradient(node: Backward, dy: Tensor | None, dstate: Tensor | None) -> Gradients:
+    x, state, *parameters = node.inputs
+    length, kept = x.shape[2], state.shape[2]
+    whole = node.concatenate([node.cast(each, node.arithmetic) for each in (state, x)], 2)
+    y = node.part(node.add("causal_conv1d", whole, *parameters), 2, kept, length)
+    return node.through([(y, dy), (node.part(whole, 2, length, kept), dstate)])
+
+
 register("causal_conv1d", Causal_conv1d_attributes, [2, 3], "Y")
 register("causal_conv1d_backward", Causal_conv1d_attributes, [3, 4], "DX DWEIGHT DBIAS", "_backward")
 register("causal_conv1d_update", Causal_conv1d_attributes, [3, 4], "Y NEXT_STATE", "_update")
+no_gradient("causal_conv1d_backward", reason=SECOND_ORDER)

@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import Finite, Flag, NodeAttributes, Positive
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.errors import bad_shape
 from frontend.ir import Operation
@@ -85,6 +87,23 @@ class Rope_attributes(NodeAttributes):
 
     def _finished(self, part: Term) -> Term:
         return (part if self.output_scale == 1 else part * self.output_scale).as_output(0)
+
+
+@gradient_of("rope", "rope_backward")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    (x, cos, sin), attributes, is_inverse = node.inputs, node.attributes, node.declared.kind == "rope_backward"
+    yield x, node.add("rope" if is_inverse else "rope_backward", dy, cos, sin)
+
+    def pairs(whole: Tensor) -> tuple[Tensor, Tensor]:
+        half = cos.shape[-1]
+        turned = node.part(whole, -1, whole.shape[-1] - 2 * half if attributes.trailing else 0, 2 * half)
+        if attributes.interleaved:
+            return turned[..., 0::2], turned[..., 1::2]
+        return node.part(turned, -1, 0, half), node.part(turned, -1, half, half)
+
+    (a, b), (da, db) = pairs(x), pairs(dy)
+    yield cos, (da * a + db * b) * attributes.output_scale
+    yield sin, (db * a - da * b) * (-attributes.output_scale if is_inverse else attributes.output_scale)
 
 
 register("rope", Rope_attributes, [3], "Y")

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import Field
 
 from frontend.declaration.attributes import Finite, NodeAttributes, Positive
+from frontend.declaration.backward import zero_gradient
 from frontend.declaration.kinds import register
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape
@@ -71,3 +72,4 @@ class Sample_attributes(NodeAttributes):
 
 
 register("sample", Sample_attributes, [3], "Index")
+zero_gradient("sample")

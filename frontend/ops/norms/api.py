@@ -121,10 +121,10 @@ class _Group(_Instance):
 
 class _Batch(_WithEpsilon):
     def _norm(self, x: Term, scale: Term | None) -> Norm:
-        return _batch_norm(x)
+        return batch_norm(x)
 
 
-def _batch_norm(x: Term) -> Norm:
+def batch_norm(x: Term) -> Norm:
     return Norm(x, all_but_channels(x.dims), per_channel=True)
 
 
@@ -311,7 +311,7 @@ class Batchnorm_inference_attributes(NormAttributes):
     _outputs = "Y"
 
     def _formula(self, x: Term, mean: Term, inv_variance: Term, scale: Term, bias: Term) -> list[Term]:
-        norm = _batch_norm(x)
+        norm = batch_norm(x)
         is_constant = all(term.value.role is Role.CONSTANT for term in (mean, inv_variance, scale, bias))
         mean, inv_variance = norm.statistic(mean), norm.statistic(inv_variance)
         scale, bias = norm.parameter(scale), norm.parameter(bias)
@@ -331,7 +331,7 @@ class BN_finalize_attributes(Running):
     def _formula(
         self, total: Term, squares: Term, scale: Term, bias: Term, epsilon: Term, count: Term, **running: Term
     ) -> list[Term]:
-        norm = _batch_norm(total)
+        norm = batch_norm(total)
         mean = norm.statistic(total) / _number(count, "accum_count")
         variance = (norm.statistic(squares) / count - mean * mean).map(Mode.MAX, 0)
         inv_deviation = (variance + _number(epsilon, "epsilon")).map(Mode.RSQRT)

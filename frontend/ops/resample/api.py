@@ -9,13 +9,15 @@ from typing import Self
 import numpy as np
 
 from frontend.declaration.attributes import Flag, Sizes
+from frontend.declaration.backward import SECOND_ORDER, Backward, Gradients, gradient_of, no_gradient
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t, PaddingMode_t, ResampleMode_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, bad_shape, not_set
 from frontend.ir import Operation, Typing
 from frontend.ir.layout import Dims, ceil_div
-from frontend.ir.sizes import maximum
+from frontend.ir.sizes import is_fixed, maximum
 from frontend.ops.composite import Composite, Term
 from frontend.ops.lookup import Entries, Formula, Recipe, Table, check_table, looked_up, transposed
 from frontend.ops.pad import FILLS, padding_tables
@@ -209,5 +211,17 @@ def _linear(old: int, new: int, align_corners: bool) -> Recipe:
     return Recipe(old, new, table, Formula(entries, 2, first_reader, ceil_div(2 * whole, slope) if slope else new))
 
 
+@gradient_of("resample")
+def _resample_gradient(node: Backward, dy: Tensor | None, *_: Tensor | None) -> Gradients:
+    (x,), index = node.inputs, []
+    if node.attributes.resampling_mode is ResampleMode_t.MAXPOOL:
+        cells = prod(node.attributes.window)
+        dtype = DataType_t.UINT8 if is_fixed(cells) and cells <= 256 else DataType_t.INT32
+        index = [node.saved("Index", dtype, generate_index=True)]
+    if dy is not None:
+        yield x, node.add("resample_backward", dy, x, *index)
+
+
 register("resample", Resample_attributes, [1], "Y Index", follow=Resample_attributes._follow)
 register("resample_backward", Resample_attributes, [2, 3], "DX", "_backward")
+no_gradient("resample_backward", reason=SECOND_ORDER)
