@@ -55,6 +55,11 @@ class Graph(Builder):
         """Whether `build_operation_graph` has run since the graph last changed."""
         return self._compilation is not None and self._compilation.revision == self.declaration.revision
 
+    @property
+    def selection(self) -> Selection:
+        """The modes, engines, notes and limit that were selected, for adapters."""
+        return self._selection
+
     # Stages
 
     def validate(self) -> Self:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Operation
-from frontend.ir.dtypes import SIXTEEN_BIT
+from frontend.ir.dtypes import FP8, TYPES
 from frontend.ir.layout import Dims
 
 from .attributes import NodeAttributes, Ports
@@ -64,6 +64,17 @@ class Declaring:
 
     graph: Declaration
     types: dict[Tensor, DataType_t]  # of the forward tensors, and of the gradients so far
+    computes: dict[int, DataType_t]  # the compute type of each node, by its index
+    narrowed: dict[Tensor, DataType_t]  # the tensors whose gradients have 16 bits, so that tensor cores can take them
+    kept: set[Tensor]  # the forward tensors whose types must stay as they are now, even if they become outputs
+
+    def gradient_type(self, x: Tensor) -> DataType_t:
+        """The type to which the backward pass rounds a tensor's gradient."""
+        return self.narrowed.get(x) or self.result_type(x)
+
+    def result_type(self, x: Tensor) -> DataType_t:
+        """The type in which a gradient is returned. FP8 could not hold one without a scale."""
+        return DataType_t.FLOAT if self.types[x] in FP8 else self.types[x]
 
     def map(self, mode: Mode, *operands: Tensor | float, **settings: Any) -> Tensor:
         return self.graph.add_operator("pointwise", operands, mode=mode, **settings)
@@ -79,7 +90,7 @@ class Declaring:
         return self.graph.add_operator("broadcast", [number], dim=dims).set_data_type(dtype)
 
     def zeros_like(self, x: Tensor) -> Tensor:
-        return self.full(x.shape, 0.0, self.types[x])
+        return self.full(x.shape, 0.0, self.gradient_type(x))
 
     def positions(self, size: int) -> Tensor:
         """The integers from 0 to size - 1."""
@@ -104,11 +115,8 @@ class Backward(Declaring):
     """A forward node, as its rule sees it."""
 
     index: int  # in the graph's nodes
-    computes: Mapping[int, DataType_t]  # the compute type of each node, by its index
-    arithmetic: DataType_t
     asked: Collection[Tensor]  # the tensors whose gradients are returned
     wanted: Collection[Tensor]  # those, and all that depend on them
-    kept: set[Tensor]  # the forward tensors whose types must stay as they are now, even if they become outputs
     # Takes tensors that the rule has declared, with their gradients or None. It yields those of the node's inputs.
     through: Callable[[Iterable[tuple[Tensor, Tensor | None]]], Gradients]
 
@@ -119,6 +127,10 @@ class Backward(Declaring):
     @property
     def attributes(self) -> Any:
         return self.declared.attributes
+
+    @property
+    def arithmetic(self) -> DataType_t:
+        return TYPES[self.computes[self.index]].arithmetic
 
     @property
     def op(self) -> Operation:
@@ -164,8 +176,3 @@ class Backward(Declaring):
             self.types[added] = dtype
         self.kept.add(tensor := self.outputs[self.declared.ports.outputs.index(port)])
         return tensor
-
-    def narrowed(self, gradient: Tensor, *operands: Tensor) -> Tensor:
-        """The gradient in the type of a product's operands, if that has 16 bits, so that tensor cores can take it."""
-        dtype, *others = {self.types[operand] for operand in operands}
-        return self.cast(gradient, dtype) if dtype in SIXTEEN_BIT and not others else gradient

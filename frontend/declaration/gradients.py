@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields
 from functools import partial, reduce
 from math import prod
 from numbers import Real
@@ -11,7 +12,7 @@ from operator import add, attrgetter
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_shape
-from frontend.ir.dtypes import FLOATING, FP8, TYPES
+from frontend.ir.dtypes import FLOATING, SIXTEEN_BIT, TYPES
 from frontend.ir.layout import Dims, resized
 
 from .attributes import broadcast_dims
@@ -21,6 +22,8 @@ from .declared_graph import nodes_leading_to
 from .tensor import Tensor_attributes as Tensor
 
 Seed = Tensor | float | None
+VIEWS = ("reshape", "transpose", "slice", "broadcast")
+_NARROWER = {DataType_t.FLOAT: SIXTEEN_BIT, DataType_t.DOUBLE: (*SIXTEEN_BIT, DataType_t.FLOAT)}
 NEEDS_NAMED_SIZES = "gradients state their shapes, so they cannot follow overridden ones; name the sizes with fe.Dim"
 
 
@@ -65,9 +68,8 @@ def _check(graph: Declaration, outputs: Sequence[Tensor], inputs: Sequence[Tenso
             )
         if isinstance(seed, Tensor):
             graph.check_own(seed, "gradients")
-            if seed.ndim > y.ndim or any(
-                a not in (1, b) for a, b in zip(seed.shape[::-1], y.shape[::-1], strict=False)
-            ):
+            sizes = zip(seed.shape[::-1], y.shape[::-1], strict=False)
+            if seed.ndim > y.ndim or any(own not in (1, whole) for own, whole in sizes):
                 raise bad_shape(f"gradients: {y.name!r} is {y.shape}, but its gradient {seed.name!r} is {seed.shape}")
         elif not isinstance(seed, Real | None):
             raise FrontendError(
@@ -76,21 +78,21 @@ def _check(graph: Declaration, outputs: Sequence[Tensor], inputs: Sequence[Tenso
 
 
 class _BackwardPass(Declaring):
-    """A gradient has its tensor's type. What lies between two gradients has the forward node's arithmetic type."""
+    """A gradient is rounded to its tensor's type. What lies between two has the forward node's arithmetic type."""
 
     def __init__(self, graph: Declaration, inputs: Sequence[Tensor]) -> None:
         lowered = graph.lowered()
-        super().__init__(graph, {tensor: value.dtype for tensor, value in lowered.values.items()})
-        self.kept = set[Tensor]()
+        types = {tensor: value.dtype for tensor, value in lowered.values.items()}
+        super().__init__(graph, types, {index: node.compute for index, node in enumerate(lowered.nodes)}, {}, set())
         self._inputs, self._forward_count, self._forward_tensors = inputs, len(graph.nodes), set(graph.tensors)
-        self._computes = {index: node.compute for index, node in enumerate(lowered.nodes)}
+        self._find_narrowed()
 
     def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Seed]) -> list[Tensor]:
         seeded = []
         for y, seed in zip(outputs, seeds, strict=True):
             with self._declaring_for(y):
                 if isinstance(seed, Tensor) and seed.shape == y.shape:
-                    seeded.append((y, self.cast(seed, self._type(y))))
+                    seeded.append((y, self.cast(seed, self.gradient_type(y))))
                 else:
                     seeded.append((y, self._full_like(y, 1.0 if seed is None else seed)))
         found = dict(self._propagated(range(self._forward_count), self._inputs, seeded))
@@ -102,7 +104,7 @@ class _BackwardPass(Declaring):
             with self._declaring_for(x):
                 gradient = found[x] if x in found else self._full_like(x, 0.0)
                 taken.add(result := self.map(Mode.IDENTITY, gradient) if gradient in taken else gradient)
-                results.append(result.set_data_type(self._type(x)).set_name(f"{x.name}::grad"))
+                results.append(result.set_data_type(self.result_type(x)).set_name(f"{x.name}::grad"))
         return results
 
     def _propagated(
@@ -132,16 +134,18 @@ class _BackwardPass(Declaring):
         self, index: int, gradients: Sequence[Tensor | None], asked: set[Tensor], wanted: set[Tensor]
     ) -> list[tuple[Tensor, Part]]:
         """A node's shares in the gradients of its inputs."""
-        node, arithmetic = self.graph.nodes[index], TYPES[self._computes[index]].arithmetic
+        node, arithmetic = self.graph.nodes[index], TYPES[self.computes[index]].arithmetic
         with node.blamed(), self._declaring(node.name, arithmetic, node.attributes.allow_tf32) as start:
             if node.kind not in RULES:
                 raise GraphNotSupportedError(f"it has no gradient: {WITHOUT_RULE.get(node.kind, 'it has no rule')}")
             if arithmetic not in FLOATING:  # it rounds its inputs to integers
                 return []
+            if self.graph.operations()[index].typing.wants_io_type:  # its fast kernels need operands of one type
+                pairs = zip(gradients, node.outputs, strict=True)
+                gradients = [None if each is None else self.cast(each, self.gradient_type(y)) for each, y in pairs]
             through = partial(self._through, start, [x for x in node.inputs if x in wanted], arithmetic)
-            backward = Backward(
-                self.graph, self.types, index, self._computes, arithmetic, asked, wanted, self.kept, through
-            )
+            shared = {field.name: getattr(self, field.name) for field in fields(Declaring)}
+            backward = Backward(**shared, index=index, asked=asked, wanted=wanted, through=through)
             shares = [
                 (x, share if isinstance(share, Part) else Part(self._fitted(share, x.shape)))
                 for x, share in RULES[node.kind](backward, *gradients)
@@ -149,7 +153,7 @@ class _BackwardPass(Declaring):
             ]
             uses = Counter(share.gradient for _, share in shares)
             uses.update([x for new in nodes_leading_to(self.graph.nodes[start:], uses) for x in new.inputs])
-            return [(x, share._replace(gradient=self._typed(share.gradient, x, uses))) for x, share in shares]
+            return [(x, share._replace(gradient=self._rounded(share.gradient, x, uses))) for x, share in shares]
 
     def _through(
         self, start: int, inputs: list[Tensor], arithmetic: DataType_t, seeded: Iterable[tuple[Tensor, Tensor | None]]
@@ -166,14 +170,14 @@ class _BackwardPass(Declaring):
             parts = sorted((each for each in shares if each.gradient.shape != x.shape), key=attrgetter("axis", "start"))
             while parts:
                 summands.append(self._joined(x, parts))
-            return reduce(add, summands).set_data_type(self._type(x)) if len(summands) > 1 else summands[0]
+            return reduce(add, summands).set_data_type(self.gradient_type(x)) if len(summands) > 1 else summands[0]
 
     def _joined(self, x: Tensor, parts: list[Part]) -> Tensor:
         """Takes parts that do not overlap out of a sorted list, and concatenates them, with zeros in the gaps."""
         axis, end, pieces, others = parts[0].axis, 0, list[Tensor](), []
 
         def zeros(size: int) -> list[Tensor]:
-            return [self.full(resized(x.shape, axis, size), 0.0, self._type(x))] if size else []
+            return [self.full(resized(x.shape, axis, size), 0.0, self.gradient_type(x))] if size else []
 
         for part in parts:
             if part.axis == axis and part.start >= end:
@@ -182,7 +186,7 @@ class _BackwardPass(Declaring):
             else:
                 others.append(part)
         parts[:] = others
-        return self.concatenate(pieces + zeros(x.shape[axis] - end), axis)
+        return self.concatenate(pieces + zeros(x.shape[axis] - end), axis).set_data_type(self.gradient_type(x))
 
     def _fitted(self, gradient: Tensor, dims: Dims) -> Tensor:
         """Sums a gradient over the axes along which its tensor was broadcast, and repeats it along the reduced ones."""
@@ -197,25 +201,28 @@ class _BackwardPass(Declaring):
         return gradient if gradient.shape == dims else self.graph.add_operator("broadcast", [gradient], dim=dims)
 
     def _full_like(self, x: Tensor, number: Tensor | float) -> Tensor:
-        return self.full(x.shape, number, self._type(x))
+        return self.full(x.shape, number, self.gradient_type(x))
 
     # Types
 
-    def _type(self, x: Tensor) -> DataType_t:
-        """That of a tensor's gradient. FP8 could not hold one without a scale."""
-        return DataType_t.FLOAT if self.types[x] in FP8 else self.types[x]
+    def _find_narrowed(self) -> None:
+        """The results of products of 16 bits, and their views: rounding those gradients early spares a kernel."""
+        for node, op in zip(self.graph.nodes, self.graph.operations(), strict=True):
+            known = self.types if op.typing.wants_io_type else self.narrowed if op.typing.passes_io_type else {}
+            dtypes = {known.get(x) for x in node.inputs[: op.typing.io_inputs]}
+            if len(dtypes) == 1 and (dtype := dtypes.pop()) in SIXTEEN_BIT:
+                self.narrowed |= {y: dtype for port, y in enumerate(node.outputs) if port not in op.typing.unrounded}
 
-    def _typed(self, gradient: Tensor, x: Tensor, uses: Counter[Tensor]) -> Tensor:
-        """Where nothing else uses a new tensor, its producer writes the type at once, and its views keep that."""
-        if gradient in self.types or uses[gradient] > 1:
-            return self.cast(gradient, self._type(x))
-        source = gradient
+    def _rounded(self, gradient: Tensor, x: Tensor, uses: Counter[Tensor]) -> Tensor:
+        """A share in x's gradient, in that one's type. Copying it to a wider type would gain nothing, so that waits."""
+        dtype, source = self.gradient_type(x), gradient
         while source not in self.types and uses[source] == 1 and (node := self.graph.producer(source)):
-            source.set_data_type(self._type(x))
-            if node.kind not in ("reshape", "transpose"):
-                break
+            if node.kind not in VIEWS:
+                source.set_data_type(dtype)  # nothing else reads it, so it can be written in that type at once
+                return gradient
             source = node.inputs[0]
-        return gradient
+        is_narrow = source in self.types and self.types[source] in (dtype, *_NARROWER.get(dtype, ()))
+        return gradient if is_narrow else self.cast(gradient, dtype)
 
     def _declaring_for(self, x: Tensor) -> AbstractContextManager[int]:
         return self._declaring(f"{x.name}::grad", TYPES[self.types[x]].arithmetic, None)
@@ -234,7 +241,7 @@ class _BackwardPass(Declaring):
         """States the types of new nodes, as the graph's defaults are meant for its forward pass."""
         operations = self.graph.operations()[start:]
         for index, (node, op) in enumerate(zip(self.graph.nodes[start:], operations, strict=True), start):
-            if index in self._computes:
+            if index in self.computes:
                 continue
             types = [self.types.setdefault(x, x.data_type) for x in node.inputs]  # a new constant states its own
             if (compute := node.attributes.compute_data_type) is DataType_t.NOT_SET:
@@ -242,8 +249,10 @@ class _BackwardPass(Declaring):
                 node.attributes.compute_data_type = compute = arithmetic if compute in FLOATING else compute
             if allows_tf32 is not None:
                 node.attributes.allow_tf32 = allows_tf32
-            self._computes[index], op = compute, op.computed_in(compute)
+            self.computes[index], op = compute, op.computed_in(compute)
             for port, y in enumerate(node.outputs):
                 if y.data_type is DataType_t.NOT_SET:
-                    y.set_data_type(op.fixed_type(port) or (types[0] if op.typing.repeats else compute))
+                    y.set_data_type(
+                        op.fixed_type(port) or (types[0] if op.typing.repeats else TYPES[compute].arithmetic)
+                    )
                 self.types[y] = y.data_type

@@ -64,7 +64,6 @@ class Matmul(Contraction):
 @gradient_of("matmul")
 def _gradient(node: Backward, dc: Tensor) -> Gradients:
     a, b = node.inputs
-    dc = node.narrowed(dc, a, b)
     yield a, _summed_product(dc, b.mT, a.shape)
     yield b, _summed_product(a.mT, dc, b.shape)
 

@@ -221,7 +221,7 @@ class PyTorch(Library):
         if array.requires_grad and torch.is_grad_enabled():
             raise bad_buffer(
                 f"the tensor for {name!r} requires grad, but run records no gradient; pass x.detach(), call run under "
-                "torch.no_grad(), or wrap it in a torch.autograd.Function"
+                "torch.no_grad(), or use frontend.torch.function(graph)"
             )
         if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
             raise bad_buffer(f"the tensor for {name!r} has a tangent, which run would drop; pass x.detach()")

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="frontend")`. It needs the package torch."""
+"""`torch.compile(model, backend="frontend")`, and a graph as a PyTorch operator. It needs the package torch."""
 
 import torch
 
@@ -9,6 +9,7 @@ if torch.__version__ < f"{OLDEST_PYTORCH}.0.dev0":
 
 from .compiler import backend  # noqa: E402
 from .explaining import explain  # noqa: E402
+from .graph_function import function  # noqa: E402
 from .partition import fallbacks  # noqa: E402
 
-__all__ = ["backend", "explain", "fallbacks"]
+__all__ = ["backend", "explain", "fallbacks", "function"]

@@ -25,6 +25,10 @@ Mean.set_output(True)
 attention = fe.SDPA_attributes().set_causal_mask(True).set_generate_stats(True).set_score_mod(lambda _, s: s / 2)
 assert_type(graph.sdpa(X, X, X, attention)[0], Tensor)
 
+assert_type(graph.softmax(X[0, :, None].T.reshape(-1, 8).mean(1, keepdims=True)).set_data_type(np.float16), Tensor)
+assert_type(graph.gradients(C.sum(), X), Tensor)
+assert_type(graph.gradients([C, Y], [X, C], [1, Y]), list[Tensor])
+
 built = graph.validate().build_operation_graph(fe.create_handle().set_stream(0)).create_plans([fe.HeurMode_t.A])
 assert_type(built.check_support().build_plans().execute({X: np.ones(1), "y": 0}).profile().steps[0].tflops, float)
 

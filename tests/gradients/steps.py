@@ -227,11 +227,15 @@ def norm(twins, graph, x, variant):
     is_per_channel, groups = kind in ("instancenorm", "groupnorm", "batchnorm"), 2 - c % 2
     shapes = [(c,), (1, c, 1, 1)] if is_per_channel else [(n, 1, 1, w)] if kind == "adalayernorm" else [(w,), (1, w)]
     scale, bias = (twins.leaf(*twins.pick(*shapes)) if twins.pick(1, 1, 1, 0) else None for _ in range(2))
-    epsilon = (twins.leaf if has_all and twins.pick(0, 1) else lambda *dims, **k: twins.random(dims, **k))(1, scale=0.01, shift=0.25)
+    epsilon = (twins.leaf if has_all and twins.pick(0, 1) else lambda *dims, **k: twins.random(dims, **k))(
+        1, scale=0.01, shift=0.25
+    )
     attributes.set_epsilon(epsilon.tensor)
 
     rows = x.value.unflatten(1, (groups, -1)).flatten(2, 3) if kind == "groupnorm" else x.value
-    mean, variance = moments(rows, (0, 2, 3) if kind == "batchnorm" else (2, 3) if is_per_channel else 3, kind != "rmsnorm")
+    mean, variance = moments(
+        rows, (0, 2, 3) if kind == "batchnorm" else (2, 3) if is_per_channel else 3, kind != "rmsnorm"
+    )
     inverse = (variance + epsilon.value).rsqrt()
     y = ((rows - mean * (kind != "rmsnorm")) * inverse).reshape(x.value.shape)
     factor, shift = (each and (each.value.reshape(c, 1, 1) if is_per_channel else each.value) for each in (scale, bias))
@@ -272,7 +276,9 @@ def bn_finalize(twins, graph, x):
 @step()
 def views(twins, graph, x):
     n, c, h, w = x.shape
-    y = graph.broadcast(x.tensor.permute(0, 3, 1, 2).reshape(n, w, c * h), fe.Broadcast_attributes(dim=(2, n, w, c * h)))
+    y = graph.broadcast(
+        x.tensor.permute(0, 3, 1, 2).reshape(n, w, c * h), fe.Broadcast_attributes(dim=(2, n, w, c * h))
+    )
     value = x.value.permute(0, 3, 1, 2).flatten(2).expand(2, -1, -1, -1)
     return [both(lambda y: y.permute(1, 2, 3, 0), Twin(y, value))]
 
@@ -281,7 +287,11 @@ def views(twins, graph, x):
 def slices(twins, graph, x):
     keys = [(..., slice(1, None, 2)), (..., slice(-2, None)), (..., slice(2)), (slice(-1, None), 0, slice(None, 3))]
     keys += [(..., slice(1, 3)), (slice(None, None, 2), None, slice(1, None))]
-    return [x, *(both(lambda x, key=key: x[key], x) for key in twins.rng.sample(keys, 4)), Twin(x.tensor[:, ::-1], x.value.flip(1))]
+    return [
+        x,
+        *(both(lambda x, key=key: x[key], x) for key in twins.rng.sample(keys, 4)),
+        Twin(x.tensor[:, ::-1], x.value.flip(1)),
+    ]
 
 
 @step()
@@ -349,7 +359,9 @@ def scatters(twins, graph, x, variant):
     if kind == "index_put":
         indices, attributes = [i.tensor], fe.Index_put_attributes(axes=[3])
     else:
-        indices = i.tensor if kind == "scatter" else graph.broadcast(i.tensor, fe.Broadcast_attributes(dim=(n, c, h, 2)))
+        indices = (
+            i.tensor if kind == "scatter" else graph.broadcast(i.tensor, fe.Broadcast_attributes(dim=(n, c, h, 2)))
+        )
     y = getattr(graph, kind)(x.tensor, indices, updates.tensor, attributes.set_accumulate(accumulates))
     return [Twin(y, (torch.index_add if accumulates else torch.index_copy)(x.value, 3, i.value, spread))]
 

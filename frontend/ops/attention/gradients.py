@@ -21,16 +21,14 @@ def _gradient(node: Backward, *gradients: Tensor | None) -> Gradients:
         if given.get(name) in node.wanted:
             raise GraphNotSupportedError(f"its {name} has no gradient")
 
-    q, k, v = (given[name] for name in "qkv")
+    o, dtype = node.outputs[0], node.gradient_type(node.outputs[0])
     given["stats"] = node.saved("Stats", node.arithmetic, generate_stats=True)
     if (do := known.get("O")) is not None:
-        o, do = (node.narrowed(each, q, k, v) for each in (node.outputs[0], do))
-        yield from _backward(node, given | {"o": o, "do": do})
+        yield from _backward(node, given | {"o": node.cast(o, dtype), "do": do})
     if (dstats := known.get("Stats")) is not None:
         # A score's gradient is its weight times (do . v - do . o). These operands make that factor `dstats`.
-        dims, dtype = node.outputs[0].shape, node.types[q]
-        operands = {"v": node.zeros_like(v), "do": node.full(dims, 1.0, dtype)}
-        yield from _backward(node, given | operands | {"o": node.full(dims, dstats / -dims[3], dtype)})
+        operands = {"v": node.zeros_like(given["v"]), "do": node.full(o.shape, 1.0, dtype)}
+        yield from _backward(node, given | operands | {"o": node.full(o.shape, dstats / -o.shape[3], dtype)})
 
 
 def _backward(node: Backward, given: Mapping[str, Tensor]) -> Gradients:

@@ -121,7 +121,6 @@ class Conv_attributes(WindowAttributes):
 @gradient_of("conv_fprop")
 def _fprop_gradient(node: Backward, dy: Tensor) -> Gradients:
     x, w = node.inputs
-    dy = node.narrowed(dy, x, w)
     yield x, node.add("conv_dgrad", dy, w).set_dim(x.shape)
     yield w, node.add("conv_wgrad", dy, x).set_dim(w.shape)
 
@@ -129,7 +128,6 @@ def _fprop_gradient(node: Backward, dy: Tensor) -> Gradients:
 @gradient_of("conv_dgrad")
 def _dgrad_gradient(node: Backward, ddx: Tensor) -> Gradients:
     dy, w = node.inputs
-    ddx = node.narrowed(ddx, dy, w)
     yield dy, node.add("conv_fprop", ddx, w)
     yield w, node.add("conv_wgrad", dy, ddx).set_dim(w.shape)
 
@@ -137,7 +135,6 @@ def _dgrad_gradient(node: Backward, ddx: Tensor) -> Gradients:
 @gradient_of("conv_wgrad")
 def _wgrad_gradient(node: Backward, ddw: Tensor) -> Gradients:
     dy, x = node.inputs
-    ddw = node.narrowed(ddw, dy, x)
     yield dy, node.add("conv_fprop", x, ddw)
     yield x, node.add("conv_dgrad", dy, ddw).set_dim(x.shape)
 

@@ -129,7 +129,6 @@ def _silu(mode: Mode, first: Term, *others: Term) -> Term:
 @gradient_of("causal_conv1d")
 def _gradient(node: Backward, dy: Tensor) -> Gradients:
     ports = ["DX", "DWEIGHT", "DBIAS"][: len(node.inputs)]
-    dy = node.narrowed(dy, *node.inputs[:2])
     yield from zip(node.inputs, node.add_several("causal_conv1d_backward", [dy, *node.inputs], ports), strict=True)
 
 
