@@ -31,11 +31,11 @@ CALLS = [
 ]
 
 
-def test_they_mean_what_they_do_in_numpy(handle):
+def test_they_mean_what_they_do_in_numpy(real_handle):
     net = Net()
     x = net.input(NUMBERS)
     assert (x.shape, x.ndim, x.dtype) == ((2, 3, 4, 5), 4, fe.DataType_t.FLOAT)
-    for actual, call in zip(net.run(handle, *(call(x) for call in CALLS)), CALLS, strict=True):
+    for actual, call in zip(net.run(real_handle, *(call(x) for call in CALLS)), CALLS, strict=True):
         assert_equal(actual, np.atleast_1d(call(NUMBERS)))
 
 

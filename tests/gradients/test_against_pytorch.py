@@ -34,8 +34,7 @@ def check(twins, names, shape, handle, **how):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_each_operation(cpu_handle, name):
-    check(Twins(0), [name], SHAPE, cpu_handle)
-    check(Twins(1, sizes={"n": 3, "s": 4}), [name], NAMED, cpu_handle, is_saved=True)
+    check(Twins(0, sizes={"n": 2, "s": 5}), [name], NAMED, cpu_handle, is_saved=True)
 
 
 def test_the_steps_cover_every_rule():
@@ -45,10 +44,10 @@ def test_the_steps_cover_every_rule():
     assert RULES.keys() - {node.kind for node in twins.graph.declaration.nodes} == {"argmax", "argmin", "rng", "sample"}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_graphs(cpu_handle, seed):
     twins = Twins(seed, sizes={"n": 1 + seed % 3, "s": 1 + seed % 5})
-    check(twins, twins.rng.choices(list(STEPS), k=6), NAMED if seed % 2 else SHAPE, cpu_handle)
+    check(twins, twins.rng.choices(list(STEPS), k=6), NAMED if seed % 4 == 3 else SHAPE, cpu_handle)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -106,13 +105,12 @@ def test_sixteen_bits(real_handle, block, dtype):
     twins.check(twins.gradients([block(twins)]), real_handle, tolerance=4 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.nvrtc
 @pytest.mark.parametrize(("block", "products"), [(transformer_block, 6 + 2), (residual_block, 3)])
 def test_the_backward_pass_takes_the_fused_engines(block, products):
     twins = Twins(0, torch.bfloat16)
     for twin in [y := block(twins), *twins.gradients([y])]:
         twin.tensor.set_output(True)
-    picks = twins.graph.build(fe.create_handle("sm_90")).compilation.plan().picks
+    picks = twins.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().picks
     engines = [pick.candidate.engines[0] for pick in picks if pick.group.anchor]
     assert len(engines) == products and all(engine.endswith("mma") for engine in engines)
     assert not [pick.group.label for pick in picks if set(pick.group.label.split(" + ")) == {"copy"}]

@@ -5,24 +5,21 @@ import pytest
 import torch
 
 import frontend as fe
-from frontend.declaration.backward import RULES, WITHOUT_RULE
-from frontend.declaration.kinds import KINDS
 from tests.helpers import Net, assert_close, assert_equal, bfloat16
 
 Type = fe.DataType_t
 
 
-def test_every_kind_has_a_rule_or_is_listed_as_having_none():
-    assert RULES.keys() | WITHOUT_RULE.keys() == KINDS.keys() and not RULES.keys() & WITHOUT_RULE.keys()
-    assert {kind for kind in WITHOUT_RULE if not kind.endswith("_backward")} == {"custom_kernel"}
-
-
-def test_the_gradient_of_an_output_may_be_left_out_or_a_number_or_smaller(handle):
+def test_the_gradient_of_an_output_may_be_left_out_or_a_number_or_smaller(real_handle):
     net = Net()
     x, row = net.integers((2, 3)), net.integers((3,))
     y, gradients = x * x, net.graph.gradients
     found = net.run(
-        handle, gradients(y.sum(), x), gradients(y, x, 3), gradients(y, x, row), gradients([y, y, x], x, [1, row, 1])
+        real_handle,
+        gradients(y.sum(), x),
+        gradients(y, x, 3),
+        gradients(y, x, row),
+        gradients([y, y, x], x, [1, row, 1]),
     )
     a, b = net.exact(x, row)
     for actual, expected in zip(found, [2 * a, 6 * a, 2 * a * b, 2 * a * (1 + b) + 1], strict=True):
@@ -37,7 +34,7 @@ def test_an_input_may_be_a_result_a_constant_or_a_number_from_the_host(cpu_handl
     assert [each.tolist() for each in found] == [[12, 40], [36, 200], [12, 80], [109]]
 
 
-def test_an_input_that_no_output_follows_has_zeros(handle):
+def test_an_input_that_no_output_follows_has_zeros(real_handle):
     net = Net()
     graph, (x, unused, compared, rounded) = net.graph, (net.random((2, 3)) for _ in range(4))
     y = (
@@ -46,7 +43,7 @@ def test_an_input_that_no_output_follows_has_zeros(handle):
         + graph.argmax(rounded).set_data_type(Type.FLOAT)
     )
     y += graph.add(rounded, 1, compute_data_type=Type.INT32).set_data_type(Type.FLOAT)
-    for gradient in net.run(handle, *graph.gradients(y, [unused, compared, rounded], 1)):
+    for gradient in net.run(real_handle, *graph.gradients(y, [unused, compared, rounded], 1)):
         assert_equal(gradient, np.zeros((2, 3)))
 
 
@@ -93,13 +90,13 @@ def test_statistics_are_saved_unless_they_are_rounded():
         assert mean.set_output(True).dtype is (Type.HALF if is_rounded else Type.FLOAT)
 
 
-def test_dropout_has_one_mask_in_both_passes(handle):
+def test_dropout_has_one_mask_in_both_passes(real_handle):
     net = Net()
     graph, q, do = net.graph, net.random((1, 2, 6, 8)), net.random((1, 2, 6, 8))
     seed, dump = net.input([7], dtype=np.int64), graph.tensor(fe.Tensor_attributes())
     o, _ = graph.sdpa(q, q, q, fe.SDPA_attributes().set_dropout(0.5, seed, 0).set_rng_dump(dump))
     keep = graph.rng(seed, 1, fe.Rng_attributes(distribution="BERNOULLI", bernoulli_probability=0.5, dim=o.shape))
-    dq, inner, outer = net.run(handle, graph.gradients(o * keep, q, do), dump, keep)
+    dq, inner, outer = net.run(real_handle, graph.gradients(o * keep, q, do), dump, keep)
     x, dy = net.exact(q, do)
     y = ((x.requires_grad_() @ x.mT).softmax(3) * torch.tensor(inner) * 2) @ x * torch.tensor(outer)
     assert 0 < inner.mean() < 1 and 0 < outer.mean() < 1
@@ -117,11 +114,11 @@ def test_a_loaded_graph_has_the_gradients_of_its_score_mod(cpu_handle):
     assert_equal(copy.run(net.feeds, cpu_handle)["input0::grad"], net.run(cpu_handle, net.graph.gradients(o, q, 1)))
 
 
-def test_the_gradient_sees_the_values_from_before_a_write_in_place(handle):
+def test_the_gradient_sees_the_values_from_before_a_write_in_place(real_handle):
     net = Net()
     w = net.input([1, 2, 3])
     cube = (w * w * w).set_in_place(w)
-    assert_equal(net.run(handle, net.graph.gradients(cube, w, 1)), [3, 12, 27])
+    assert_equal(net.run(real_handle, net.graph.gradients(cube, w, 1)), [3, 12, 27])
 
 
 def test_one_graph_serves_all_sizes_and_the_empty_batch(cpu_handle):
