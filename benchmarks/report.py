@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import markdown
 from benchmarks.attention_options import tables as attention
+from benchmarks.decoding import tables as decoding
 from benchmarks.families import family_table, ratios
 from benchmarks.markdown import cell, mean, table
 from benchmarks.records import FOLDER, Records, load, part_of
@@ -36,11 +37,14 @@ OUTLIERS = {
 
 def pages(folder: Path = FOLDER) -> dict[Path, str]:
     """The text that each page should have."""
-    kernels, models, changing, options, others = (
-        load(folder / f"{name}.json") for name in ("kernels", "zoo", "shapes", "attention", "tables")
+    kernels, models, changing, options, decoders, others = (
+        load(folder / f"{name}.json") for name in ("kernels", "zoo", "shapes", "attention", "decoding", "tables")
     )
     summary = {"speed": "\n\n".join(filter(None, [_whole_steps(models, changing), _headlines(kernels)]))}
-    blocks = {"README.md": summary, "docs/performance.md": _details(kernels, models, changing, options, others)}
+    blocks = {
+        "README.md": summary,
+        "docs/performance.md": _details(kernels, models, changing, options, decoders, others),
+    }
     return {ROOT / name: filled((ROOT / name).read_text("utf-8"), own) for name, own in blocks.items()}
 
 
@@ -53,7 +57,9 @@ def filled(page: str, blocks: dict[str, str]) -> str:
     )
 
 
-def _details(kernels: Records, models: Records, changing: Records, options: Records, others: Records) -> dict[str, str]:
+def _details(
+    kernels: Records, models: Records, changing: Records, options: Records, decoders: Records, others: Records
+) -> dict[str, str]:
     families = {family: part_of(kernels, family) for family in {name.split("/")[0] for name in kernels}}
     sources = families | {name: {name: record} for name, record in others.items()}
     sources |= {"zoo": models} | {f"shapes {part}": part_of(changing, part) for part in shapes.PARTS}
@@ -63,6 +69,9 @@ def _details(kernels: Records, models: Records, changing: Records, options: Reco
     if options:
         blocks |= attention.blocks(options)
         sources["attention options"] = options
+    if decoders:
+        blocks |= decoding.blocks(decoders)
+        sources["decoding"] = decoders
 
     usual = Counter(record["machine"] for record in kernels.values()).most_common(1)[0][0]
     for name, text in blocks.items():

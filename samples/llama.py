@@ -32,10 +32,7 @@ class Llama:
 
         self.count = fe.Dim("count", min=1, max=capacity)
         tokens = graph.tensor(Tensor(name="tokens", dim=[1, self.count], data_type=fe.DataType_t.INT32))
-        start, seed = (
-            graph.tensor(Tensor(name=name, data_type=fe.DataType_t.INT32, is_pass_by_value=True))
-            for name in ("start", "seed")
-        )
+        start = self._number("start")
         self.positions = self._reshaped(graph.gen_index(tokens, 1) + start, [self.count])
         self.length = (start + self.count).set_data_type(fe.DataType_t.INT32)
         self.tables = [self._rows(name, self.positions) for name in ("cos", "sin")]
@@ -45,8 +42,7 @@ class Llama:
             x = x + self._attention(self._norm(x, f"{name}.input_layernorm"), f"{name}.self_attn")
             x = x + self._mlp(self._norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
         head = "model.embed_tokens" if self.config.tie_word_embeddings else "lm_head"
-        logits = self._linear(self._norm(x[:, -1:], "model.norm"), head)
-        graph.sample(self._reshaped(logits, [1, -1]), seed, start, sampling).set_output(True).set_name("next")
+        self._finish(self._linear(self._norm(x[:, -1:], "model.norm"), head), start, sampling)
 
     def generate(self, prompt: Sequence[int], seed: int = 0) -> Iterator[int]:
         """Yields the tokens that follow the prompt, until the cache is full."""
@@ -69,6 +65,10 @@ class Llama:
         for layer in range(config.num_hidden_layers):
             arrays |= {f"model.layers.{layer}.self_attn.{kind}": cache for kind in ("keys", "values")}
         return {name: array.detach().to(self.handle.device, copy=True) for name, array in arrays.items()}
+
+    def _finish(self, logits: Tensor, start: Tensor, sampling: fe.Sample_attributes) -> None:
+        token = self.graph.sample(self._reshaped(logits, [1, -1]), self._number("seed"), start, sampling)
+        token.set_output(True).set_name("next")
 
     def _attention(self, x: Tensor, name: str) -> Tensor:
         size = self.config.head_dim
@@ -95,6 +95,9 @@ class Llama:
     def _norm(self, x: Tensor, name: str) -> Tensor:
         attributes = fe.Rmsnorm_attributes().set_epsilon(self.config.rms_norm_eps)
         return self.graph.rmsnorm(x, self.inputs[f"{name}.weight"], attributes)[0]
+
+    def _number(self, name: str) -> Tensor:
+        return self.graph.tensor(Tensor(name=name, data_type=fe.DataType_t.INT32, is_pass_by_value=True))
 
     def _rows(self, name: str, indices: Tensor) -> Tensor:
         return self.graph.gather(self.inputs[name], indices, fe.Gather_attributes())

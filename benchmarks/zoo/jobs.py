@@ -63,16 +63,24 @@ def llama_prefill(small: bool) -> Job:
     return prefill(llama(small), 2, 16 if small else 2048)
 
 
-def llama_decode(small: bool) -> Job:
-    """One token after a prompt, in a static cache. Each step fills a slot of the cache."""
+def after_a_prompt(model: nn.Module, batch: int) -> tuple[Tensor, Any]:
+    """The next token of each sequence, and a static cache that holds their prompts."""
     from transformers import StaticCache
 
-    model = llama(small).eval()
-    cache, ids = StaticCache(config=model.config, max_cache_len=CACHE), tokens(model.config, 1, 1)
+    cache, ids = StaticCache(config=model.config, max_cache_len=CACHE), tokens(model.config, batch, 1)
     with torch.no_grad():
-        model(tokens(model.config, 1, PROMPT), past_key_values=cache, logits_to_keep=1)
-    positions = torch.full((1, 1), PROMPT)
+        model(tokens(model.config, batch, PROMPT), past_key_values=cache, logits_to_keep=1)
+    return ids, cache
+
+
+def decoding(model: nn.Module, batch: int) -> Job:
+    """One token after a prompt. Each step fills a slot of the cache."""
+    (ids, cache), positions = after_a_prompt(model.eval(), batch), torch.full((batch, 1), PROMPT)
     return Job(model, lambda m: m(ids, position_ids=positions, past_key_values=cache).logits)
+
+
+def llama_decode(small: bool) -> Job:
+    return decoding(llama(small), 1)
 
 
 def llama_training(small: bool) -> Job:

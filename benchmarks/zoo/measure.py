@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ MIN_STEPS, MAX_STEPS, SECONDS = 10, 100, 0.4
 class Step:
     """A job's step. In training it is both passes, and leaves new gradients in the parameters."""
 
-    def __init__(self, name: str, peer: str, device: str, small: bool) -> None:
+    def __init__(self, build: Callable[[bool], jobs.Job], peer: str, device: str, small: bool) -> None:
         torch.manual_seed(0)
         with torch.device(device):
-            self.job: jobs.Job = getattr(jobs, name)(small)
+            self.job = build(small)
         self.model, self.peer, self.device = compiled(self.job.model, peer), peer, device
         self.parameters = list(self.job.model.parameters()) if self.job.training else []
 
@@ -50,7 +50,13 @@ class Step:
 
 
 def measure(job: str, peer: str, device: str, small: bool, is_warm: bool = False) -> Measurement:
-    """From warm caches, it measures only the first step and the errors."""
+    yield from measured(getattr(jobs, job), peer, device, small, is_warm)
+
+
+def measured(
+    job: Callable[[bool], jobs.Job], peer: str, device: str, small: bool, is_warm: bool = False
+) -> Generator[records.Record | str, None, Step]:
+    """Returns the step, for further measurements. From warm caches, it measures only the first step and the errors."""
     yield {"machine": records.machine(device)}
     expected = Step(job, "eager", device, small).samples(WARM_UP)  # on a model of its own, as steps change state
     release_memory()
@@ -61,7 +67,7 @@ def measure(job: str, peer: str, device: str, small: bool, is_warm: bool = False
     actual = step.samples(WARM_UP - 1)
     yield {name: error(actual[name], expected[name]) for name in expected} | compiler_notes(peer)
     if is_warm:
-        return
+        return step
     release_memory()
 
     yield ALONE
@@ -72,6 +78,7 @@ def measure(job: str, peer: str, device: str, small: bool, is_warm: bool = False
         yield {"peak_mb": peak_bytes(step) / 1e6, "reserved_mb": torch.cuda.memory_reserved() / 1e6}
         if peer != "eager":
             yield {"replay_us": microseconds(captured(step).replay, device)}
+    return step
 
 
 def release_memory() -> None:
@@ -100,7 +107,7 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated()
 
 
-def captured(step: Step) -> torch.cuda.CUDAGraph:
+def captured(step: Any) -> torch.cuda.CUDAGraph:
     """The step in one CUDA graph, as a user would capture it."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import linear_cross_entropy
 from benchmarks.records import load
+from benchmarks.zoo import jobs
 from benchmarks.zoo.jobs import GIGABYTES
 from benchmarks.zoo.measure import Step
 
@@ -32,7 +33,7 @@ def benchmark(name, folder, *arguments):
 @pytest.mark.parametrize("job", GIGABYTES)
 def test_each_job_of_the_zoo_takes_a_step(job):
     pytest.importorskip(LIBRARIES.get(job, "transformers"))
-    samples = Step(job, "eager", "cpu", small=True).samples(steps=1)
+    samples = Step(getattr(jobs, job), "eager", "cpu", small=True).samples(steps=1)
     assert ("gradient_error" in samples) == job.endswith("training")
     assert all(each.isfinite().all() and each.any() for each in samples.values())
 
@@ -45,6 +46,13 @@ def test_zoo(tmp_path):
     assert (warm["error"], warm["gradient_error"]) == (record["error"], record["gradient_error"])
     assert record["dynamo_graphs"] > 0 and record["error"] < 0.01 and record["gradient_error"] < 0.05
     assert f"| llama_training | {record['step_us']:,.0f} |" in printed
+
+
+def test_decoding(tmp_path):
+    records, printed = benchmark("decoding", tmp_path, "--jobs=llama_batch1", "--peers=fluent")
+    (record,) = records.values()
+    assert record["error"] < 0.02 and record["bytes"] > 0
+    assert f"| llama_batch1, fluent | {record['step_us']:,.0f} |" in printed
 
 
 def test_changing_shapes(tmp_path):
