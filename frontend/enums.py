@@ -192,3 +192,4 @@ class PointwiseMode_t(_Named):
     BITWISE_NOT = auto()
     SHIFT_LEFT = auto()
     SHIFT_RIGHT = auto()
+    ATAN = auto()

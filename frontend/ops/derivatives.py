@@ -51,6 +51,7 @@ _PARTIALS: dict[Mode, Sequence[_Partial]] = {
     Mode.SIN: [lambda d, y, a: d * a.map(Mode.COS)],
     Mode.COS: [lambda d, y, a: d * a.map(Mode.SIN) * -1],
     Mode.TAN: [lambda d, y, a: d * (y * y + 1)],
+    Mode.ATAN: [lambda d, y, a: d / (a * a + 1)],
     Mode.ERF: [lambda d, y, a: d * (a * a * -1).map(Mode.EXP) * (2 / sqrt(pi))],
 }
 # The second derivative of each activation, from its input and its parameters. That of ReLU is 0.

@@ -137,6 +137,7 @@ FUNCTIONS = {
     Mode.SIN: Function(1, np.sin, "sin({0})"),
     Mode.COS: Function(1, np.cos, "cos({0})"),
     Mode.TAN: Function(1, np.tan, "tan({0})"),
+    Mode.ATAN: Function(1, np.arctan, "atan({0})"),
     Mode.ERF: Function(1, _erf, "erf({0})"),
     Mode.RELU_FWD: _exact(1, _relu, "relu({0}, {1}, {2}, {3})", _RELU),
     Mode.RELU_BWD: _exact(2, _relu_backward, "relu_backward({0}, {1}, {2}, {3}, {4})", _RELU),

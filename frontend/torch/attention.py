@@ -7,9 +7,8 @@ from frontend.api.graph import Graph
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.errors import GraphNotSupportedError
 from frontend.importing.model_tensor import ModelTensor
+from frontend.importing.repeats import Repeats
 from frontend.ops.attention.api import Same, SDPA_attributes, SDPA_backward_attributes
-
-from .repeats import Repeats
 
 
 class _Scoring(NamedTuple):

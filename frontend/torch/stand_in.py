@@ -15,11 +15,11 @@ from frontend.api.handle import create_handle
 from frontend.errors import FrontendError
 from frontend.importing.model_tensor import Scope
 from frontend.importing.operators import call
+from frontend.importing.repeats import Repeats
 from frontend.ir.dtypes import from_library
 from frontend.ir.layout import Dims, packed
 
 from .pointwise import numpy_type
-from .repeats import Repeats
 
 MAX_GRAPHS = 64
 

@@ -13,13 +13,13 @@ from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.errors import GraphNotSupportedError
 from frontend.importing.model_tensor import ModelTensor, Scope
 from frontend.importing.operators import call
+from frontend.importing.repeats import Repeats
 from frontend.ir.dtypes import from_library
 from frontend.ir.layout import Dims, axis_order, packed, same_strides
 from frontend.ir.sizes import is_multiple, typical
 
 from .aten import ATEN, BROADCASTING, MAX_FOLDED, RESHAPES
 from .pointwise import numpy_type
-from .repeats import Repeats
 from .settings import Settings
 from .support import device_of, is_by_value, is_mutation, name_of
 from .symbols import TensorMeta, has_meta, meta_of

@@ -16,7 +16,7 @@
   inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log1p)
-UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
+UNARY(atan) UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
 inline float sinpif(float x) { return __builtin_sin(3.141592653589793 * x); }
 inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 

@@ -59,7 +59,9 @@ EXACT = {
     "ADD_SQUARE": (2, lambda a, b: a + b * b),
 }
 INEXACT = {
-    **{name: (1, getattr(torch, name.lower())) for name in "RECIPROCAL SQRT RSQRT EXP LOG SIN COS TAN ERF".split()},
+    **{
+        name: (1, getattr(torch, name.lower())) for name in "RECIPROCAL SQRT RSQRT EXP LOG SIN COS TAN ATAN ERF".split()
+    },
     "POW": (2, torch.pow),
     **{f"{name}_FWD": (1, function) for name, function in ACTIVATIONS.items()},
     **{f"{name}_BWD": (2, gradient(function)) for name, function in ACTIVATIONS.items()},

@@ -327,6 +327,7 @@ DERIVED = {
     **{name: lambda m, s, t, name=name: getattr(m, name)(t, s * 3) for name in ["sub", "mul", "max", "min", "pow"]},
     "div": lambda m, s, t: s / t,
     "tan": lambda m, s, t: m.tan(m.tanh(s)),
+    "atan": lambda m, s, t: m.atan(s),
     "mod": lambda m, s, t: (torch.fmod if m is torch else m.mod)(s * 9, t),
     "add_square": lambda m, s, t: s + t * t if m is torch else m.add_square(s, t),
     "select": lambda m, s, t: s.where(s > 0, t) if m is torch else m.binary_select(s, t, s > 0),

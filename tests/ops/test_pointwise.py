@@ -34,7 +34,8 @@ ACTIVATIONS = {
 UNARY = {
     "IDENTITY": torch.clone,
     **{
-        mode: getattr(torch, mode.lower()) for mode in "ABS CEIL COS ERF EXP FLOOR NEG ROUND SIGN SIN TAN TRUNC".split()
+        mode: getattr(torch, mode.lower())
+        for mode in "ABS ATAN CEIL COS ERF EXP FLOOR NEG ROUND SIGN SIN TAN TRUNC".split()
     },
 }
 POSITIVE = {mode: getattr(torch, mode.lower()) for mode in "LOG RECIPROCAL RSQRT SQRT".split()}

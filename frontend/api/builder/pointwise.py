@@ -142,6 +142,10 @@ class PointwiseMethods(Core):
         """The tangent of x radians."""
         return self._apply(Mode.TAN, [x], node)
 
+    def atan(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The angle whose tangent is x, in radians."""
+        return self._apply(Mode.ATAN, [x], node)
+
     def erf(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
         """The error function."""
         return self._apply(Mode.ERF, [x], node)

@@ -1,7 +1,8 @@
 """Remembers what expanded tensors were made from, so that readers can take the smaller tensor and copy nothing."""
 
-from frontend.importing.model_tensor import ModelTensor
 from frontend.ir.layout import Dims
+
+from .model_tensor import ModelTensor
 
 
 class Repeats:
