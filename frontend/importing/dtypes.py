@@ -10,6 +10,7 @@ from frontend.ir.dtypes import TYPES, Array, from_library, to_numpy
 
 DType = np.dtype[Any]
 BOOL, INT64, UINT64, FLOAT32, FLOAT64 = map(np.dtype, (bool, np.int64, np.uint64, np.float32, np.float64))
+INT32, UINT8 = map(np.dtype, (np.int32, np.uint8))
 UINT64_TOO_LARGE = "uint64 numbers of 2**63 or more are not supported"
 _HELD_WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 

@@ -12,6 +12,7 @@ from .model_tensor import ModelTensor
 from .operators import OPERATORS, choice, operator
 
 _UNARY = {name: name.lower() for name in "Abs Neg Sqrt Reciprocal Exp Log Erf Floor Ceil Sin Cos Tan".split()}
+_UNARY |= {"Round": "round", "Atan": "atan"}
 _UNARY |= {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Not": "logical_not"}
 _BINARY = {name: name.lower() for name in "Add Sub Mul Div".split()} | {"And": "logical_and", "Or": "logical_or"}
 _BINARY |= {"Equal": "cmp_eq", "Xor": "cmp_neq", "Greater": "cmp_gt", "Less": "cmp_lt"}
@@ -80,6 +81,14 @@ def sign(x: ModelTensor) -> ModelTensor:
 @operator("IsNaN")
 def is_nan(x: ModelTensor) -> ModelTensor:
     return x.map("cmp_neq", x)
+
+
+@operator("IsInf")
+def is_infinite(x: ModelTensor, *, detect_negative: int = 1, detect_positive: int = 1) -> ModelTensor:
+    if not (detect_negative or detect_positive):
+        return x.scope.filled(x.shape, False, BOOL)
+    signed = x.map("abs") if detect_negative and detect_positive else x
+    return signed.map("cmp_eq", np.inf if detect_positive else -np.inf)
 
 
 @operator("Where")

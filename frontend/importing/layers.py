@@ -5,9 +5,9 @@ from math import prod
 from typing import TypeVar
 
 from frontend.declaration.attributes import broadcast_dims
-from frontend.enums import ResampleMode_t
+from frontend.enums import DataType_t, ResampleMode_t
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_shape, not_set
-from frontend.ir.layout import ceil_div
+from frontend.ir.layout import Dims, ceil_div
 from frontend.ir.sizes import actual
 from frontend.ops.conv.api import Conv_attributes
 from frontend.ops.resample.api import Resample_attributes
@@ -15,7 +15,8 @@ from frontend.ops.resample.api import Resample_attributes
 from . import integers
 from .model_tensor import ModelTensor
 from .operators import choice, operator
-from .shapes import flatten, pad
+from .quantized import Dequantized, Quantized, integer_matmul, summed_in_int32, sums
+from .shapes import flatten, pad, reshape
 from .size_arithmetic import are_equal
 
 A = TypeVar("A", Conv_attributes, Resample_attributes)
@@ -25,16 +26,25 @@ _AUTO_PADS = ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 @operator("MatMul")
 def matmul(a: ModelTensor, b: ModelTensor) -> ModelTensor:
+    left, right, shape = matrices(a, b)
+    if not (a.size and b.size):
+        return a.scope.filled(shape, 0, a.dtype)
+    if (p := Quantized.behind(left, [-1])) and (q := Quantized.behind(right, [-2])):
+        product = _scaled(integer_matmul(p.values, q.values, p.zero, q.zero), p.scale, q.scale).retyped(a.dtype)
+    elif a.is_spared and b.is_spared and a.shape[-1] == 1:  # as for the angles of a rotary embedding
+        return (left * right).reshaped(shape)
+    else:
+        product = left.stored().through(lambda graph, a, b: a @ b, right.stored())
+    # Rounding before the reshape lets it join the product's kernel.
+    return product if product.shape == shape else product.stored().reshaped(shape)
+
+
+def matrices(a: ModelTensor, b: ModelTensor) -> tuple[ModelTensor, ModelTensor, Dims]:
+    """The operands of NumPy's matmul, with a vector as a row or a column; and the product's shape."""
     if not (a.rank and b.rank) or a.shape[-1] != b.shape[-min(2, b.rank)]:
         raise bad_shape(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
     shape = (*broadcast_dims(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ()))
-    if not (a.size and b.size):
-        return a.scope.filled(shape, 0, a.dtype)
-    left = a.stored().reshaped([1, *a.shape] if a.rank == 1 else a.shape)
-    right = b.stored().reshaped([*b.shape, 1] if b.rank == 1 else b.shape)
-    product = left.through(lambda graph, a, b: a @ b, right)
-    # Rounding before the reshape lets it join the product's kernel.
-    return product if product.shape == shape else product.stored().reshaped(shape)
+    return a.reshaped([1, *a.shape]) if a.rank == 1 else a, b.reshaped([*b.shape, 1]) if b.rank == 1 else b, shape
 
 
 @operator("Gemm")
@@ -96,6 +106,8 @@ def conv(
 ) -> ModelTensor:
     _check_filter(w, kernel_shape)
     attributes = _windows(Conv_attributes(), x, w.shape[2:], auto_pad, dilations, pads, strides).set_group_count(group)
+    if group == 1 and (y := _quantized_conv(x, w, attributes)):
+        return _biased(y, bias)
     return _biased(x.stored().through(lambda graph, x, w: graph.conv_fprop(x, w, attributes), w.stored()), bias)
 
 
@@ -189,7 +201,32 @@ def local_response_norm(
 
 
 def _swapped(x: ModelTensor) -> ModelTensor:
-    return x.transposed([*range(x.rank - 2), -1, -2]) if x.rank > 1 else x
+    if x.rank < 2:
+        return x
+    y = x.transposed(axes := [*range(x.rank - 2), -1, -2])
+    x.scope.notes(Dequantized).note_transpose(x, y, axes)
+    return y
+
+
+def _scaled(total: ModelTensor, a: ModelTensor, b: ModelTensor) -> ModelTensor:
+    """An integer product, times the scales of its operands."""
+    return total.held_in(DataType_t.FLOAT) * (a * b)
+
+
+def _quantized_conv(x: ModelTensor, w: ModelTensor, attributes: Conv_attributes) -> ModelTensor | None:
+    """The convolution in integers, if the filter has no zero point and the image's is one constant."""
+    image, filters = Quantized.behind(x, []), Quantized.behind(w, axes := list(range(1, w.rank)))
+    if not (image and filters and x.size) or filters.zero or image.scale.size > 1 or (image.zero and image.zero.inputs):
+        return None
+    values, by_channel = image.values, [-1, *[1] * (w.rank - 2)]
+    if image.zero:  # The padding must stand for 0 too.
+        widths = [*(attributes.pre_padding or ()), *(attributes.post_padding or ())]
+        values = pad(values, widths, image.zero, range(2, x.rank))
+        attributes.set_padding([0] * (x.rank - 2))
+    total = summed_in_int32(values, lambda graph, x, w: graph.conv_fprop(x, w, attributes), filters.values)
+    if image.zero:
+        total -= reshape(sums(filters.values, axes), by_channel) * image.zero
+    return _scaled(total, image.scale, reshape(filters.scale, by_channel)).retyped(x.dtype)
 
 
 def _check_filter(w: ModelTensor, kernel_shape: _Sizes) -> None:

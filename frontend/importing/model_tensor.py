@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from frontend.declaration.attributes import broadcast_dims
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t, ReductionMode_t
 from frontend.errors import FrontendError, bad_shape
-from frontend.ir.dtypes import FLOATING, TYPES, Array, cast, from_library, promote, to_numpy
+from frontend.ir.dtypes import FLOATING, TYPES, Array, from_library, promote, to_numpy
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed
 from frontend.ops.broadcast import Broadcast_attributes
@@ -31,7 +31,9 @@ from frontend.ops.views import (
 )
 
 from .dtypes import BOOL, FLOAT32, INT64, UINT64, UINT64_TOO_LARGE, DType, held_as, holdable, integer_range
+from .weights import Weights
 
+T = TypeVar("T")
 SIZES = ""  # stands among a tensor's `inputs` for the named sizes, and marks any constant that is not folded
 MAX_COMPUTED = 2**30  # elements of a constant that is computed from smaller ones
 
@@ -65,13 +67,28 @@ class Scope:
     def __init__(
         self,
         precision: DataType_t = DataType_t.FLOAT,
-        converted: Callable[[Array, DataType_t], Array] = cast,
+        weights: Weights | None = None,
         max_folded: float = inf,
     ) -> None:
-        """`converted` casts constants. An importer that translates a model many times gives one that remembers."""
-        self.graph, self.precision, self.converted, self._max_folded = Graph(), precision, converted, max_folded
+        """An importer that translates a model many times gives its weights, which remember work done on them."""
+        self.graph, self.precision, self._max_folded = Graph(), precision, max_folded
+        self.weights, self._notes = weights or Weights(()), dict[type, Any]()
         self.checks: list[Check] = []
         self._constants: dict[int, tuple[Array, Tensor]] = {}  # by id; holding each array keeps its id unique
+
+    def notes(self, kind: type[T]) -> T:
+        """The scope's one object of a class in which operators note what their results were made from."""
+        notes: T = self._notes.setdefault(kind, kind())
+        return notes
+
+    def once(
+        self, label: Hashable, dtype: DType, compute: Callable[[], ModelTensor], *read: ModelTensor
+    ) -> ModelTensor:
+        """Calls a function of some tensors. If those are weights, later scopes reuse the result under this label."""
+        if any(x.inputs for x in read):
+            return compute().retyped(dtype)
+        array = self.weights.derived((label, dtype), lambda: compute().known, *(x.known for x in read))
+        return ModelTensor(self, array.shape, dtype, array)
 
     def constant(self, array: Any) -> ModelTensor:
         array = np.asarray(array)
@@ -125,7 +142,7 @@ class Scope:
         if isinstance(content := symbol.content, Tensor):
             return content
         if id(content) not in self._constants:
-            self._constants[id(content)] = content, self.graph.constant(self.converted(content, symbol.held))
+            self._constants[id(content)] = content, self.graph.constant(self.weights.converted(content, symbol.held))
         return self._constants[id(content)][1]
 
     def apply(
@@ -145,7 +162,9 @@ class Scope:
         tensor = declare(scope.graph, *map(scope.tensor, operands)).set_data_type(held)
         shape = tuple(tensor.get_dim()) if shape is None else shape
         if inputs:
-            return ModelTensor(self, shape, dtype, tensor, inputs)
+            floats = [x for x in operands if x.reads_inputs and x.is_floating]
+            is_wide = held is DataType_t.FLOAT and bool(floats) and all(x.is_wide for x in floats)
+            return ModelTensor(self, shape, dtype, tensor, inputs, is_wide)
         if prod(shape) > sum(operand.size for operand in operands):
             check_computed(*shape)
         tensor.set_output(True)
@@ -164,6 +183,7 @@ class ModelTensor:
     dtype: DType
     content: Tensor | Array
     inputs: frozenset[str] = frozenset()  # the names of the model inputs that it depends on; none for a constant
+    is_wide: bool = False  # whether it follows from numbers that 16 bits cannot hold, and from no other floats
 
     @property
     def rank(self) -> int:
@@ -185,6 +205,12 @@ class ModelTensor:
     def reads_inputs(self) -> bool:
         """False for a constant, and for a tensor that depends on named sizes alone."""
         return not self.inputs <= {SIZES}
+
+    @property
+    def is_spared(self) -> bool:
+        """Whether it is float32 that `rounded` keeps from the scope's 16 bits."""
+        is_narrowed = self.dtype == FLOAT32 and self.scope.precision is not DataType_t.FLOAT
+        return is_narrowed and (self.is_wide or not self.reads_inputs)
 
     @property
     def known(self) -> Array:
@@ -220,7 +246,7 @@ class ModelTensor:
         if held is self.held:
             return self
         if not isinstance(self.content, Tensor):
-            return replace(self, content=self.scope.converted(self.content, held))
+            return replace(self, content=self.scope.weights.converted(self.content, held))
         return self.scope.apply(lambda graph, x: graph.identity(x), [self], self.dtype, held, self.shape)
 
     def stored(self) -> ModelTensor:
@@ -233,8 +259,12 @@ class ModelTensor:
         return x.held_in(held)
 
     def rounded(self) -> ModelTensor:
-        """As `stored`, but float32 that reads no input stays float32. In 16 bits, a mask's lowest float is -inf."""
-        return self.held_in(DataType_t.FLOAT) if self.dtype == FLOAT32 and not self.reads_inputs else self.stored()
+        """As `stored`, but spares float32 that is wide or reads no input. In 16 bits, a mask's lowest float is -inf."""
+        return self.held_in(DataType_t.FLOAT) if self.is_spared else self.stored()
+
+    def widened(self) -> ModelTensor:
+        """As float32 that keeps its range and its digits, such as a position or a quantized product's scale."""
+        return replace(self.held_in(DataType_t.FLOAT), dtype=FLOAT32, is_wide=True)
 
     @property
     def _may_exceed_its_type(self) -> bool:
@@ -250,6 +280,8 @@ class ModelTensor:
             x = x.held_in(DataType_t.INT64 if dtype.itemsize >= 4 else DataType_t.INT32)
         elif dtype.kind in "iu" and dtype != self.dtype:
             x = self.held_in(DataType_t.INT64 if 8 in (dtype.itemsize, TYPES[self.held].size) else DataType_t.INT32)
+        elif dtype == FLOAT32 and self.dtype.kind in "iu" and self.dtype.itemsize >= 4:
+            return self.widened()
         return x.retyped(dtype).rounded()
 
     # Arithmetic
@@ -370,7 +402,7 @@ class ModelTensor:
 
 def concatenated(parts: Sequence[ModelTensor], axis: int) -> ModelTensor:
     first, size = parts[0], sum(part.shape[axis] for part in parts)
-    is_data = any(part.reads_inputs for part in parts)
+    is_data = any(part.reads_inputs and not part.is_wide for part in parts)
     head, *rest = [part.stored() if is_data else part.rounded() for part in parts if part.size] or [first]
     attributes, shape = Concatenate_attributes().set_axis(axis), (*first.shape[:axis], size, *first.shape[axis + 1 :])
     return head.moved(lambda graph, *xs: graph.concatenate(xs, attributes), *rest, shape=shape)

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from frontend.declaration.attributes import broadcast_dims
 from frontend.errors import FrontendError, bad_shape
 from frontend.ir.dtypes import Array
 from frontend.ir.layout import ceil_div, resized
 from frontend.ir.sizes import is_fixed
-from frontend.ops.gather import Gather_attributes
 from frontend.ops.pad import Pad_attributes
 
 from .model_tensor import ModelTensor, Scope, check_computed, concatenated
 from .operators import choice, listed, operator
+from .repeats import Repeats
 from .size_arithmetic import Operand, elements_of, tensor_of
 
 _List = Operand | Sequence[int]
@@ -70,7 +71,9 @@ def reshape(x: ModelTensor, shape: _List, *, allowzero: int = 0) -> ModelTensor:
     # In an empty batch, -1 stands for what it would in any other, so the sizes that are 0 on both sides cancel.
     old, new = (prod(filter(None, each)) if 0 in sizes else prod(each) for each in (x.shape, sizes))
     rest = old // max(1, -new)
-    return x.reshaped(rest if size == -1 else size for size in sizes)
+    y = x.reshaped(rest if size == -1 else size for size in sizes)
+    x.scope.notes(Repeats).note_reshape(x, y)
+    return y
 
 
 @operator("Flatten")
@@ -103,7 +106,7 @@ def transpose(x: ModelTensor, *, perm: Sequence[int] | None = None) -> ModelTens
 
 @operator("Expand")
 def expand(x: ModelTensor, shape: _List) -> ModelTensor:
-    return x.expanded(tuple(listed(shape) or ()))
+    return x.scope.notes(Repeats).expanded(x, broadcast_dims(x.shape, tuple(listed(shape) or ())))
 
 
 @operator("Concat")
@@ -117,29 +120,40 @@ def concat(*parts: ModelTensor, axis: int) -> ModelTensor:
     return concatenated(parts, axis)
 
 
-@operator("Gather")
-def gather(x: ModelTensor, indices: ModelTensor, *, axis: int = 0) -> ModelTensor:
-    _require_indices(x, indices, axis)
-    return x.taken(indices, x.axis(axis))
+@operator("Tile")
+def tile(x: ModelTensor, repeats: _List) -> ModelTensor:
+    if len(counts := listed(repeats) or []) != x.rank or min(counts, default=0) < 0:
+        raise bad_shape(f"the repeats {counts} must be a count for each axis of {x.shape}")
+    for axis, count in enumerate(counts):
+        outer, inner = prod(x.shape[:axis]), prod(x.shape[axis:])
+        if count != 1:
+            copies = x.reshaped([outer, 1, inner]).expanded((outer, count, inner))
+            x = copies.reshaped(resized(x.shape, axis, count * x.shape[axis]))
+    return x
 
 
-@operator("GatherElements")
-def gather_elements(x: ModelTensor, indices: ModelTensor, *, axis: int = 0) -> ModelTensor:
-    _require_indices(x, indices, axis)
-    data, attributes = x.stored() if indices.reads_inputs else x, Gather_attributes().set_axis(x.axis(axis))
-    return data.moved(lambda graph, *xs: graph.gather_elements(*xs, attributes), indices, shape=indices.shape)
+@operator("DepthToSpace")
+def depth_to_space(x: ModelTensor, *, blocksize: int, mode: str = "DCR") -> ModelTensor:
+    if x.rank != 4 or blocksize < 1 or x.shape[1] % blocksize**2:
+        raise bad_shape(f"{x.shape} is no batch of images whose channels make blocks of {blocksize} by {blocksize}")
+    (batch, _, height, width), channels, order = x.shape, x.shape[1] // blocksize**2, _block_order(mode)
+    pixels = (batch, channels, height, blocksize, width, blocksize)
+    y = x.reshaped(pixels[axis] for axis in order).transposed(map(order.index, range(6)))
+    return y.reshaped([batch, channels, height * blocksize, width * blocksize])
 
 
-def _require_indices(x: ModelTensor, indices: ModelTensor, axis: int) -> None:
-    size, message = x.shape[x.axis(axis)], f"an index is out of range along axis {axis}"
-    if indices.dtype.kind not in "iu":
-        raise FrontendError(f"the indices are {indices.dtype.name}, but must be integers")
-    if indices.size and not size:
-        raise FrontendError(f"{message}, which is empty")
-    if indices.inputs:  # A network logs each distinct message, so this one leaves out the size, which may vary.
-        x.scope.require_in_range(indices, -size, size, message)
-    elif indices.size and not -size <= int(indices.known.min()) <= int(indices.known.max()) < size:
-        raise FrontendError(f"{message}, of size {size}")
+@operator("SpaceToDepth")
+def space_to_depth(x: ModelTensor, *, blocksize: int, mode: str = "DCR") -> ModelTensor:
+    if x.rank != 4 or blocksize < 1 or any(size % blocksize for size in x.shape[2:]):
+        raise bad_shape(f"{x.shape} is no batch of images that split into blocks of {blocksize} by {blocksize}")
+    (batch, channels), (height, width) = x.shape[:2], (size // blocksize for size in x.shape[2:])
+    y = x.reshaped([batch, channels, height, blocksize, width, blocksize]).transposed(_block_order(mode))
+    return y.reshaped([batch, channels * blocksize**2, height, width])
+
+
+def _block_order(mode: str) -> list[int]:
+    """Turns (batch, channel, row, row in the block, column, column in the block) into the deep tensor's order."""
+    return [0, 3, 5, 1, 2, 4] if choice("mode", mode, ["DCR", "CRD"]) == "DCR" else [0, 1, 3, 5, 2, 4]
 
 
 @operator("Slice")

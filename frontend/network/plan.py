@@ -11,6 +11,7 @@ from frontend.errors import bad_buffer
 from frontend.importing.dtypes import FLOAT32, DType, held_as, integer_range
 from frontend.importing.model_tensor import ModelTensor, Scope, concatenated
 from frontend.importing.size_arithmetic import Operand, as_data
+from frontend.importing.weights import Weights
 from frontend.ir.dtypes import FLOATING, to_numpy
 from frontend.ir.layout import Dims, packed
 from frontend.planner.backend import Backend
@@ -18,7 +19,6 @@ from frontend.planner.dynamic import plan_traced
 from frontend.runtime.capture import Captured
 
 from .translation import Op, apply_op
-from .weights import Weights
 
 
 class Declared(NamedTuple):
@@ -63,7 +63,7 @@ class Source(NamedTuple):
     feeds: Mapping[str, Feed]  # whose sizes each plan replaces
 
     def scope(self) -> Scope:
-        return Scope(self.precision, self.weights.converted)
+        return Scope(self.precision, self.weights)
 
     def feeds_at(self, axes: Iterable[int]) -> dict[str, Feed]:
         """`axes` lists the sizes of all inputs, in order."""

@@ -1,8 +1,9 @@
 """Turns operations that name their tensors into a graph."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -10,14 +11,29 @@ import numpy as np
 
 from frontend.enums import DataType_t
 from frontend.errors import MISFITS, FrontendError, GraphNotSupportedError
-from frontend.importing import elementwise, layers, resize, shapes, statistics  # noqa: F401  # which fill the table
+from frontend.importing import (  # noqa: F401  # which fill the table
+    attention,
+    einsum,
+    elementwise,
+    grid_sample,
+    indexing,
+    layers,
+    ordering,
+    quantization,
+    resize,
+    shapes,
+    statistics,
+)
 from frontend.importing.dtypes import UINT64, UINT64_TOO_LARGE
 from frontend.importing.model_tensor import SIZES, Check, ModelTensor, Scope, Unknown
 from frontend.importing.operators import OPERATORS, call
 from frontend.importing.size_arithmetic import Operand, SizeTensor, as_data, folded
 
 # uint64 is held in int64, where a result of 2**63 or more reads as negative. That changes these operators' results.
-_SIGN_SENSITIVE = re.compile(r"Abs|Cast.*|Clip|Div|Gemm|Greater.*|Less.*|Max|Min|Mod|Pow|PRelu|Reduce.*|Resize|Sign")
+_SIGN_SENSITIVE = re.compile(
+    r"Abs|Arg.*|Cast.*|Clip|Div|Gemm|Greater.*|Less.*|Max|Min|Mod|OneHot|Pow|PRelu|Reduce.*|Resize|Sign|TopK"
+)
+_SCORING = {"Add", "Div", "Mul", "Sub", "Tanh", "Where"}  # what attention may do to its scores before the softmax
 
 
 @dataclass
@@ -27,6 +43,7 @@ class Op:
     inputs: Sequence[str]  # an empty name is an input or an output that is left out
     outputs: Sequence[str]
     attributes: dict[str, Any] = field(default_factory=dict)
+    gives_scores: bool = False  # whether its result stays in the type of its arithmetic
 
 
 def check_types(ops: Iterable[Op]) -> None:
@@ -54,6 +71,19 @@ def in_order(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
         raise FrontendError(
             f"these operations form a cycle: {[ops[number].name for number in error.args[1]]}"
         ) from None
+
+
+def with_scores_marked(ops: Sequence[Op]) -> list[Op]:
+    """Marks what lies between a product and a softmax, which would overflow in 16 bits, and which sdpa never stores."""
+    products, scores = set[str](), set[str]()
+    for op in ops:
+        if op.type in ("MatMul", "Einsum") or (op.type in _SCORING and products.intersection(op.inputs)):
+            products.update(op.outputs)
+    readers = Counter(name for op in ops for name in set(op.inputs))
+    for op in reversed(ops):
+        if op.type == "Softmax" or (op.type in _SCORING and scores.intersection(op.outputs)):
+            scores.update(name for name in op.inputs if name in products and readers[name] == 1)
+    return [replace(op, gives_scores=not scores.isdisjoint(op.outputs)) for op in ops]
 
 
 def apply_op(op: Op, tensors: Mapping[str, Operand], scope: Scope, opset: int) -> dict[str, Operand]:
@@ -94,9 +124,12 @@ def _results(op: Op, inputs: list[Operand | None], scope: Scope, opset: int) -> 
         results = apply(inputs)
     if len(results) < count:
         raise GraphNotSupportedError(f"it gives {len(results)} output(s), not {count}")
-    return [result.rounded() if isinstance(result, ModelTensor) else result for result in results[:count]]
+    return [
+        y.rounded() if isinstance(y, ModelTensor) and not (op.gives_scores and y.is_floating) else y
+        for y in results[:count]
+    ]
 
 
 def _weight(given: Any, scope: Scope) -> ModelTensor:
     array = np.asarray(given)
-    return scope.constant(array if array.dtype.kind in "iub" else scope.converted(array, DataType_t.FLOAT))
+    return scope.constant(array if array.dtype.kind in "iub" else scope.weights.converted(array, DataType_t.FLOAT))

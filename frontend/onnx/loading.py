@@ -1,11 +1,12 @@
 """Reads a model into a Network."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
 
@@ -22,6 +23,8 @@ from .files import read_model
 
 OLDEST_OPSET = 9
 _STANDARD = ("", "ai.onnx")
+_TYPE_ATTRIBUTES = ("to", "output_dtype", "precision", "softmax_precision")
+_PACKED = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
 
 
 def load(
@@ -52,6 +55,7 @@ def _model(proto: onnx.ModelProto) -> Model:
     ops[:0] = (
         Op(tensor.name, "Constant", [], [tensor.name], {"value": _array(tensor)}) for tensor in graph.initializer
     )
+    _widen_packed_weights(ops, {value.name for value in graph.output})
     taken: set[str] = set()
     for op in ops:
         op.name = next(name for name in _names(op) if name not in taken)
@@ -63,6 +67,15 @@ def _model(proto: onnx.ModelProto) -> Model:
     if missing := used - {*filter(None, made), *filter(None, inputs)}:
         raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
     return Model(in_order(ops, outputs), inputs, outputs, opset)
+
+
+def _widen_packed_weights(ops: Sequence[Op], outputs: set[str]) -> None:
+    """Graphs have no integers of under 8 bits. Constants that are only dequantized mean the same in 8."""
+    exposed = outputs.union(*(op.inputs for op in ops if op.type != "DequantizeLinear"))
+    for op in ops:
+        if op.type == "Constant" and exposed.isdisjoint(op.outputs):
+            if isinstance(value := op.attributes.get("value"), np.ndarray) and value.dtype.name in _PACKED:
+                op.attributes["value"] = value.astype(_PACKED[value.dtype.name])
 
 
 def _inlined_length(model: onnx.ModelProto) -> int:
@@ -131,8 +144,8 @@ def _array(tensor: onnx.TensorProto) -> Any:
 
 def _value(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
-    if attribute.name == "to":
-        return _dtype(value)
+    if attribute.name in _TYPE_ATTRIBUTES:
+        return _dtype(value) if value or attribute.name == "to" else None
     if isinstance(value, onnx.TensorProto):
         return _array(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
