@@ -4,19 +4,22 @@ from functools import partial, reduce
 
 import numpy as np
 
+from frontend.declaration.attributes import broadcast_dims
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, GraphNotSupportedError
 
 from .dtypes import BOOL, FLOAT64, INT64, DType, integer_range
 from .model_tensor import ModelTensor
 from .operators import OPERATORS, choice, operator
+from .repeats import Repeats
+from .spans import Spans
 
 _UNARY = {name: name.lower() for name in "Abs Neg Sqrt Reciprocal Exp Log Erf Floor Ceil Sin Cos Tan".split()}
 _UNARY |= {"Round": "round", "Atan": "atan"}
 _UNARY |= {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Not": "logical_not"}
 _BINARY = {name: name.lower() for name in "Add Sub Mul Div".split()} | {"And": "logical_and", "Or": "logical_or"}
 _BINARY |= {"Equal": "cmp_eq", "Xor": "cmp_neq", "Greater": "cmp_gt", "Less": "cmp_lt"}
-_BINARY |= {"GreaterOrEqual": "cmp_ge", "LessOrEqual": "cmp_le"}
+_BINARY |= {"LessOrEqual": "cmp_le"}
 _VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
 
 
@@ -43,6 +46,13 @@ def _variadic(method: str, *inputs: ModelTensor) -> ModelTensor:
 
 for _function, _methods in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
     OPERATORS.update({name: partial(_function, method) for name, method in _methods.items()})
+
+
+@operator("GreaterOrEqual")
+def at_least(a: ModelTensor, b: ModelTensor) -> ModelTensor:
+    if a.scope.notes(Spans).proves_at_least(a, b):  # as in exported masks, which then vary along the keys alone
+        return a.scope.notes(Repeats).expanded(a.scope.constant(True), broadcast_dims(a.shape, b.shape))
+    return a.map("cmp_ge", b)
 
 
 @operator("Mean")

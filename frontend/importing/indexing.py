@@ -10,7 +10,9 @@ from frontend.ops.scatter import Index_put_attributes, Scatter_attributes
 from .dtypes import BOOL, INT64
 from .model_tensor import ModelTensor
 from .operators import choice, operator
+from .repeats import Repeats
 from .size_arithmetic import Operand, as_data, elements_of
+from .spans import Spans, Stacks
 
 
 def positions(like: ModelTensor, axis: int) -> ModelTensor:
@@ -29,7 +31,8 @@ def indexed(x: ModelTensor, indices: list[ModelTensor], axes: list[int] | None =
 @operator("Gather")
 def gather(x: ModelTensor, indices: ModelTensor, *, axis: int = 0) -> ModelTensor:
     _require_indices(x, indices, axis)
-    return x.taken(indices, x.axis(axis))
+    shape = (*x.shape[: x.axis(axis)], *indices.shape, *x.shape[x.axis(axis) + 1 :])
+    return x.taken(x.scope.notes(Repeats).unexpanded(indices), x.axis(axis)).expanded(shape)
 
 
 @operator("GatherElements")
@@ -46,6 +49,13 @@ def gather_nd(x: ModelTensor, indices: ModelTensor, *, batch_dims: int = 0) -> M
     columns = _columns(x, indices, batch_dims)
     if 0 in (shape := (*indices.shape[:-1], *x.shape[batch_dims + len(columns) :])):
         return x.scope.filled(shape, 0, x.dtype)
+    axes = [span.axis for span in map(x.scope.notes(Spans).get, columns) if span and span.axis is not None]
+    is_corner = not batch_dims and indices.rank > 1 and len(axes) == len(columns) and axes == sorted(set(axes))
+    if is_corner and all(shape[axis] <= size for axis, size in zip(axes, x.shape, strict=False)):
+        for own, axis in enumerate(axes):
+            x = x.sliced(own, 0, shape[axis])
+        repeated = set(range(indices.rank - 1)) - set(axes)
+        return x.reshaped(1 if axis in repeated else size for axis, size in enumerate(shape)).expanded(shape)
     return indexed(x, [*(positions(columns[0], axis) for axis in range(batch_dims)), *columns]).reshaped(shape)
 
 
@@ -102,8 +112,10 @@ def _columns(x: ModelTensor, tuples: ModelTensor, first: int) -> list[ModelTenso
     """The checked indices for each axis of x from `first` on, given tuples of them along a last axis."""
     if not tuples.rank or not 1 <= (count := int(tuples.shape[-1])) <= x.rank - first:
         raise bad_shape(f"the indices {tuples.shape} must end in an axis of 1 to {x.rank - first} elements")
-    columns = [tuples.sliced(tuples.rank - 1, n, n + 1).reshaped(tuples.shape[:-1] or [1]) for n in range(count)]
-    for axis, column in enumerate(columns, first):
+    parts = x.scope.notes(Stacks).get(tuples) or [tuples.sliced(tuples.rank - 1, n, n + 1) for n in range(count)]
+    columns = [part.reshaped(tuples.shape[:-1] or [1]) for part in parts]
+    for axis, (part, column) in enumerate(zip(parts, columns, strict=True), first):
+        x.scope.notes(Spans).note("Reshape", part, column)
         _require_indices(x, column, axis)
     return columns
 
@@ -123,7 +135,9 @@ def _require_indices(x: ModelTensor, indices: ModelTensor, axis: int) -> None:
         raise FrontendError(f"the indices are {indices.dtype.name}, but must be integers")
     if indices.size and not size:
         raise FrontendError(f"{message}, which is empty")
+    if not indices.size or ((span := x.scope.notes(Spans).of(indices)) and -size <= span.low and span.high < size):
+        return
     if indices.inputs:  # A network logs each distinct message, so this one leaves out the size, which may vary.
         x.scope.require_in_range(indices, -size, size, message)
-    elif indices.size and not -size <= int(indices.known.min()) <= int(indices.known.max()) < size:
+    elif not -size <= int(indices.known.min()) <= int(indices.known.max()) < size:
         raise FrontendError(f"{message}, of size {size}")

@@ -14,10 +14,12 @@ from frontend.ir.layout import ceil_div, resized
 from frontend.ir.sizes import is_fixed
 from frontend.ops.pad import Pad_attributes
 
+from .dtypes import INT64
 from .model_tensor import ModelTensor, Scope, check_computed, concatenated
 from .operators import choice, listed, operator
 from .repeats import Repeats
 from .size_arithmetic import Operand, elements_of, tensor_of
+from .spans import Span, Spans, Stacks
 
 _List = Operand | Sequence[int]
 
@@ -45,6 +47,10 @@ def arange(start: Operand, limit: Operand, delta: Operand, *, stash_type: int = 
     if not step:
         raise FrontendError("delta is 0")
     count = max(0, ceil_div(end - first, step) if start.dtype.kind in "iu" else ceil((end - first) / step))
+    if start.dtype == INT64 and is_fixed(first, step) and (first, step) == (0, 1):
+        indices = start.scope.arange(count).stored()
+        start.scope.notes(Spans)[indices] = Span(0, count - 1, 0)
+        return indices
     if not is_fixed(first, step, count):
         steps: ModelTensor = start.scope.arange(count).stored() * step
         return steps.map("add", first).retyped(start.dtype)
@@ -117,7 +123,10 @@ def concat(*parts: ModelTensor, axis: int) -> ModelTensor:
             raise bad_shape(f"{first.shape} and {part.shape} may differ only along axis {axis}")
         if part.dtype != first.dtype and not first.is_floating:
             raise FrontendError(f"its inputs are {first.dtype.name} and {part.dtype.name}; Cast them to one type")
-    return concatenated(parts, axis)
+    joined = concatenated(parts, axis)
+    if first.dtype.kind in "iu" and axis == first.rank - 1 and all(part.shape[axis] == 1 for part in parts):
+        first.scope.notes(Stacks)[joined] = parts
+    return joined
 
 
 @operator("Tile")

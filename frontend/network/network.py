@@ -25,7 +25,7 @@ from .checks import FailureLog, raise_first_failure
 from .plan import Feed, Model, Plan, Source
 from .planning import Call, Planner
 from .transfers import as_input, gpu_of, on_stream, placed_like, to_host
-from .translation import Op, check_types, in_order, with_scores_marked
+from .translation import Op, check_types, in_order, with_fewer_roundings
 
 MAX_STEERING = 64  # elements of an input whose contents decide a shape
 NEWEST_OPSET = 29
@@ -52,7 +52,7 @@ class Network:
     def from_model(cls, model: Model, precision: DataType_t = DataType_t.FLOAT, handle: Handle | None = None) -> Self:
         """A frozen network, for importers such as `frontend.onnx.load`."""
         network = cls(precision, handle)
-        network._frozen = model._replace(ops=with_scores_marked(model.ops))
+        network._frozen = model._replace(ops=with_fewer_roundings(model.ops))
         return network
 
     def add_op(self, name: str, type: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> Self:
@@ -81,7 +81,10 @@ class Network:
         if self._frozen is None:
             ops = list(self._ops.values())
             read, made = (dict.fromkeys(n for op in ops for n in getattr(op, s) if n) for s in ("inputs", "outputs"))
-            order, outputs = with_scores_marked(in_order(ops, list(made))), [name for name in made if name not in read]
+            order, outputs = (
+                with_fewer_roundings(in_order(ops, list(made))),
+                [name for name in made if name not in read],
+            )
             if not outputs:
                 raise not_set("the network has no operation; call add_op")
             self._frozen = Model(order, {name: None for name in read if name not in made}, outputs, NEWEST_OPSET)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from frontend.declaration.attributes import broadcast_dims
 from frontend.enums import DataType_t
 from frontend.errors import MISFITS, FrontendError, GraphNotSupportedError
 from frontend.importing import (  # noqa: F401  # which fill the table
@@ -27,12 +28,15 @@ from frontend.importing import (  # noqa: F401  # which fill the table
 from frontend.importing.dtypes import UINT64, UINT64_TOO_LARGE
 from frontend.importing.model_tensor import SIZES, Check, ModelTensor, Scope, Unknown
 from frontend.importing.operators import OPERATORS, call
+from frontend.importing.repeats import Repeats
 from frontend.importing.size_arithmetic import Operand, SizeTensor, as_data, folded
+from frontend.importing.spans import Spans
 
 # uint64 is held in int64, where a result of 2**63 or more reads as negative. That changes these operators' results.
 _SIGN_SENSITIVE = re.compile(
     r"Abs|Arg.*|Cast.*|Clip|Div|Gemm|Greater.*|Less.*|Max|Min|Mod|OneHot|Pow|PRelu|Reduce.*|Resize|Sign|TopK"
 )
+_BROADCASTING = {"Add", "And", "Cast", "Mul", "Not", "Or", "Sub", "Where"}  # which skip the repeats of an Expand
 _SCORING = {"Add", "Div", "Mul", "Sub", "Tanh", "Where"}  # what attention may do to its scores before the softmax
 
 
@@ -43,7 +47,7 @@ class Op:
     inputs: Sequence[str]  # an empty name is an input or an output that is left out
     outputs: Sequence[str]
     attributes: dict[str, Any] = field(default_factory=dict)
-    gives_scores: bool = False  # whether its result stays in the type of its arithmetic
+    is_unrounded: bool = False  # whether its result stays in the type of its arithmetic
 
 
 def check_types(ops: Iterable[Op]) -> None:
@@ -73,17 +77,20 @@ def in_order(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
         ) from None
 
 
-def with_scores_marked(ops: Sequence[Op]) -> list[Op]:
-    """Marks what lies between a product and a softmax, which would overflow in 16 bits, and which sdpa never stores."""
-    products, scores = set[str](), set[str]()
+def with_fewer_roundings(ops: Sequence[Op]) -> list[Op]:
+    """Leaves a product unrounded until its bias is added, as in Gemm; and scores until their softmax, as in sdpa."""
+    products = {name for op in ops if op.type in ("MatMul", "Einsum") for name in op.outputs}
+    constants = {name for op in ops if op.type == "Constant" for name in op.outputs}
+    readers, from_products, scores = Counter(name for op in ops for name in op.inputs), set(products), set[str]()
     for op in ops:
-        if op.type in ("MatMul", "Einsum") or (op.type in _SCORING and products.intersection(op.inputs)):
-            products.update(op.outputs)
-    readers = Counter(name for op in ops for name in set(op.inputs))
+        if op.type in _SCORING and from_products.intersection(op.inputs):
+            from_products.update(op.outputs)
     for op in reversed(ops):
         if op.type == "Softmax" or (op.type in _SCORING and scores.intersection(op.outputs)):
-            scores.update(name for name in op.inputs if name in products and readers[name] == 1)
-    return [replace(op, gives_scores=not scores.isdisjoint(op.outputs)) for op in ops]
+            scores.update(name for name in op.inputs if name in from_products and readers[name] == 1)
+    added = (name for op in ops if op.type == "Add" and constants.intersection(op.inputs) for name in op.inputs)
+    unrounded = scores | {name for name in added if name in products and readers[name] == 1}
+    return [replace(op, is_unrounded=not unrounded.isdisjoint(op.outputs)) for op in ops]
 
 
 def apply_op(op: Op, tensors: Mapping[str, Operand], scope: Scope, opset: int) -> dict[str, Operand]:
@@ -117,16 +124,26 @@ def _results(op: Op, inputs: list[Operand | None], scope: Scope, opset: int) -> 
         return [returned] if isinstance(returned, ModelTensor | SizeTensor) else list(returned)
 
     results = folded(op.type, inputs, attributes, apply) if any(isinstance(x, SizeTensor) for x in inputs) else None
-    if results is None:
-        for x in filter(None, inputs):
-            if x.dtype == UINT64 and _SIGN_SENSITIVE.fullmatch(op.type):
-                scope.require(as_data(x).map("cmp_ge", 0), UINT64_TOO_LARGE)
-        results = apply(inputs)
+    if results is not None:
+        return _finished(op, results, count)
+    for x in filter(None, inputs):
+        if x.dtype == UINT64 and _SIGN_SENSITIVE.fullmatch(op.type):
+            scope.require(as_data(x).map("cmp_ge", 0), UINT64_TOO_LARGE)
+    tensors, repeats = [x for x in inputs if isinstance(x, ModelTensor)], scope.notes(Repeats)
+    if op.type in _BROADCASTING and tensors == inputs and (smaller := [*map(repeats.unexpanded, tensors)]) != tensors:
+        shape = broadcast_dims(*(x.shape for x in tensors))
+        return [repeats.expanded(as_data(y), shape) for y in _finished(op, apply(smaller), count)]
+    results = _finished(op, apply(inputs), count)
+    if results and tensors and tensors[0] is inputs[0] and isinstance(results[0], ModelTensor):
+        scope.notes(Spans).note(op.type, tensors[0], results[0])
+    return results
+
+
+def _finished(op: Op, results: Sequence[Operand], count: int) -> list[Operand]:
     if len(results) < count:
         raise GraphNotSupportedError(f"it gives {len(results)} output(s), not {count}")
     return [
-        y.rounded() if isinstance(y, ModelTensor) and not (op.gives_scores and y.is_floating) else y
-        for y in results[:count]
+        y if isinstance(y, SizeTensor) or (op.is_unrounded and y.is_floating) else y.rounded() for y in results[:count]
     ]
 
 

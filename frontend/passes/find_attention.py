@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from frontend.enums import DataType_t
@@ -21,7 +21,7 @@ from frontend.ir.layout import Dims
 from frontend.ops.attention.api import SDPA_attributes
 from frontend.ops.attention.formulas import Call
 from frontend.ops.attention.masks import number_of
-from frontend.ops.attention.primitive import PRODUCTS, Placeholder
+from frontend.ops.attention.primitive import PRODUCTS, Attention, Placeholder
 from frontend.ops.composite import Term
 from frontend.ops.matmul import Matmul
 from frontend.ops.monoid import Monoid, Reduce
@@ -163,7 +163,7 @@ class _Rewrite:
         terms["scores"] = self._scores(terms["q"], first, scoring, scores)
         if dropout:
             terms |= {"dropout_mask": self._kept(terms["q"], dropout), "dropout_scale": terms["q"].lift(1)}
-        self._result = self._finished(Call(SDPA_attributes(), terms).forward(["o", "stats"]), second, hides_nan)
+        self._result = self._finished(Call(SDPA_attributes(), terms).forward(["o"]), second, hides_nan)
         self._nodes = [replace(node, allows_tf32=allows_tf32) for node in self._nodes]
 
         hidden = {value for node in self.inside for value in node.outputs} - {self._result}
@@ -277,13 +277,11 @@ class _Rewrite:
             (result,) = readers[0].outputs
         stored = replace(o.value, dtype=result.dtype if result.dtype in SIXTEEN_BIT else FLOAT)
         self._nodes[:] = [node.given({o.value: stored}) for node in self._nodes]
-        o = self._term(stored)
-        if hides_nan:
-            o = o.where(found["stats"].apply(Pointwise(o.dims, Mode.ABS))[0].map(Mode.CMP_LT, inf))
-        else:
-            self._nodes[-1] = replace(last := self._nodes[-1], op=replace(last.op, gives_nan=True))  # type: ignore[call-arg]
+        o, last = self._term(stored), self._nodes[-1]
+        assert isinstance(last.op, Attention)
+        self._nodes[-1] = replace(last, op=replace(last.op, gives_nan=not hides_nan, hides_nan=hides_nan))
         if o.value.dtype is not result.dtype:
-            o = o if hides_nan else o.map(Mode.IDENTITY)
+            o = o.map(Mode.IDENTITY)
             self._nodes[-1] = self._nodes[-1].given({o.value: (typed := replace(o.value, dtype=result.dtype))})
             o = self._term(typed)
         o = o.computed_in(result.dtype)

@@ -19,9 +19,11 @@ ASK_ONNX_RUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_is_1_c
 REFUSALS = (
     r"the type (float8_e4m3fnuz|float8_e5m2fnuz|float8_e8m0fnu|float4_e2m1fn|u?int[24]|object) is not"
     "|saturate=0|training_mode|sequence_type|optional_type|the output Indices|tf_crop_and_resize"
+    "|reduction '(mul|max|min|mean)' is not"
 )
 # ONNX Runtime leaves dilations out of SAME padding, returns E4M3 as bytes, and takes the mean of nothing as 0, not NaN.
 ONNX_RUNTIME_DIFFERS = "averagepool_1d_dilations_same|to_FLOAT8E4M3FN|reduce_mean_default_axes"
+NOT_ONNXS = {"Dense", "com.microsoft.MatMulNBits"}
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +53,8 @@ def check(case):
         for actual, expected in zip(prepared.run(arrays(inputs)), map(np.asarray, arrays(outputs)), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
             wide = float if expected.dtype.kind not in "iub" else expected.dtype
-            np.testing.assert_allclose(
-                actual.astype(wide), expected.astype(wide), case.rtol, case.atol, err_msg=case.name
-            )
+            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in ONNX's runner
+            np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol, case.atol, err_msg=case.name)
 
 
 def test_each_is_right_or_refused_by_name(cases):
@@ -68,7 +69,7 @@ def test_each_is_right_or_refused_by_name(cases):
     distinct = [case.name for case in cases if types_of(case) != {"CastLike"}]
     assert len(distinct) > 700
     assert sum(name not in refused for name in distinct) >= 0.9 * len(distinct)
-    assert OPERATORS.keys() - set().union(*(types_of(case) for case in cases if case.name not in refused)) == {"Dense"}
+    assert OPERATORS.keys() - set().union(*(types_of(case) for case in cases if case.name not in refused)) == NOT_ONNXS
 
 
 def with_empty_batch(case):
@@ -103,10 +104,9 @@ def test_an_empty_batch_passes_wherever_onnx_runtime_takes_it(cases):
                 if not re.search(REFUSALS, str(error)):
                     wrong[case.name] = str(error)
     assert wrong == {}
-    assert OPERATORS.keys() - compared <= {
+    assert OPERATORS.keys() - compared - NOT_ONNXS <= {
         "Constant",
         "Range",
-        "Dense",
         "Gemm",
         "GroupNormalization",
     }  # see test_edges.py

@@ -215,6 +215,20 @@ def test_kernels_give_a_masked_row_what_a_softmax_does(write, device_handle):
     assert attentions(net.graph)
 
 
+@pytest.mark.parametrize("keys", [N, 600])
+def test_kernels_zero_the_rows_whose_weights_are_nan(keys, device_handle):
+    """With many keys and few queries, a kernel splits the keys."""
+    net, bias = Model(), np.zeros((4, keys), np.float32)
+    bias[0], bias[1, -1], bias[2, 3] = -math.inf, math.nan, math.inf
+    q, k, v = (net.random((1, 1, length, D)) for length in (4, keys, keys))
+    weights = net.softmax(q @ net.swapped(k) + net.input(bias, dtype=np.float32))
+    o = net.run(device_handle, net.graph.binary_select(0.0, weights, net.graph.cmp_neq(weights, weights)) @ v)
+    q, k, v = net.exact(q, k, v)
+    assert not o[0, 0, :3].any()
+    assert_close(o[:, :, 3:], (q @ k.mT).softmax(3)[:, :, 3:] @ v, through=np.float16)
+    assert net.graph.compilation.plan().picks[-1].group.is_anchored_by(Attention)
+
+
 @pytest.mark.parametrize("allows_tf32", [False, True])
 def test_float_matmuls_stay_unless_tf32_is_allowed(allows_tf32, cpu_handle):
     graph = declared(plain, np.float32)[0].graph.set_allow_tf32(allows_tf32)

@@ -47,7 +47,7 @@ class _Steps:
         peak = greatest.where(greatest.map(Mode.CMP_NEQ, -inf))
         odds = (self._score - peak).map(Mode.EXP)
         total = odds.sum([3]) + (sink - peak).map(Mode.EXP) if sink else odds.sum([3])
-        weights = (odds / total).where(total, self._op.unseen)
+        weights = (odds / total).where(total.map(Mode.CMP_GT, 0) if self._op.hides_nan else total, self._op.unseen)
         results = [self._by_queries(self._dropped(weights), self._v), peak + total.map(Mode.LOG), greatest]
         return results[: len(self._op.results)]
 

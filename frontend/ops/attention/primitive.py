@@ -114,12 +114,13 @@ class Attention(Operation):
     results: tuple[tuple[str, Dims], ...]
     scoring: Scoring = Scoring()
     gives_nan: bool = field(default=False, repr=False)  # for a query that sees nothing, as a softmax does; else zeros
+    hides_nan: bool = field(default=False, repr=False)  # whether a query whose weights are NaN gives zeros
 
     takes_epilogue = False
 
     @property
     def structure(self) -> str:
-        return repr((self, self.scoring.structure, self.gives_nan))
+        return repr((self, self.scoring.structure, self.gives_nan, self.hides_nan))
 
     @property
     def unseen(self) -> float:

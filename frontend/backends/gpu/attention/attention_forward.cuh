@@ -7,8 +7,8 @@
 //   3. O += P V.
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
-// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), and GIVES_NAN for a row that sees
-// nothing.
+// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), GIVES_NAN for a row that sees
+// nothing, and HIDES_NAN for one whose weights are NaN.
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
@@ -74,7 +74,15 @@ struct Softmax {
       put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] + log(denominator));
       put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), row_max[half]);
     }
-    put_rows<Out>(p, coord, mainloop.warp, acc, factors, mainloop.staging());
+    if constexpr (HIDES_NAN && !IS_SPLIT) {
+      Accumulators kept;
+#pragma unroll
+      for (int i = 0; i < PADDED<Streamed1> / 2; ++i)
+        kept[i] = factors[half_of(i)] > 0 ? acc[i] * factors[half_of(i)] : 0;
+      put_rows<Out>(p, coord, mainloop.warp, kept, {1.f, 1.f}, mainloop.staging());
+    } else {
+      put_rows<Out>(p, coord, mainloop.warp, acc, factors, mainloop.staging());
+    }
   }
 };
 

@@ -33,7 +33,7 @@ def source_of(
 
 
 def _define_forward(work: Pass, source: Source) -> None:
-    source.constants(GIVES_NAN=work.op.gives_nan)
+    source.constants(GIVES_NAN=work.op.gives_nan, HIDES_NAN=work.op.hides_nan)
     sink = "-infinity()"
     if value := work.inputs.get("sink"):
         strides = broadcast_strides(value.dims, value.strides, 4)

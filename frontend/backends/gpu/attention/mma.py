@@ -103,7 +103,9 @@ class MmaTile(Tile):
             return [self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
         partials = {name: Value("partials", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
-        merge = Composite.of("merge", partial(_merged, self.splits, work.op.unseen), [*dims.values()])
+        merge = Composite.of(
+            "merge", partial(_merged, self.splits, work.op.unseen, work.op.hides_nan), [*dims.values()]
+        )
         merging = replace(work.node, op=merge, inputs=tuple(partials.values()))
         first = self._kernel(replace(work, results=partials), target)
         return [first, *kernels_for([merging], work.results.values(), target)]
@@ -125,7 +127,7 @@ class MmaTile(Tile):
         return source.kernel("attention_mma.cuh", jobs, 2 * self.rows, self.shared_bytes(work))
 
 
-def _merged(splits: int, unseen: float, *partials: Term) -> list[Term]:
+def _merged(splits: int, unseen: float, hides_nan: bool, *partials: Term) -> list[Term]:
     """Merges the splits of the keys, weighting each output by its share of the softmax's denominator."""
     o, stats, *maxima = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in partials)
 
@@ -137,5 +139,7 @@ def _merged(splits: int, unseen: float, *partials: Term) -> list[Term]:
         return (weights / total).where(total, unseen), row_max + total.map(Mode.LOG)
 
     # Each element of O computes its own weights, so that they need no kernel before it.
-    merged = (o * softmax(stats.broadcast(o.dims))[0]).sum([0]), softmax(stats)[1]
+    weights = softmax(stats.broadcast(o.dims))[0]
+    shares = (o * weights).where(weights.map(Mode.CMP_EQ, weights)) if hides_nan else o * weights
+    merged = shares.sum([0]), softmax(stats)[1]
     return [x.reshaped(x.dims[1:]) for x in (*merged, *(each.reduce(Monoid.MAX, [0]) for each in maxima))]
