@@ -1,5 +1,6 @@
 """What the commands share."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -7,6 +8,17 @@ import typer
 from frontend.api.handle import Handle
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.", show_default="the GPU, else the CPU")]
+
+
+class Precision(StrEnum):
+    FLOAT = "float"
+    HALF = "half"
+    BFLOAT16 = "bfloat16"
+
+
+Dtype = Annotated[
+    Precision | None, typer.Option(help="What an ONNX model's float32 is stored in.", show_default="float")
+]
 
 
 def describe_device(handle: Handle) -> str:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
@@ -12,34 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from frontend.api.handle import Handle
+from frontend.enums import DataType_t
 from frontend.errors import MISFITS, FrontendError
+from frontend.files.kinds import ARRAY, read
 from frontend.ir.dtypes import Array
+from frontend.network import Network
 
-GRAPH, ARRAY = "a graph's JSON", "a .npy file"
-_HEAD_BYTES = 4096
-_SIGNATURES = {
-    GRAPH: rb'(\xef\xbb\xbf)?\s*\{.*"opgraph-frontend graph"',
-    "an ONNX model": rb"\x08[\x01-\x7f]",  # protobuf's first field, ir_version
-    ARRAY: rb"\x93NUMPY",
-    "a compiled plan": rb"opgraph-frontend plan\n",
-    "a zip archive, such as .npz or a PyTorch checkpoint": rb"PK(\x03\x04|\x05\x06)",
-    "a gzip archive": rb"\x1f\x8b",
-    "a saved Python object": rb"\x80[\x02-\x05]",
-    "a Git LFS pointer, whose content `git lfs pull` fetches": rb"version \S+git-lfs",
-    "empty": rb"\Z",
-}
+from .common import Precision
 
 
-def read(path: Path, kind: str) -> bytes:
-    """A file's content, unless it is recognizably of another kind. A pipe will do."""
+def load_model(path: Path, precision: Precision, handle: Handle) -> Network:
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise FrontendError(f"{path} cannot be read: {error.strerror}") from error
-    for found, signature in _SIGNATURES.items():
-        if found != kind and re.match(signature, content[:_HEAD_BYTES], re.DOTALL):
-            raise FrontendError(f"{path} is not {kind}: it is {found}")
-    return content
+        from frontend.onnx import load
+    except ImportError as error:
+        raise FrontendError(f"this needs the package onnx ({error}); install opgraph-frontend[onnx]") from error
+    return load(path, DataType_t[precision.name], handle)
 
 
 def model_files(path: Path) -> Iterator[Path]:

@@ -1,7 +1,6 @@
 """`frontend run`."""
 
 import io
-from enum import StrEnum
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,46 +10,44 @@ import numpy as np
 import typer
 
 from frontend.api.handle import create_handle
-from frontend.enums import DataType_t
 from frontend.errors import FrontendError
+from frontend.files.kinds import NETWORK, kind_of
+from frontend.files.saving import check_targets, save
+from frontend.network import Network
 from frontend.runtime.disk_cache import digest
 
-from .common import Device, describe_device
-from .reading import model_files, read_array
-from .saving import check_targets, save
-
-
-class Precision(StrEnum):
-    FLOAT = "float"
-    HALF = "half"
-    BFLOAT16 = "bfloat16"
+from .common import Device, Dtype, Precision, describe_device
+from .reading import load_model, model_files, read_array
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="An ONNX model.", exists=True, dir_okay=False)],
+    model: Annotated[Path, typer.Argument(help="An ONNX model, or a saved network.", exists=True, dir_okay=False)],
     inputs: Annotated[list[str] | None, typer.Option("--input", help="NAME=FILE.npy, once for each input.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="What float32 is stored in.")] = Precision.FLOAT,
+    dtype: Dtype = None,
     output: Annotated[Path | None, typer.Option(help="A folder for the outputs, as NAME.npy.", file_okay=False)] = None,
     device: Device = None,
 ) -> None:
-    """Run an ONNX model, and time each step of its plan.
+    """Run a model, and time each step of its plan. Without inputs, list their names, types and shapes.
 
     Example: frontend run model.onnx --input x=image.npy --dtype half --output results
     """
-    try:
-        from frontend.onnx import load
-    except ImportError as error:
-        raise FrontendError(f"this needs the package onnx ({error}); install opgraph-frontend[onnx]") from error
-    sources, handle = _sources(inputs or []), create_handle(device)
-    network = load(model, DataType_t[dtype.name], handle)
+    sources, handle, is_saved = _sources(inputs or []), create_handle(device), kind_of(model) == NETWORK
+    if is_saved and dtype:
+        raise FrontendError(f"{model} is a saved network, which keeps the --dtype that it was compiled with")
+    network = Network.load(model, handle) if is_saved else load_model(model, dtype or Precision.FLOAT, handle)
+    if network.get_input_names() and not sources:
+        typer.echo(network.describe())
+        if output:
+            raise FrontendError("there is nothing to write; give each input as --input NAME=FILE.npy")
+        return
     arrays = {name: read_array(path) for name, path in sources.items()}
     targets = {name: output / _file_name(name) for name in network.get_output_names()} if output else {}
-    check_targets(targets.values(), chain(sources.values(), model_files(model)))
+    check_targets(targets.values(), chain(sources.values(), [model] if is_saved else model_files(model)))
     results = network.execute(arrays)
     save({target: _as_npy(results[name]) for name, target in targets.items()})
 
     typer.echo(f"Device: {describe_device(handle)}")
-    typer.echo(network.profile())
+    typer.echo(network.explain() if is_saved else network.profile())
     for name, array in results.items():
         typer.echo(f"Output {name!r}: {array.dtype} {array.shape}")
 

@@ -1,10 +1,7 @@
 """A built plan, with its machine code and constants."""
 
-import hashlib
-import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 from frontend.backends.gpu.arch.target import Target
@@ -13,6 +10,7 @@ from frontend.declaration.attributes import Integer, NonNegative, Positive
 from frontend.declaration.declaration import Declaration
 from frontend.errors import FrontendError
 from frontend.ir import Role, Value
+from frontend.ir.dtypes import Array
 from frontend.ir.layout import packed
 from frontend.ir.size_text import parse, sizes_text
 from frontend.ir.sizes import variable
@@ -31,23 +29,43 @@ from frontend.runtime.binding import Signature
 from frontend.runtime.dispatch import Region, volume_of
 
 from . import graph_file
+from .container import Container
 from .plan_checks import check_plan, check_value
 from .plan_records import PlanRecord, Writer, read_plan
-from .records import NamedSize, Record, check_size, check_version, reading
+from .records import NamedSize, Record, reading
 
 MAGIC, VERSION = b"opgraph-frontend plan\n", 2
-_HEADER = struct.Struct(f"<{len(MAGIC)}sI32s")  # the magic bytes, the version, and the SHA-256 of all that follows
-_LENGTH = struct.Struct("<Q")  # the length of the JSON, which the blobs follow
 _Saved = tuple[SavedPlan, dict[int, Value], list[Value]]
 
 
-class _Class(Record):
-    """The plan for some of the values of the named sizes."""
+class ClassRecord(Record):
+    """Some of the values of the named sizes, which one plan serves."""
 
     bounds: dict[str, NamedSize]
     volumes: tuple[Positive, Positive]
     guards: list[str] = []
     example: dict[str, NonNegative]  # sizes that it serves, at which it is checked
+
+    @staticmethod
+    def fields_of(region: Region, example: Mapping[str, int]) -> dict[str, Any]:
+        bounds = {name: NamedSize.of(bounds) for name, bounds in region.bounds.items()}
+        return dict(bounds=bounds, volumes=region.volumes, guards=list(map(repr, region.guards)), example=dict(example))
+
+    def read(self, names: Sequence[str]) -> tuple[Region, dict[str, int]]:
+        """The region over these named sizes, and the variables of its plan's expressions."""
+        if not set(names) == self.bounds.keys() == self.example.keys():
+            raise ValueError(f"each class needs bounds and an example for the sizes {list(names)}, and no others")
+        bounds, trace = {name: Bounds(**dict(self.bounds[name])) for name in names}, Trace(self.example, self.example)
+        sizes = {
+            name: each.min if each.min == each.max else variable(name, each, trace) for name, each in bounds.items()
+        }
+        region = Region(bounds, self.volumes, tuple(parse(guard, sizes) for guard in self.guards))
+        if not region.holds(point := tuple(self.example[name] for name in bounds), volume_of(point)):
+            raise ValueError(f"the class for {region} does not hold its own example, {sizes_text(self.example)}")
+        return region, sizes
+
+
+class _Class(ClassRecord):
     plan: PlanRecord
 
 
@@ -68,10 +86,26 @@ class _File(Record):
     classes: list[_Class] = []
 
 
+_CONTAINER = Container("plan file", MAGIC, VERSION, _File)
+
+
+class PlanReader:
+    """Reads and checks the plans of one file, for a back end."""
+
+    def __init__(self, backend: Backend[Any], blobs: memoryview) -> None:
+        self.backend, self.blobs, self._constants = backend, blobs, dict[Hashable, Array]()
+
+    def read(self, record: PlanRecord, sizes: Mapping[str, int]) -> _Saved:
+        target = _checked_target(record, self.backend.target, self.backend.name)
+        plan, tensors, required = read_plan(record, target, self.blobs, sizes, check_value, self._constants)
+        check_plan(plan, list(tensors.values()), required)
+        return plan, tensors, required
+
+
 def dump(compilation: Compilation) -> bytes:
     """The plan file of a compilation's chosen plan."""
     if compilation.backend.platform == "cpu":
-        return _sealed(_File(graph=graph_file.dump(compilation.declaration)), b"")
+        return _CONTAINER.sealed(_File(graph=graph_file.dump(compilation.declaration)), b"")
     writer = Writer()
     if isinstance(compilation, NamedCompilation):
         tensors = compilation.signature.tensors.items()
@@ -87,22 +121,14 @@ def dump(compilation: Compilation) -> bytes:
     else:
         graph = graph_file.dump(compilation.declaration) if isinstance(compilation, OverridableCompilation) else None
         file = _File(plan=writer.plan(cast(CudaPlan, compilation.plan()), compilation.signature), graph=graph)
-    return _sealed(file, b"".join(writer.blobs))
+    return _CONTAINER.sealed(file, b"".join(writer.blobs))
 
 
 def load(data: bytes, backend: Backend[Any], selection: Selection) -> Compilation:
     """Builds the file's plan. `selection` applies where it holds a graph instead."""
-    check_size("plan file", len(data))
-    if len(data) < _HEADER.size:
-        raise FrontendError(f"the plan file is cut short: it has {len(data)} bytes")
-    (_, version, checksum), body = _HEADER.unpack_from(data), memoryview(data)[_HEADER.size :]
-    check_version("plan file", version, VERSION)
-    if hashlib.sha256(body).digest() != checksum or version < 1:
-        raise FrontendError("the plan file is cut short or was changed: its checksum does not match; save it again")
+    file, blobs = _CONTAINER.opened(data)
     with reading("plan file", _File):
-        end = _LENGTH.size + int.from_bytes(body[: _LENGTH.size], "little")
-        file = _File.model_validate_json(bytes(body[_LENGTH.size : end]))
-        read = partial(_read, backend=backend, blobs=body[end:])
+        read = PlanReader(backend, blobs).read
         if file.classes:
             return _load_classes(file, read, backend)
         saved = read(file.plan, {}) if file.plan else None
@@ -123,29 +149,14 @@ def load(data: bytes, backend: Backend[Any], selection: Selection) -> Compilatio
 
 
 def _class_record(variant: PlannedVariant, writer: Writer) -> _Class:
-    region, plan = variant.region, cast(CudaPlan, variant.built.plan)
-    return _Class(
-        bounds={name: NamedSize.of(bounds) for name, bounds in region.bounds.items()},
-        volumes=region.volumes,
-        guards=list(map(repr, region.guards)),
-        example=dict(variant.built.example),
-        plan=writer.plan(plan, variant.built.runner.signature),
-    )
+    plan = writer.plan(cast(CudaPlan, variant.built.plan), variant.built.runner.signature)
+    return _Class(**ClassRecord.fields_of(variant.region, variant.built.example), plan=plan)
 
 
 def _load_classes(file: _File, read: Callable[..., _Saved], backend: Backend[Any]) -> Compilation:
     plans = []
     for record in file.classes:
-        if not file.sizes.keys() == record.bounds.keys() == record.example.keys():
-            raise ValueError(f"each class needs bounds and an example for the sizes {list(file.sizes)}, and no others")
-        bounds = {name: Bounds(**dict(record.bounds[name])) for name in sorted(file.sizes)}
-        trace = Trace(record.example, record.example)
-        sizes = {
-            name: each.min if each.min == each.max else variable(name, each, trace) for name, each in bounds.items()
-        }
-        region = Region(bounds, record.volumes, tuple(parse(guard, sizes) for guard in record.guards))
-        if not region.holds(point := tuple(record.example[name] for name in bounds), volume_of(point)):
-            raise ValueError(f"the class for {region} does not hold its own example, {sizes_text(record.example)}")
+        region, sizes = record.read(sorted(file.sizes))
         plans.append((region, *read(record.plan, sizes), record.example))
     named, first = {name: size.declared(name) for name, size in file.sizes.items()}, plans[0][2]
     dims = {each.uid: tuple(parse(dim, named) for dim in each.dims) for each in file.declared}
@@ -162,20 +173,6 @@ def _load_classes(file: _File, read: Callable[..., _Saved], backend: Backend[Any
     ]
     bounds = {name: Bounds(**dict(size)) for name, size in sorted(file.sizes.items())}
     return LoadedNamedCompilation.of_plans(by_class, declaration, Signature(bound, (), is_copy=True), bounds, backend)
-
-
-def _read(record: PlanRecord, sizes: Mapping[str, int], backend: Backend[Any], blobs: memoryview) -> _Saved:
-    target = _checked_target(record, backend.target, backend.name)
-    plan, tensors, required = read_plan(record, target, blobs, sizes, check_value)
-    check_plan(plan, list(tensors.values()), required)
-    return plan, tensors, required
-
-
-def _sealed(file: _File, blobs: bytes) -> bytes:
-    text = file.model_dump_json(exclude_defaults=True).encode()
-    body = _LENGTH.pack(len(text)) + text + blobs
-    check_size("plan file", _HEADER.size + len(body))
-    return _HEADER.pack(MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
 
 def _checked_target(plan: PlanRecord, target: Target | None, device: str) -> Target:

@@ -89,7 +89,8 @@ def attention(
         raise FrontendError("it takes both past_key and past_value, or nonpad_kv_seqlen, or none of them")
     if past_key and past_value:
         k, v = concat(past_key, k, axis=2), concat(past_value, v, axis=2)
-    if k.shape[:3] != v.shape[:3] or k.shape[::3] != q.shape[::3] or not is_multiple(q.shape[1], k.shape[1]):
+    fits = k.shape[:3] == v.shape[:3] and k.shape[::3] == q.shape[::3] and is_multiple(q.shape[1], k.shape[1])
+    if q.size and not fits:
         raise bad_shape(f"as (batch, heads, length, head size), Q {q.shape}, K {k.shape} and V {v.shape} do not fit")
     if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):
         raise FrontendError("a window's size is -1 or more, and qk_matmul_output_mode is 0, 1, 2 or 3")

@@ -17,10 +17,12 @@ _HELD_WIDER = {"int16": "int32", "uint16": "int32", "uint32": "int64", "uint64":
 
 def held_as(dtype: DType) -> DataType_t:
     """The graph type that holds a NumPy type."""
-    name = _HELD_WIDER.get(dtype.name, dtype.name)
-    if name not in {info.name for info in TYPES.values()}:
-        raise GraphNotSupportedError(f"the type {name} is not supported")
-    return from_library(name)
+    return _graph_type(_HELD_WIDER.get(dtype.name, dtype.name))
+
+
+def type_named(name: str) -> DType:
+    """Raises for a type that no graph type holds."""
+    return np.dtype(name) if name in _HELD_WIDER else to_numpy(_graph_type(name))
 
 
 def holdable(array: Array) -> Array:
@@ -33,3 +35,9 @@ def holdable(array: Array) -> Array:
 def integer_range(dtype: DType) -> range:
     """The values of an integer type, or of bool."""
     return range(2) if dtype == BOOL else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+
+
+def _graph_type(name: str) -> DataType_t:
+    if name not in {info.name for info in TYPES.values()}:
+        raise GraphNotSupportedError(f"the type {name} is not supported")
+    return from_library(name)

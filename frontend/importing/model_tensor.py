@@ -94,6 +94,10 @@ class Scope:
         array = np.asarray(array)
         return ModelTensor(self, array.shape, array.dtype, holdable(array))
 
+    def empty(self, shape: Dims, dtype: DType) -> ModelTensor:
+        """A constant without elements, such as an empty KV cache. Its sizes stay named unless its array is needed."""
+        return replace(self.constant(np.empty([size if is_fixed(size) else 0 for size in shape], dtype)), shape=shape)
+
     def filled(self, shape: Iterable[int], number: Any, dtype: DType) -> ModelTensor:
         if not self._folds(shape := tuple(shape)) and 0 not in shape:
             return self.constant(np.asarray(number).astype(dtype)).expanded(shape)
@@ -139,9 +143,9 @@ class Scope:
         return self.precision if dtype == FLOAT32 else held_as(dtype)
 
     def tensor(self, symbol: ModelTensor) -> Tensor:
-        if isinstance(content := symbol.content, Tensor):
-            return content
-        if id(content) not in self._constants:
+        if isinstance(symbol.content, Tensor):
+            return symbol.content
+        if id(content := symbol.known) not in self._constants:
             self._constants[id(content)] = content, self.graph.constant(self.weights.converted(content, symbol.held))
         return self._constants[id(content)][1]
 
@@ -216,7 +220,7 @@ class ModelTensor:
     def known(self) -> Array:
         if isinstance(self.content, Tensor):
             raise Unknown(self.inputs)
-        return self.content
+        return self.content if self.content.size else self.content.reshape(self.shape)
 
     def axis(self, axis: int, extra: int = 0) -> int:
         """Checks an axis of a tensor with `extra` more axes, and makes a negative one count from the end."""

@@ -4,7 +4,6 @@ Each axis starts as a size of its own, or as that of an earlier axis with its na
 fails to translate, its operands get the fewest ties that make them fit. Nothing but the call's shapes enters.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, count
@@ -19,6 +18,7 @@ from frontend.ir.variables import Bounds, Pinned, Trace
 from frontend.runtime.dispatch import Point, Region
 
 from .plan import Feed, Model, Source
+from .ranges import identifier, size_name
 from .translation import Op, apply_op
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def axes_of(model: Model, feeds: Mapping[str, Feed]) -> list[Axis]:
         declared = model.inputs[name]
         for number, size in enumerate(feed.shape):
             stated = declared.shape[number] if declared and declared.shape else None
-            stem = re.sub(r"\W|^(?=\d)", "_", stated if isinstance(stated, str) else f"{name}_{number}", flags=re.ASCII)
+            stem = identifier(size_name(name, number, stated))
             unique = next(each for n in count(1) if (each := f"{stem}_{n}" if n > 1 else stem) not in axes)
             axes[unique] = Axis(unique, f"axis {number} of {name!r}", stated if feed.content is None else size)
     return list(axes.values())
@@ -66,7 +66,7 @@ def form_of(source: Source, axes: Sequence[Axis], point: Point, may_vary: bool) 
     trace = Trace(values, values)
     own = {name: variable(name, FREE, trace) for name in values}
     form = dict(values)
-    if may_vary and 0 not in point:
+    if may_vary:
         for number, axis in enumerate(axes):
             if values[axis.name] > 1 and not isinstance(axis.stated, int):
                 namesakes = (form[a.name] for a in axes[:number] if axis.stated and a.stated == axis.stated)
@@ -163,5 +163,5 @@ def _resized(scope: Scope, name: str, x: Operand, ties: Form) -> Operand:
     if isinstance(x, SizeTensor):
         return tensor_of(scope, (at(size, ties) for size in elements_of(x)), x.shape, x.dtype)
     if not x.inputs:
-        return replace(x, scope=scope)
+        return replace(x, scope=scope, shape=tuple(at(size, ties) for size in x.shape))
     return scope.input(name, tuple(at(size, ties) for size in x.shape), x.dtype, x.held)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from math import prod
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,20 +14,24 @@ import numpy as np
 from frontend.api.handle import Handle, create_handle
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_buffer, not_set
-from frontend.importing.dtypes import held_as
+from frontend.files.kinds import NETWORK, read
+from frontend.files.saving import check_targets, save
 from frontend.importing.model_tensor import Unknown
 from frontend.importing.weights import Weights
 from frontend.inspection.profile import Profile, profile
+from frontend.inspection.text import printable
 from frontend.ir.dtypes import SIXTEEN_BIT
+from frontend.planner.tracing import Tracer
 from frontend.runtime.arrays import adopt
 from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import MAX_PINNED
 
 from .checks import FailureLog, raise_first_failure
-from .plan import Feed, Model, Plan, Source
-from .planning import Call, Planner
+from .plan import Declared, Feed, Model, Plan, Source
+from .planning import Call, Planner, SavedPlans
+from .ranges import axes_at, bounds_of, covering, ranged_feeds, size_name
 from .transfers import as_input, gpu_of, on_stream, placed_like, to_host
-from .translation import Op, check_types, in_order, with_fewer_roundings
+from .translation import Op, check_types, in_order
 
 MAX_STEERING = 64  # elements of an input whose contents decide a shape
 NEWEST_OPSET = 29
@@ -47,13 +53,61 @@ class Network:
         self._captured = Captured()
         self._logs: dict[tuple[str, ...], FailureLog] = {}  # by their messages, so that they outlive the plans
         self._latest: Call | None = None
+        self._saved: SavedPlans | None = None  # which replace the operations in a network from a file
 
     @classmethod
     def from_model(cls, model: Model, precision: DataType_t = DataType_t.FLOAT, handle: Handle | None = None) -> Self:
         """A frozen network, for importers such as `frontend.onnx.load`."""
         network = cls(precision, handle)
-        network._frozen = model._replace(ops=with_fewer_roundings(model.ops))
+        network._frozen = model
         return network
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], handle: Handle | None = None) -> Self:
+        """Reads what `save` wrote. It needs neither onnx nor a compiler. Trust the file as you would a program."""
+        from . import network_file
+
+        data, handle, captured = read(_path(path), NETWORK), handle or create_handle(), Captured()
+        try:
+            model, precision, saved = network_file.load(data, handle.backend, captured)
+            network = cls.from_model(model, precision, handle)
+        except FrontendError as error:
+            error.args = (f"{os.fspath(path)} cannot be loaded: {error}",)
+            raise
+        network._saved, network._captured = saved, captured
+        for plan in saved.plans if saved else ():
+            network._open_log(plan)
+        return network
+
+    def save(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> Self:
+        """Builds the plans for all input shapes within `sizes`, and writes them with the weights.
+
+        `sizes` gives each free size, by its name in `describe`, a `Dim` with a max, an expression of those or a number.
+        """
+        from . import network_file
+
+        if self._saved:
+            raise FrontendError("a loaded network has only its kernels, so it cannot be saved again; copy its file")
+        check_targets([path := _path(path)], [])
+        model, backend, feeds = self._model, self._handle.backend, ranged_feeds(self._model, self._shapes, sizes or {})
+        bounds, source = bounds_of(feeds), Source(model, self._precision, self._weights, feeds)
+        if backend.platform == "cpu":
+            content = network_file.dump_model(model, self._precision)
+        else:
+            try:
+                plans = covering(Tracer(bounds, lambda at: Plan.of(source, axes_at(feeds, at), backend, Captured())))
+            except Unknown as needed:
+                reason = f"a shape depends on what input {min(needed.inputs)!r} holds"
+                raise GraphNotSupportedError(f"{reason}, so its plans cannot be saved") from None
+            content = network_file.dump_plans(model, self._precision, feeds, plans)
+        save({path: content})
+        return self
+
+    def describe(self) -> str:
+        """Freezes the network, and lists its inputs with their types and shapes, and then its outputs."""
+        lines = [f"Input {name!r}: {_described(name, each)}" for name, each in self._model.inputs.items()]
+        lines += [f"Size {name!r}: {bounds}" for name, bounds in (self._saved.bounds if self._saved else {}).items()]
+        return "\n".join([*lines, *(f"Output {name!r}" for name in self._model.outputs)])
 
     def add_op(self, name: str, type: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any) -> Self:
         """The type is one of ONNX's operators, or "Dense". Operations may be added in any order."""
@@ -81,13 +135,10 @@ class Network:
         if self._frozen is None:
             ops = list(self._ops.values())
             read, made = (dict.fromkeys(n for op in ops for n in getattr(op, s) if n) for s in ("inputs", "outputs"))
-            order, outputs = (
-                with_fewer_roundings(in_order(ops, list(made))),
-                [name for name in made if name not in read],
-            )
-            if not outputs:
+            in_order(ops, list(made))  # raises for a cycle, even one that no output needs
+            if not (outputs := [name for name in made if name not in read]):
                 raise not_set("the network has no operation; call add_op")
-            self._frozen = Model(order, {name: None for name in read if name not in made}, outputs, NEWEST_OPSET)
+            self._frozen = Model.checked(ops, {name: None for name in read if name not in made}, outputs, NEWEST_OPSET)
         return self
 
     def get_input_names(self) -> list[str]:
@@ -104,7 +155,7 @@ class Network:
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
             raise FrontendError(f"the shape of {name!r} must be a list of sizes, not {shape!r}")
         declared = self._model.inputs[name]
-        feed = Feed(tuple(map(int, shape)), data_type or (held_as(declared.dtype) if declared else DataType_t.FLOAT))
+        feed = Feed(tuple(map(int, shape)), data_type or self._model.held_as(name))
         if declared:
             declared.check(name, feed)
         self._shapes[name] = feed
@@ -124,6 +175,8 @@ class Network:
 
     def profile(self) -> Profile:
         """Times the latest plan and its steps, at the latest shapes. Outputs that are constants take no step."""
+        if self._saved:
+            raise GraphNotSupportedError("a loaded network has only its kernels, so it cannot be profiled")
         if not (compilation := self._latest_call().planned_here().compilation):
             return Profile(self._handle.device, 0.0, ())
         compilation.backend.check_runnable()
@@ -182,7 +235,7 @@ class Network:
         home = min(arrays.values(), key=lambda array: gpu_of(array) is None, default=None)
         for name, y in plan.outputs.items():
             results[name] = placed_like(targets.get(name, home), results[name])
-            if isinstance(results[name], np.ndarray) and not y.is_floating:
+            if isinstance(results[name], np.ndarray) and y.dtype.kind in "iub":
                 results[name] = results[name].astype(y.dtype, copy=False)
         if self._logs and any(gpu_of(result) is None for result in results.values()):
             self._raise_logged_failure()  # A copy to the host has waited for the kernels.
@@ -214,6 +267,9 @@ class Network:
         return self._latest or self._call_for(self._stated_feeds(), {})
 
     def _call_for(self, feeds: Mapping[str, Feed], arrays: Mapping[str, Any]) -> Call:
+        if self._saved:
+            self._latest = self._saved.at(feeds)
+            return self._latest
         steering = self._steering
         if missing := steering - arrays.keys():
             raise not_set(f"a shape depends on what input {min(missing)!r} holds, so only execute can plan")
@@ -248,6 +304,21 @@ def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         verb = "takes" if kind == "input" else "gives"
         raise bad_buffer(f"the network has no {kind} {unknown[0]!r}; it {verb} {', '.join(map(repr, known))}")
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FrontendError(f"a network's file is given by its path, not by {type(path).__name__}")
+    return Path(path)
+
+
+def _described(name: str, declared: Declared | None) -> str:
+    if not declared or declared.shape is None:
+        return f"{declared.dtype.name if declared else 'any type'} of any shape"
+    sizes = (
+        str(n) if isinstance(n, int) else printable(size_name(name, axis, n)) for axis, n in enumerate(declared.shape)
+    )
+    return f"{declared.dtype.name} ({', '.join(sizes)})"
 
 
 def _feed(array: Any) -> Feed:

@@ -1,24 +1,28 @@
 """A network's graph and plan for one class of input shapes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
-from frontend.errors import bad_buffer
+from frontend.errors import FrontendError, bad_buffer
 from frontend.importing.dtypes import FLOAT32, DType, held_as, integer_range
 from frontend.importing.model_tensor import ModelTensor, Scope, concatenated
 from frontend.importing.size_arithmetic import Operand, as_data
 from frontend.importing.weights import Weights
-from frontend.ir.dtypes import FLOATING, to_numpy
+from frontend.ir.dtypes import FLOATING, Array, to_numpy
 from frontend.ir.layout import Dims, packed
+from frontend.ir.sizes import is_fixed
 from frontend.planner.backend import Backend
+from frontend.planner.compilation import Compilation
 from frontend.planner.dynamic import plan_traced
 from frontend.runtime.capture import Captured
 
-from .translation import Op, apply_op
+from .translation import Op, apply_op, check_types, in_order, with_fewer_roundings
 
 
 class Declared(NamedTuple):
@@ -26,6 +30,10 @@ class Declared(NamedTuple):
 
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+
+    @staticmethod
+    def of(feed: "Feed") -> "Declared":
+        return Declared(to_numpy(feed.held), tuple(size if is_fixed(size) else repr(size) for size in feed.shape))
 
     def check(self, name: str, feed: "Feed") -> None:
         shape = feed.shape if self.shape is None else self.shape
@@ -53,6 +61,21 @@ class Model(NamedTuple):
     outputs: Sequence[str]
     opset: int
 
+    @staticmethod
+    def checked(
+        ops: Sequence[Op], inputs: Mapping[str, Declared | None], outputs: Sequence[str], opset: int
+    ) -> "Model":
+        """Takes the operations in any order, and keeps those that the outputs need."""
+        check_types(ops)
+        made, used = {name for op in ops for name in op.outputs}, {name for op in ops for name in op.inputs if name}
+        if missing := {*used, *outputs} - {*filter(None, made), *filter(None, inputs)}:
+            raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
+        return Model(with_fewer_roundings(in_order(ops, outputs)), inputs, outputs, opset)
+
+    def held_as(self, input: str) -> DataType_t:
+        """The type in which an input is expected."""
+        return held_as(declared.dtype) if (declared := self.inputs[input]) else DataType_t.FLOAT
+
 
 class Source(NamedTuple):
     """What the plans for one set of input types and ranks are made from."""
@@ -79,25 +102,42 @@ class Source(NamedTuple):
         return {name: _input(scope, name, feed, self.model.inputs[name]) for name, feed in self.feeds_at(axes).items()}
 
 
-class Plan:
-    """Translates and plans, within a Tracer; its owner builds. Outputs that are constants need no compilation."""
+class Output(NamedTuple):
+    shape: Dims
+    dtype: DType  # the model's
+    content: Tensor | Array  # an output of the graph, or a constant
 
-    def __init__(self, source: Source, axes: Iterable[int], backend: Backend[Any], captured: Captured) -> None:
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    outputs: Mapping[str, Output]
+    messages: tuple[str, ...]  # of the checks that a run makes
+    flags: Tensor | None  # whether each of those passed
+    inputs: frozenset[str]  # those that the graph reads
+    compilation: Compilation | None  # None if all outputs are constants
+
+    @staticmethod
+    def of(source: Source, axes: Iterable[int], backend: Backend[Any], captured: Captured) -> "Plan":
+        """Translates and plans, within a Tracer; its owner builds."""
         scope, model = source.scope(), source.model
         tensors = source.inputs(scope, axes)
         for op in model.ops:
             tensors |= apply_op(op, tensors, scope, model.opset)
-        self.outputs = {name: _output(as_data(tensors[name])) for name in model.outputs}
-        self.messages = tuple(check.message for check in scope.checks)
-        flags = [check.tensor.reshaped([1]) for check in scope.checks]
-        self.flags = _output(concatenated(flags, 0)) if flags else None  # whether each message's check passed
-        self.inputs = frozenset[str]().union(*(y.inputs for y in (*self.outputs.values(), self.flags) if y))
-        self.compilation = plan_traced(scope.graph.declaration, backend, captured) if self.inputs else None
+        results = {name: _output(as_data(tensors[name])) for name in model.outputs}
+        outputs = {name: Output(y.shape, y.dtype, y.content if y.inputs else y.known) for name, y in results.items()}
+        passed = [check.tensor.reshaped([1]) for check in scope.checks]
+        flags = _output(concatenated(passed, 0)) if passed else None
+        inputs = frozenset[str]().union(*(y.inputs for y in (*results.values(), flags) if y))
+        compilation = plan_traced(scope.graph.declaration, backend, captured) if inputs else None
+        messages = tuple(check.message for check in scope.checks)
+        return Plan(outputs, messages, scope.tensor(flags) if flags else None, inputs, compilation)
 
 
 def _input(scope: Scope, name: str, feed: Feed, declared: Declared | None) -> ModelTensor:
     given = to_numpy(feed.held)
     dtype = declared.dtype if declared else FLOAT32 if feed.held in FLOATING else given
+    if 0 in feed.shape:
+        return scope.empty(feed.shape, dtype)
     if feed.content is None:
         x = scope.input(name, feed.shape, given, feed.held)
     else:

@@ -1,13 +1,14 @@
 """Plans a network for the size classes near a call, and picks the plan for each later call."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
-from frontend.errors import FrontendError
+from frontend.declaration.tensor import Tensor_attributes as Tensor
+from frontend.errors import FrontendError, bad_buffer
 from frontend.ir.layout import Dims
-from frontend.ir.size_text import evaluator
-from frontend.ir.sizes import at, gcd, sizes_in
+from frontend.ir.size_text import evaluator, sizes_text
+from frontend.ir.sizes import at, gcd, is_fixed, sizes_in, variable
 from frontend.ir.variables import Bounds
 from frontend.planner.backend import Backend
 from frontend.planner.compilation import build_together
@@ -17,7 +18,7 @@ from frontend.runtime.dispatch import Dispatcher, Point, Region, SizedRunners, V
 from frontend.runtime.execution import Runner
 
 from .axes import FREE, Form, axes_of, disagreement, form_of
-from .plan import Plan, Source
+from .plan import Feed, Plan, Source
 
 
 class Call(NamedTuple):
@@ -35,10 +36,10 @@ class Call(NamedTuple):
         feeds = {name: x if x.ndim else x.reshape(1) for name, x in arrays.items() if name in plan.inputs}
         computed = self.runner.run(feeds, stream) if self.runner else {}
         outputs = {
-            name: computed[y.content].reshape(self.shapes[name]) if y.inputs else y.known.copy()
+            name: computed[y.content].reshape(self.shapes[name]) if isinstance(y.content, Tensor) else y.content.copy()
             for name, y in plan.outputs.items()
         }
-        return outputs, computed[plan.flags.content] if plan.flags else None
+        return outputs, None if plan.flags is None else computed[plan.flags]
 
 
 _Classes = Dispatcher[Plan, Call]
@@ -78,27 +79,64 @@ class Planner:
 
     def _classes(self, form: Form, bounds: Mapping[str, Bounds]) -> _Classes:
         def plan(sizes: Mapping[str, int]) -> Plan:
-            return Plan(self._source, [at(size, sizes) for size in form.values()], self._backend, self._captured)
+            return Plan.of(self._source, [at(size, sizes) for size in form.values()], self._backend, self._captured)
 
         def plan_near(point: Point) -> list[Variant[Plan, Call]]:
             traced = tracer.near(point, classes.find)
             build_together(each.result.compilation for each in traced if each.result.compilation)
             for each in traced:
                 self._on_built(each.result)
-            return [_variant(tracer, each.result, each.region) for each in traced]
+            return [_variant(each.result, each.region, lambda point: tracer.at(point).result) for each in traced]
 
         tracer = Tracer(bounds, plan)
         classes: _Classes = Dispatcher(plan_near)
         return classes
 
 
-def _variant(tracer: Tracer[Plan], plan: Plan, region: Region) -> Variant[Plan, Call]:
+class SavedPlans:
+    """Serves the calls within a network file's ranges, from its built plans."""
+
+    def __init__(
+        self, feeds: Mapping[str, Feed], bounds: Mapping[str, Bounds], plans: Sequence[tuple[Region, Plan]]
+    ) -> None:
+        self.feeds, self.bounds, self.plans = feeds, bounds, [plan for _, plan in plans]
+        axes = [(size, name, axis) for name, feed in feeds.items() for axis, size in enumerate(feed.shape)]
+        self._places = [
+            next((name, axis) for size, name, axis in axes if size == variable(*each)) for each in bounds.items()
+        ]
+        self._shapes_at = evaluator([feed.shape for feed in feeds.values()], list(bounds))
+        self._classes: _Classes = Dispatcher(self._refuse)
+        self._classes.add((_variant(plan, region) for region, plan in plans), may_drop=False)
+
+    def at(self, given: Mapping[str, Feed]) -> Call:
+        for name, feed in self.feeds.items():
+            if (given[name].held, len(given[name].shape)) != (feed.held, len(feed.shape)):
+                found, saved = (f"{each.held.name} {each.shape}" for each in (given[name], feed))
+                raise bad_buffer(f"input {name!r} is {found}, but the network was saved for {saved}")
+        point = tuple(given[name].shape[axis] for name, axis in self._places)
+        for (size, bounds), value, (name, axis) in zip(self.bounds.items(), point, self._places, strict=True):
+            if not bounds.holds(value):
+                raise bad_buffer(f"size {size!r} is {value} in axis {axis} of {name!r}, but was saved as {bounds}")
+        for (name, feed), shape in zip(self.feeds.items(), self._shapes_at(*point), strict=True):
+            if given[name].shape != shape:
+                here = f", which is {shape} here" * (not is_fixed(*feed.shape))
+                raise bad_buffer(f"input {name!r} is {given[name].shape}, but was saved as {feed.shape}{here}")
+        return self._classes.at(point)
+
+    def _refuse(self, point: Point) -> NoReturn:
+        sizes = sizes_text(dict(zip(self.bounds, point, strict=True)))
+        raise bad_buffer(f"the saved network has no kernels for {sizes}; save it with narrower ranges around those")
+
+
+def _variant(plan: Plan, region: Region, plan_at: Callable[[Point], Plan] | None = None) -> Variant[Plan, Call]:
     names = list(region.bounds)
     runners = plan.compilation and SizedRunners(plan.compilation.runner(), names)
     shapes_at = evaluator([y.shape for y in plan.outputs.values()], names)
 
     def call_at(point: Point) -> Call:
         shapes = dict(zip(plan.outputs, shapes_at(*point), strict=True))
-        return Call(plan, region, runners.at(point) if runners else None, shapes, lambda: tracer.at(point).result)
+        return Call(
+            plan, region, runners.at(point) if runners else None, shapes, lambda: plan_at(point) if plan_at else plan
+        )
 
     return Variant(region, plan, call_at)

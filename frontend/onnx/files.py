@@ -20,6 +20,7 @@ _SIGNATURES = {
     rb"\x93NUMPY": "it is a NumPy array",
     rb"\x89HDF": "it is an HDF5 file",
     rb"\x1f\x8b": "it is compressed with gzip",
+    rb"opgraph-frontend network": "it is a saved network, which Network.load reads",
     rb"GGUF": "it is a GGUF file",
     rb"....ORTM": "it is in ONNX Runtime's own format",
     rb"....TFL3": "it is a TensorFlow Lite model",

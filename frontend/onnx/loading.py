@@ -17,7 +17,7 @@ from frontend.errors import MISFITS, FrontendError, GraphNotSupportedError
 from frontend.importing.dtypes import DType
 from frontend.network.network import NEWEST_OPSET, Network
 from frontend.network.plan import Declared, Model
-from frontend.network.translation import Op, check_types, in_order
+from frontend.network.translation import Op, check_types
 
 from .files import read_model
 
@@ -62,11 +62,7 @@ def _model(proto: onnx.ModelProto) -> Model:
         taken.add(op.name)
     made = {name for op in ops for name in op.outputs}
     inputs = {value.name: _declared(value) for value in graph.input if value.name not in made}
-    outputs = [value.name for value in graph.output]
-    used = {*outputs, *(name for op in ops for name in op.inputs if name)}
-    if missing := used - {*filter(None, made), *filter(None, inputs)}:
-        raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
-    return Model(in_order(ops, outputs), inputs, outputs, opset)
+    return Model.checked(ops, inputs, [value.name for value in graph.output], opset)
 
 
 def _widen_packed_weights(ops: Sequence[Op], outputs: set[str]) -> None:

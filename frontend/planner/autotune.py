@@ -16,6 +16,7 @@ from frontend.runtime import disk_cache
 from .backend import Backend
 from .candidate import Candidate
 from .choices import Choice, Choices, Combination
+from .progress import progress
 
 SHORTLIST = 12
 # A candidate is not worth timing if the model puts it this far behind the best.
@@ -48,7 +49,7 @@ def autotune(choices: Choices) -> Combination:
     """The fastest candidates, or the best combination that the workspace limit allows."""
     choices.check()
     contested = [choice for choice in choices.choices if len(choice.candidates) > 1]
-    timed = {choice: _fastest(choices.backend, choice) for choice in _with_progress(contested)}
+    timed = {choice: _fastest(choices.backend, choice) for choice in progress(contested, "Timing kernels")}
     fastest = tuple(timed.get(choice, choice.candidates[0]) for choice in choices.choices)
     return fastest if choices.fits(fastest) else choices.ranked()[0]
 
@@ -87,11 +88,3 @@ def _describe(group: Group) -> str:
     nodes = [(repr(node.op), node.compute.name, [values.index(v) for v in node.inputs]) for node in group.nodes]
     # A named size is given by its class, so that all sizes of the class get the same candidate.
     return json.dumps([nodes, tensors], default=lambda size: f"{size!r} up to {size.typical}")
-
-
-def _with_progress(choices: list[Choice]) -> Iterable[Choice]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    return track(choices, "Timing kernels", console=console, transient=True) if console.is_terminal else choices

@@ -29,6 +29,7 @@ from .backend import Backend
 from .choices import Choices
 from .compilation import BEST, Compilation, LoadedCompilation, Preference, build_together, not_built
 from .plan import Plan
+from .progress import progress
 from .selection import Selection
 from .tracing import Refused, Traced, Tracer
 
@@ -210,7 +211,7 @@ class NamedCompilation(Compilation):
                 regions.append(error.region)
             return regions[-1]
 
-        for size_class in size_classes.all_classes(self.bounds):
+        for size_class in progress(list(size_classes.all_classes(self.bounds)), "Planning size classes"):
             coverage.cover(size_class, region_at)
         self.dispatchers[self.chosen].add(more := _built(traced), may_drop=False)
         return [*variants, *more]

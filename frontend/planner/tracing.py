@@ -11,6 +11,7 @@ from frontend.ir.sizes import variable
 from frontend.ir.variables import Bounds, Pinned, Trace
 from frontend.runtime.dispatch import Point, Region, volume_of
 
+from .progress import progress
 from .size_classes import class_of, points_near, typical_of
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ class Tracer(Generic[T]):
     def ahead(self, first: Traced[T], points: Iterable[Point], may_pin: Set[str] = frozenset()) -> list[Traced[T]]:
         """Returns `first`, and a plan for each unserved point that is valid and pins nothing outside `may_pin`."""
         found = [first]
-        for point in points:
+        for point in progress(list(points), "Planning size classes"):
             if not any(each.region.holds(point, volume_of(point)) for each in found):
                 with suppress(Refused, Pinned):
                     found.append(self.at(point, may_pin))

@@ -6,8 +6,8 @@ from onnx import numpy_helper, parser
 
 import frontend as fe
 from frontend.backends.gpu.driver import nvrtc
-from frontend.ir import Role
 from frontend.importing import weights
+from frontend.ir import Role
 from frontend.network import planning
 from frontend.onnx import load
 from tests.onnx.one_node import onnx_runtime

@@ -13,6 +13,7 @@ from cuda.bindings import nvrtc
 from frontend.backends.gpu.arch.target import Target
 from frontend.errors import FrontendError, GraphNotSupportedError, error_code_t
 from frontend.log import logger
+from frontend.planner.progress import progress
 from frontend.runtime import disk_cache
 
 OPTIONS = (
@@ -33,7 +34,7 @@ def check_architecture(target: Target) -> None:
 def cubins(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     futures = {source: _future(source, target) for source in sources}
     try:
-        return {source: future.result() for source, future in futures.items()}
+        return {source: future.result() for source, future in progress(futures.items(), "Compiling kernels")}
     finally:
         for source in futures:
             _started().pop((source, target), None)

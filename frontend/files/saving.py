@@ -1,4 +1,4 @@
-"""Writes a command's results without destroying a file."""
+"""Writes files without destroying or half writing one."""
 
 import os
 import shutil
