@@ -5,7 +5,6 @@ import pytest
 from onnx import numpy_helper, parser
 
 import frontend as fe
-from frontend.backends.gpu.driver import nvrtc
 from frontend.importing import weights
 from frontend.ir import Role
 from frontend.network import planning
@@ -107,12 +106,6 @@ def optimized(network, *shapes):
     for name, shape in zip(network.get_input_names(), shapes, strict=True):
         network.set_input_shape(name, shape)
     return network.optimize()._latest
-
-
-@pytest.fixture
-def offline(monkeypatch):
-    monkeypatch.setattr(nvrtc, "cubins", lambda sources, _: dict.fromkeys(sources, b""))
-    return fe.create_handle("sm_90")
 
 
 @pytest.mark.usefixtures("only_own_class")

@@ -28,9 +28,11 @@ def ours(handle, *node, **settings):
     return load(model, handle=handle).execute(feeds)["y"]
 
 
-def onnx_runtime(model, feeds):
+def onnx_runtime(model, feeds, optimizes=True):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 

@@ -1,0 +1,1 @@
+from tests.network.conftest import offline, only_own_class  # noqa: F401
