@@ -36,7 +36,7 @@ def users_files(tmp_path, monkeypatch):
     graph.relu(graph.tensor_like(x := np.ones(8, np.float32))).set_output(True)
     Path("model.json").write_text(graph.to_json(), "utf-8")
     np.save("image.npy", x)
-    model = '<ir_version: 8, opset_import: ["" : 17]> model (float[8] x) => (float[8] y) { y = Relu(x) }'
+    model = '<ir_version: 8, opset_import: ["" : 17]> model (float[batch] x) => (float[batch] y) { y = Relu(x) }'
     onnx.save(onnx.parser.parse_model(model), "model.onnx")
 
 
