@@ -23,6 +23,7 @@ from frontend.planner.dynamic import compile_graph
 from frontend.planner.selection import Selection, engines_named
 from frontend.runtime.binding import Pack
 
+from . import cuda_graphs
 from .builder import Builder
 from .handle import Handle, create_handle
 
@@ -207,6 +208,18 @@ class Graph(Builder):
         """
         runner, workspace = self.build(handle).compilation.fitting(variant_pack, workspace, stream=self._stream(handle))
         return runner.bind(variant_pack, workspace, self._own(handle).get_stream)
+
+    def populate_cuda_graph(self, variant_pack: Pack, workspace: Any, cuda_graph: int) -> Self:
+        """Records what `execute` would launch in an empty CUDA graph, given by its address. Nothing runs."""
+        runner, workspace = self._built().fitting(variant_pack, workspace)
+        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, replaces=False)
+        return self
+
+    def update_cuda_graph(self, variant_pack: Pack, workspace: Any, cuda_graph: int) -> Self:
+        """Gives other buffers to a CUDA graph that `populate_cuda_graph` filled, or to a copy of it."""
+        runner, workspace = self._built().fitting(variant_pack, workspace)
+        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, replaces=True)
+        return self
 
     # Files
 
