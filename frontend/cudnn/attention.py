@@ -1,22 +1,24 @@
 """A pygraph's attention."""
 
-from collections.abc import Callable
-from math import inf
+from collections.abc import Callable, Sequence
+from math import e, log, log2
 from typing import Any, TypeVar
 
-import numpy as np
-
 import frontend as fe
-from frontend.errors import FrontendError, error_code_t, not_set
+from frontend.errors import FrontendError, GraphNotSupportedError, error_code_t, not_set
+from frontend.ir.dtypes import FP8, SIXTEEN_BIT
 from frontend.ops.attention.api import AttentionAttributes, ScoreMod
 
 from . import enums
-from .declaring import NOT_SET, Declaring, configured
-from .errors import unsupported, with_translated_errors
+from .datatypes import DataType
+from .declaring import Declaring, configured
+from .enums import NodeType
+from .masks import MASKS
+from .nodes import operation
 from .tensors import tensor, unwrapped
 
 A = TypeVar("A", bound=AttentionAttributes)
-BLOCK = 128  # queries and keys for each bit of a block mask
+FLOAT = fe.DataType_t.FLOAT
 _ScoreMod = Callable[[Any, tensor], tensor]
 _TOP_LEFT = enums.diagonal_alignment.TOP_LEFT
 # cuDNN's arguments that map directly to a fluent setter, with that setter's name.
@@ -32,18 +34,24 @@ _SETTERS = {
 _EXCLUSIVE = (
     ("sliding_window_length", "diagonal_band_left_bound"),
     ("use_causal_mask", "use_causal_mask_bottom_right", "diagonal_band_right_bound"),
+    ("seq_len_q", "cu_seq_len_q"),
+    ("seq_len_kv", "cu_seq_len_kv"),
+    ("attn_scale", "attn_scale_prefolded"),
 )
+_LENGTHS = ("seq_len_q", "seq_len_kv", "cu_seq_len_q", "cu_seq_len_kv")
+_INDICES = (*_LENGTHS, "paged_attention_k_table", "paged_attention_v_table")
+_BLOCK_SCALING = ("block_descale_k", "block_descale_v", "block_descale_v_layout")
 
 
-@with_translated_errors
 class Attention(Declaring):
+    @operation(NodeType.SDPA, "O Stats")
     def sdpa(
         self,
         q: tensor,
         k: tensor,
         v: tensor,
         is_inference: bool | None = None,
-        attn_scale: float | tensor | None = None,
+        attn_scale: tensor | float | None = None,
         bias: tensor | None = None,
         block_mask: tensor | None = None,
         use_alibi_mask: bool = False,
@@ -56,12 +64,12 @@ class Attention(Declaring):
         diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
         diagonal_band_left_bound: int | None = None,
         diagonal_band_right_bound: int | None = None,
-        dropout: tuple[Any, ...] | None = None,
+        dropout: Sequence[tensor | float] | None = None,
         rng_dump: tensor | None = None,
         paged_attention_k_table: tensor | None = None,
         paged_attention_v_table: tensor | None = None,
         paged_attention_max_seq_len_kv: int | None = None,
-        compute_data_type: Any = NOT_SET,
+        compute_data_type: DataType = None,
         name: str = "",
         score_mod: _ScoreMod | None = None,
         generate_stats: bool | None = None,
@@ -70,15 +78,45 @@ class Attention(Declaring):
         score_sum_exp: tensor | None = None,
         sink_token: tensor | None = None,
         unfuse_fma: bool = False,
+        *,
+        max_total_seq_len_q: int | None = None,
+        max_total_seq_len_kv: int | None = None,
+        cu_seq_len_q: tensor | None = None,
+        cu_seq_len_kv: tensor | None = None,
+        stats_use_log2: bool = False,
+        kv_mask: tensor | None = None,
+        key_mask: tensor | None = None,
+        descale_k: tensor | None = None,
+        descale_v: tensor | None = None,
+        attn_scale_prefolded: bool = False,
+        softmax_precision: DataType = None,
+        block_descale_k: tensor | None = None,
+        block_descale_v: tensor | None = None,
+        block_descale_v_layout: Any = None,
     ) -> list[Any]:
-        attributes = self._configured(fe.SDPA_attributes(), locals())
+        given = dict(locals())
+        if refused := [each for each in _BLOCK_SCALING if given[each] is not None]:
+            raise GraphNotSupportedError(f"{refused[0]}, for keys and values with block scales, is not supported")
         if (is_inference is None) == (generate_stats is None):
             raise FrontendError("sdpa takes one of is_inference and generate_stats", error_code_t.ATTRIBUTE_NOT_SET)
+        attributes = self._configured(fe.SDPA_attributes(), given)
         attributes.set_generate_stats(bool(generate_stats) if is_inference is None else not is_inference)
-        if block_mask:
-            attributes.set_score_mod(_with_block_mask(attributes.score_mod, unwrapped(block_mask)))
-        return self._all_wrapped(self._graph.sdpa(unwrapped(q), unwrapped(k), unwrapped(v), attributes))
+        if descale_k:
+            attributes.set_attn_scale(self._product(attributes.attn_scale, descale_k).set_data_type(FLOAT))
+        if cu_seq_len_q:
+            attributes.set_seq_len_q(self._lengths(cu_seq_len_q))
+        if cu_seq_len_kv:
+            attributes.set_seq_len_kv(self._lengths(cu_seq_len_kv))
+        if masks := {each: unwrapped(given[each]) for each in MASKS if given[each]}:
+            attributes.set_score_mod(_with_masks(attributes.score_mod, masks))
+        o, stats = self._graph.sdpa(unwrapped(q), self._widened(k, q), self._widened(v, q), attributes)
+        if descale_v:
+            o = self._scaled(o, descale_v)
+        if stats is not None and stats_use_log2:
+            stats = self._scaled(stats, log2(e)).set_data_type(FLOAT)
+        return self._all_wrapped([o, stats])
 
+    @operation(NodeType.SDPA_BWD, "dQ dK dV")
     def sdpa_backward(
         self,
         q: tensor,
@@ -87,7 +125,7 @@ class Attention(Declaring):
         o: tensor,
         dO: tensor,
         stats: tensor,
-        attn_scale: float | tensor | None = None,
+        attn_scale: tensor | float | None = None,
         bias: tensor | None = None,
         dBias: tensor | None = None,
         use_alibi_mask: bool = False,
@@ -102,15 +140,18 @@ class Attention(Declaring):
         diagonal_alignment: enums.diagonal_alignment = _TOP_LEFT,
         diagonal_band_left_bound: int | None = None,
         diagonal_band_right_bound: int | None = None,
-        dropout: tuple[Any, ...] | None = None,
+        dropout: Sequence[tensor | float] | None = None,
         rng_dump: tensor | None = None,
         use_deterministic_algorithm: bool = False,
-        compute_data_type: Any = NOT_SET,
+        compute_data_type: DataType = None,
         name: str = "",
         score_mod: _ScoreMod | None = None,
         score_mod_bprop: _ScoreMod | None = None,
         sink_token: tensor | None = None,
         dSink_token: tensor | None = None,
+        *,
+        attn_scale_prefolded: bool = False,
+        softmax_precision: DataType = None,
     ) -> list[tensor]:
         attributes = self._configured(fe.SDPA_backward_attributes(), locals())
         if dropout and len(dropout) == 3 and isinstance(dropout[0], tensor):
@@ -120,16 +161,30 @@ class Attention(Declaring):
 
     scaled_dot_product_flash_attention = sdpa
     scaled_dot_product_flash_attention_backward = sdpa_backward
-    sdpa_fp8 = unsupported("sdpa_fp8")
-    sdpa_fp8_backward = unsupported("sdpa_fp8_backward")
-    sdpa_mxfp8 = unsupported("sdpa_mxfp8")
-    sdpa_mxfp8_backward = unsupported("sdpa_mxfp8_backward")
 
-    def _rescaled(self, o: tensor, scale: tensor, inverse_scale: tensor) -> tensor:
+    def _widened(self, x: tensor, q: tensor) -> fe.Tensor_attributes:
+        """FP8 keys or values in the 16-bit type of the queries, which is exact, and which the fused engines take."""
+        own: fe.Tensor_attributes = unwrapped(x)
+        if own.data_type in FP8 and (wide := unwrapped(q).get_data_type()) in SIXTEEN_BIT:
+            return self._graph.identity(own).set_data_type(wide)
+        return own
+
+    def _product(self, a: fe.Tensor_attributes | float, b: tensor | float) -> fe.Tensor_attributes:
+        return self._graph.mul(a, unwrapped(b), compute_data_type=FLOAT)
+
+    def _scaled(self, result: fe.Tensor_attributes, factor: tensor | float) -> fe.Tensor_attributes:
+        """A result of sdpa times a factor, rounded once, under that result's name."""
+        name = result.name
+        return self._product(result.set_name(f"{name}_unscaled").set_data_type(FLOAT), factor).set_name(name)
+
+    def _lengths(self, cumulative: tensor) -> fe.Tensor_attributes:
+        """The length of each sequence, from where each starts."""
+        starts, whole = unwrapped(cumulative), fe.DataType_t.INT64
+        return self._graph.sub(starts[1:], starts[:-1], compute_data_type=whole).set_data_type(whole)
+
+    def _rescaled(self, o: tensor, scale: Any, inverse_scale: Any) -> tensor:
         """cuDNN multiplies the row sums of O * dO by both of dropout's scales, whose product is normally 1."""
-        graph, compute = self._graph, fe.DataType_t.FLOAT
-        factor = graph.mul(unwrapped(scale), unwrapped(inverse_scale), compute_data_type=compute).set_data_type(compute)
-        product = graph.mul(unwrapped(o), factor, compute_data_type=compute)
+        product = self._product(self._product(unwrapped(scale), inverse_scale).set_data_type(FLOAT), o)
         return self._wrapped(product.set_data_type(unwrapped(o).get_data_type()))
 
     def _configured(self, attributes: A, given: dict[str, Any]) -> A:
@@ -142,6 +197,11 @@ class Attention(Declaring):
         settings |= {s: bool(given[a]) if a.startswith("use_") else given.get(a) for a, s in _SETTERS.items()}
         settings |= {name: on_our_tensors(given.get(name)) for name in ("score_mod", "score_mod_bprop")}
         _check_masks(given)
+        for name in _INDICES:
+            if given.get(name):
+                given[name]._allow_any_alignment()
+        if given["attn_scale_prefolded"]:  # Q holds the scale already, for a softmax in base 2
+            settings["attn_scale"] = log(2)
         if not given["use_padding_mask"]:  # the lengths are then for a score_mod alone
             settings |= {"seq_len_q": None, "seq_len_kv": None}
         if dropout := given["dropout"]:
@@ -153,25 +213,22 @@ class Attention(Declaring):
 def _check_masks(given: dict[str, Any]) -> None:
     """Refuses, as cuDNN does, the combinations in which an argument would have no effect."""
     for rivals in _EXCLUSIVE:
-        if len(used := [name for name in rivals if _is_set(name, given[name])]) > 1:
+        if len(used := [name for name in rivals if _is_set(given.get(name))]) > 1:
             raise FrontendError(f"{used[0]} and {used[1]} cannot both be set")
-    if (given["seq_len_q"] or given["seq_len_kv"]) and not (given["use_padding_mask"] or given["score_mod"]):
-        raise not_set("seq_len_q and seq_len_kv need use_padding_mask=True, or a score_mod that reads them")
+    lengths = [name for name in _LENGTHS if given.get(name) and (name.startswith("cu_") or not given["score_mod"])]
+    if lengths and not given["use_padding_mask"]:
+        raise not_set(f"the lengths in {lengths[0]} need use_padding_mask=True, as nothing else reads them")
 
 
-def _is_set(name: str, value: object) -> bool:
-    return bool(value) if name.startswith("use_") else value is not None
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False
 
 
-def _with_block_mask(before: ScoreMod | None, mask: fe.Tensor_attributes) -> ScoreMod:
-    """The mask is (batch, heads, blocks of queries, blocks of keys / 8), with a bit for each block that is seen."""
-
+def _with_masks(before: ScoreMod | None, masks: dict[str, fe.Tensor_attributes]) -> ScoreMod:
     def score_mod(graph: fe.Graph, scores: fe.Tensor_attributes) -> fe.Tensor_attributes:
-        queries, keys = (np.arange(size, dtype=np.int32) // BLOCK for size in scores.get_dim()[2:])
-        rows = graph.gather(mask, graph.constant(queries), fe.Gather_attributes().set_axis(2))
-        bytes_ = graph.gather(rows, graph.constant(keys // 8), fe.Gather_attributes().set_axis(3))
-        whole: dict[str, Any] = {"compute_data_type": fe.DataType_t.INT32}
-        shifted = graph.div(bytes_, graph.constant(1 << keys % 8), **whole).set_data_type(fe.DataType_t.INT32)
-        return graph.binary_select(before(graph, scores) if before else scores, -inf, graph.mod(shifted, 2, **whole))
+        scores = before(graph, scores) if before else scores
+        for name, mask in masks.items():
+            scores = MASKS[name](graph, scores, mask)
+        return scores
 
     return score_mod

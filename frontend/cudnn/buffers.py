@@ -1,7 +1,7 @@
 """The buffers of a variant pack. `pygraph` takes only their addresses, as cuDNN does; `Graph` checks their layout."""
 
 import ctypes
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -27,14 +27,23 @@ def address_of(name: str, buffer: Any, gpu: int | None) -> int:
         if not is_reachable:
             raise _elsewhere(name, str(getattr(buffer, "device", "a GPU")), gpu)
         return int(buffer.data_ptr())
-    if not hasattr(buffer, "__dlpack_device__") and hasattr(buffer, "data_ptr"):
-        return int(buffer.data_ptr())
+    if not hasattr(buffer, "__dlpack_device__"):
+        if hasattr(buffer, "data_ptr"):
+            return int(buffer.data_ptr())
+        if isinstance(buffer, SupportsIndex):
+            return int(buffer)
     if gpu is None and hasattr(buffer, "__dlpack_device__") and buffer.__dlpack_device__()[0] not in _DLPACK_HOST:
         raise _elsewhere(name, "a GPU", gpu)  # before `adopt`, which would need CuPy
     library, array = adopt(buffer)
     if (described := library.describe(array)).gpu != gpu:
         raise _elsewhere(name, place_name(described.gpu), gpu)
     return described.address
+
+
+def size_of(workspace: Any, promised: int) -> int:
+    """A workspace's bytes. A bare address is trusted to have what the plan's declared shapes need."""
+    size: int = getattr(workspace, "nbytes", promised) if hasattr(workspace, "__dlpack__") else promised
+    return size
 
 
 def bounded(value: Value, buffer: Any, address: int, gpu: int | None) -> Any:

@@ -2,12 +2,20 @@
 
 import sys
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from frontend.enums import DataType_t
 from frontend.ir.dtypes import TYPES
 
 from .enums import data_type, fluent
+
+
+@runtime_checkable
+class _TorchType(Protocol):
+    is_complex: bool
+
+
+DataType = data_type | _TorchType | None
 
 _TORCH_NAMES = {data_type[dtype.name]: info.name for dtype, info in TYPES.items()} | {
     data_type.FP8_E8M0: "float8_e8m0fnu",
@@ -28,14 +36,17 @@ def _is_torch_tensor(array: object) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
-def _torch_to_cudnn_data_type(dtype: object) -> data_type | None:
-    return _BY_TORCH_NAME.get(str(dtype))
+def torch_to_cudnn_data_type(torch_data_type: object) -> data_type | None:
+    return _BY_TORCH_NAME.get(str(torch_data_type))
+
+
+_torch_to_cudnn_data_type = torch_to_cudnn_data_type
 
 
 def _cudnn_to_torch_data_type(dtype: data_type) -> Any:
     import torch
 
-    return getattr(torch, _TORCH_NAMES.get(dtype, ""), None)
+    return getattr(torch, _TORCH_NAMES.get(data_type.BOOLEAN if dtype is data_type.BYTE_BOOLEAN else dtype, ""), None)
 
 
 def _library_type(dtype: object) -> data_type:
@@ -45,4 +56,4 @@ def _library_type(dtype: object) -> data_type:
 
 
 def fluent_type(dtype: object) -> DataType_t:
-    return fluent(_library_type(dtype), DataType_t)
+    return DataType_t.NOT_SET if dtype is None else fluent(_library_type(dtype), DataType_t)

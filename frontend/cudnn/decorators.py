@@ -20,8 +20,9 @@ def graph(
     io_data_type: Any = data_type.HALF,
     intermediate_data_type: Any = data_type.FLOAT,
     compute_data_type: Any = data_type.FLOAT,
+    **graph_kwargs: Any,
 ) -> Iterator[tuple[pygraph, list[tensor]]]:
-    yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
+    yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle, **graph_kwargs), []
 
 
 def jit(

@@ -12,7 +12,7 @@ from frontend.ops.views import Slice, Transpose
 
 Strides = Mapping[Tensor, Dims]
 _NORMS = ("layernorm", "adalayernorm", "rmsnorm", "batchnorm", "batchnorm_inference", "instancenorm", "groupnorm")
-_ATTENTION_SOURCES = {"O": "q", "dQ": "q", "dK": "k", "dV": "v"}
+_VIEWS = ("reshape", "slice", "transpose")
 
 
 def inferred_strides(graph: Declaration) -> Strides:
@@ -38,8 +38,9 @@ def apply_defaults(graph: Declaration, strides: Strides) -> None:
             if not tensor.stride:
                 is_writable = not memory.overlaps_itself(shapes[tensor], strides[tensor])
                 tensor.set_stride(strides[tensor] if is_writable else layout.packed(shapes[tensor]))
-            if tensor.data_type is DataType_t.NOT_SET is not io_type and port not in ("Index", "Stats"):
-                tensor.set_data_type(io_type)
+            if tensor.data_type is DataType_t.NOT_SET and port not in ("Index", "Stats"):
+                own = node.inputs[0].data_type if node.kind in _VIEWS else DataType_t.NOT_SET
+                tensor.set_data_type(io_type if own is DataType_t.NOT_SET else own)
 
 
 def _default_strides(
@@ -65,12 +66,14 @@ def _default_strides(
             return _in_order_of(strides[first], dims) if output.is_virtual else like(first)
         case kind, "Y" if kind in _NORMS:
             return strides[first]
+        case "rope" | "rope_backward", _:
+            return strides[first]
         case "layernorm" | "adalayernorm" | "rmsnorm" | "concatenate", _:
             return _in_order_of(strides[first], dims)
         case "softmax" | "groupnorm", _:
             return like(first)
-        case "sdpa" | "sdpa_backward", _ if port in _ATTENTION_SOURCES:
-            return like(node.inputs[node.ports.inputs.index(_ATTENTION_SOURCES[port])])
+        case "rmsnorm_backward", _ if vars(node.attributes)["axes"] == (-1,):  # an adaptive one
+            return layout.packed(dims)
         case "matmul" | "gather" | "adalayernorm_backward" | "sdpa" | "sdpa_backward", _:
             return layout.packed(dims)
     return layout.packed(dims, layout.channels_last(len(dims)) if len(dims) > 1 else None)

@@ -53,4 +53,5 @@ def unsupported(name: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise cudnnGraphNotSupportedError(f"{name} is not supported")
 
+    vars(refuse)["is_refusal"] = True
     return refuse

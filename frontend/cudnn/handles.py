@@ -1,13 +1,17 @@
 """Handles, which programs hold as integers; kernel caches; and device properties."""
 
 import json
+import sys
 from dataclasses import replace
 from itertools import count
+from typing import Any, Self
 
 from frontend.api import handle as fluent
 from frontend.errors import FrontendError, error_code_t
 from frontend.files.records import Record, reading
+from frontend.runtime.arrays import PYTORCH
 
+from .arguments import integer
 from .errors import translated, with_translated_errors
 
 _handles: dict[int, fluent.Handle] = {}
@@ -18,33 +22,63 @@ def new_handle() -> fluent.Handle:
     return fluent.create_handle().set_stream(0)
 
 
+class Handle(int):
+    """A handle, which is an integer as in 1.23 and has the attributes of 1.35's.
+
+    It cannot wrap a handle of NVIDIA's library, so it makes its own for that GPU and stream.
+    """
+
+    @translated
+    def __new__(cls, backend_handle: int | None, ordinal: int | None = None, stream: int | None = None) -> Self:
+        own = new_handle() if ordinal is None else fluent.create_handle(f"cuda:{integer(ordinal)}")
+        _handles[number := next(_numbers)] = own.set_stream(integer(stream or 0))
+        return super().__new__(cls, number)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the same handle, as a copy of an integer is."""
+        return int.__new__, (Handle, int(self))
+
+    @property
+    def backend_handle(self) -> int | None:
+        return int(self) if self in _handles else None
+
+    @property
+    def stream(self) -> int | None:
+        return get_stream(self) if self in _handles else None
+
+
 def handle_of(number: int) -> fluent.Handle:
     if number not in _handles:
         raise FrontendError(f"{number!r} is no handle from create_handle, or was destroyed", error_code_t.HANDLE_ERROR)
     return _handles[number]
 
 
-@translated
-def create_handle() -> int:
+def create_handle() -> Handle:
     """A handle for the current GPU, or else for the CPU."""
-    _handles[number := next(_numbers)] = new_handle()
-    return number
+    return Handle(None)
 
 
 @translated
 def destroy_handle(handle: int) -> None:
-    handle_of(handle)
-    del _handles[handle]
+    if not isinstance(handle, Handle):  # one of those may be destroyed twice
+        handle_of(handle)
+    _handles.pop(handle, None)
 
 
 @translated
 def set_stream(handle: int, stream: int) -> None:
-    handle_of(handle).set_stream(stream or 0)
+    handle_of(handle).set_stream(integer(stream or 0))
 
 
 @translated
 def get_stream(handle: int) -> int:
     return handle_of(handle).get_stream() or 0
+
+
+def callers_stream(gpu: int) -> int:
+    """The stream for a graph that was given no handle: PyTorch's current one, if that uses CUDA."""
+    torch = sys.modules.get("torch")
+    return PYTORCH.current_stream(gpu) if torch and torch.cuda.is_initialized() else 0
 
 
 @with_translated_errors
@@ -88,6 +122,6 @@ def create_device_properties(device_id: int | str) -> device_properties:
     if isinstance(device_id, str):
         with reading("device properties", device_properties):
             return device_properties.model_validate_json(device_id)
-    has_gpu = device_id or fluent.create_handle().device != "cpu"
+    has_gpu = (device_id := integer(device_id)) or fluent.create_handle().device != "cpu"
     target = getattr(fluent.create_handle(f"cuda:{device_id}" if has_gpu else "cpu").backend, "target", None)
     return device_properties(**{name: getattr(target, name) for name in device_properties.model_fields if target})

@@ -1,17 +1,18 @@
 """A pygraph's pointwise methods."""
 
 from inspect import Parameter, Signature
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ops.functions import FUNCTIONS
 from frontend.ops.pointwise import Pointwise_attributes
 
-from .declaring import NOT_SET, Declaring, configured
-from .errors import with_translated_errors
+from .datatypes import DataType
+from .declaring import Declaring, configured
+from .enums import NodeType, data_type
+from .nodes import operation
 from .tensors import tensor, unwrapped
 
-_DEFAULTS: dict[str, Any] = {"compute_data_type": NOT_SET, "name": ""}
 _SETTINGS = {
     "negative_slope": "relu_lower_clip_slope",
     "lower_clip": "relu_lower_clip",
@@ -19,36 +20,44 @@ _SETTINGS = {
     "swish_beta": "swish_beta",
     "axis": "axis",
 }
+_TYPES: dict[str, Any] = dict.fromkeys(_SETTINGS, float) | {"axis": int, "compute_data_type": DataType, "name": str}
 _CLIPS = "negative_slope lower_clip upper_clip"
 
 
-class _Method(Protocol):
-    def __call__(self, *arguments: Any, **keywords: Any) -> tensor: ...
+class _method:
+    """Becomes a pygraph method. `rest` names the optional arguments that precede compute_data_type and name."""
 
+    def __init__(self, mode: Mode, operands: str = "input", rest: str = "") -> None:
+        self._mode, self._required = mode, operands.split()
+        self._optional = list(dict.fromkeys([*rest.split(), "compute_data_type", "name"]))
 
-def _method(mode: Mode, operands: str = "input", rest: str = "") -> _Method:
-    """Makes a pygraph method. `rest` names the optional arguments that precede compute_data_type and name."""
-    optional = dict.fromkeys(rest.split()) | _DEFAULTS
-    parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *operands.split())]
-    parameters += [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=value) for name, value in optional.items()]
-    signature = Signature(parameters)
+    def __set_name__(self, owner: type, name: str) -> None:
+        def method(graph: Declaring, /, **given: Any) -> tensor:
+            return self._declare(graph, **given)
 
-    def method(*arguments: Any, **keywords: Any) -> tensor:
-        given: dict[str, Any] = optional | signature.bind(*arguments, **keywords).arguments
-        graph: Declaring = given.pop("self")
-        compute, name = given.pop("compute_data_type"), given.pop("name")
-        if mode in FUNCTIONS and FUNCTIONS[mode].is_test and getattr(compute, "name", "") == "BOOLEAN":
-            compute = NOT_SET  # for a comparison, cuDNN takes BOOLEAN as the result's type
-        settings = {setting: given.pop(name) for name, setting in _SETTINGS.items() if name in given}
-        attributes = configured(Pointwise_attributes(mode=mode), compute, name, **settings)
-        inputs = (unwrapped(given[name]) for name in operands.split() if name in given)
+        parameters = [
+            Parameter(each, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=_TYPES.get(each, tensor))
+            for names, default in ((["self", *self._required], Parameter.empty), (self._optional, None))
+            for each in names
+        ]
+        method.__name__, vars(method)["__signature__"] = name, Signature(parameters)
+        settings = [each for each in self._optional if each in _SETTINGS]
+        later_order = " ".join([*self._required, *settings, "name", "compute_data_type"])
+        setattr(owner, name, operation(NodeType.POINTWISE, "OUT_0", later_order)(method))
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *arguments: Any, **keywords: Any) -> tensor: ...
+
+    def _declare(self, graph: Declaring, name: str, compute_data_type: DataType = None, **given: Any) -> tensor:
+        if self._mode in FUNCTIONS and FUNCTIONS[self._mode].is_test and compute_data_type is data_type.BOOLEAN:
+            compute_data_type = None  # for a comparison, cuDNN takes BOOLEAN as the result's type
+        settings = {setting: given.pop(each) for each, setting in _SETTINGS.items() if each in given}
+        attributes = configured(Pointwise_attributes(mode=self._mode), compute_data_type, name, **settings)
+        inputs = (unwrapped(given[each]) for each in self._required if each in given)
         return graph._wrapped(graph._graph.pointwise(*inputs, attributes))
 
-    method.__signature__ = signature  # type: ignore[attr-defined]
-    return method
 
-
-@with_translated_errors
 class Pointwise(Declaring):
     sqrt = _method(Mode.SQRT)
     erf = _method(Mode.ERF)

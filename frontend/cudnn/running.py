@@ -1,97 +1,32 @@
 """pygraph: all its families of methods, and those that run, save and load it."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import frontend as fe
-from frontend.declaration.declaration import Declaration
-from frontend.declaration.reshaping import overrides_of
-from frontend.ir import Role, Value
-from frontend.planner.compilation import Compilation
-from frontend.runtime.execution import Runner
+from frontend.api import cuda_graphs
+from frontend.errors import bad_buffer
 
+from .arguments import integer, renamed
 from .attention import Attention
-from .buffers import address_of, bounded, number_in
+from .buffers import address_of, bounded, number_in, size_of
+from .built import BuiltPlan
 from .declaring import allows_tf32
-from .errors import unsupported, with_translated_errors
-from .handles import handle_of
+from .enums import cuda_graph_retention
+from .errors import with_translated_errors
+from .handles import callers_stream, handle_of
+from .inspecting import Inspecting
 from .norms import Norms
 from .operations import Operations
-from .plans import Plans
+from .plans import Plans, Shapes, Uids, overrides
 from .pointwise import Pointwise
 from .tensors import tensor
 
-_Pack = Mapping[tensor | int | None, Any]
-_Uids = Sequence[int] | None
-_Shapes = Sequence[Sequence[int]] | None
-
-
-@dataclass
-class _Plan:
-    """A built plan, with what `execute` needs to bind addresses to it."""
-
-    compilation: Compilation
-    index: int
-    runner: Runner
-    gpu: int | None
-    values: dict[int, Value]  # its inputs and outputs, by uid
-    ragged: list[int]  # the uids of the ragged ones
-    unsafe: list[tuple[int, int]]  # uids of an input and an output of one layout, which this plan cannot run in place
-    variants: dict[Hashable, "_Plan"] = field(default_factory=dict)  # by the argument of `sharing` or `taking`
-
-    @staticmethod
-    def of(compilation: Compilation, index: int) -> "_Plan":
-        runner, signature = compilation.runner(index), compilation.signature
-        values = {signature.tensors[value].uid or 0: value for value in runner.bound}
-        inputs, outputs = ([(u, v) for u, v in values.items() if v.role is role] for role in (Role.INPUT, Role.OUTPUT))
-        unsafe = [
-            (a, b)
-            for b, written in outputs
-            for a, read in inputs
-            if read.dtype is written.dtype
-            and read.lies_like(written)
-            and not read.is_by_value
-            and not runner.executable.may_share(read, written)
-        ]
-        ragged = [uid for uid, value in values.items() if value.ragged_offset]
-        return _Plan(compilation, index, runner, runner.executable.gpu, values, ragged, unsafe)
-
-    def sharing(self, pairs: tuple[tuple[int, int], ...]) -> "_Plan":
-        """The variant that writes these outputs over these inputs. In cuDNN, only a call's addresses show that."""
-        if pairs not in self.variants:
-            declared, by_uid = self._copy("run in place")
-            for source, output in pairs:
-                by_uid[output].set_in_place(by_uid[source])
-            self.variants[pairs] = self._compiled(declared)
-        return self.variants[pairs]
-
-    def taking(self, uids: tuple[int, ...]) -> "_Plan":
-        """The variant in which these scalars are passed by value, instead of being compiled in."""
-        if uids not in self.variants:
-            declared, by_uid = self._copy("given other scalars")
-            for scalar in map(by_uid.__getitem__, uids):
-                del declared.constants[scalar]
-                if scalar in declared.numbers:
-                    declared.numbers.remove(scalar)
-                    scalar.set_data_type(fe.DataType_t.FLOAT)
-                scalar.set_is_pass_by_value(True)
-            self.variants[uids] = self._compiled(declared)
-        return self.variants[uids]
-
-    def _copy(self, action: str) -> tuple[Declaration, dict[int | None, fe.Tensor_attributes]]:
-        self.compilation.check_declared(action)
-        declared, tensors = self.compilation.declaration.copy()
-        return declared, {own.uid: own for own in tensors.values()}
-
-    def _compiled(self, declared: Declaration) -> "_Plan":
-        compilation = Compilation.of(declared, self.compilation.backend, self.compilation.selection)
-        compilation.choose(0)
-        return _Plan.of(compilation, 0)
+_Pack = Mapping[tensor | int | str | None, Any]
 
 
 @with_translated_errors
-class pygraph(Pointwise, Operations, Norms, Attention, Plans):
+class pygraph(Pointwise, Operations, Norms, Attention, Plans, Inspecting):
     """A graph, with the methods of cuDNN's."""
 
     def __repr__(self) -> str:
@@ -101,43 +36,74 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
         except Exception as error:
             return f"<pygraph that has no JSON: {error}>"
 
+    @renamed(tensor_to_device_buffer="tensor_dict")
     def execute(
         self,
-        tensor_to_device_buffer: _Pack,
-        workspace: Any,
+        tensor_dict: _Pack | Sequence[Any],
+        workspace: Any = None,
         handle: int | None = None,
-        override_uids: _Uids = None,
-        override_shapes: _Shapes = None,
-        override_strides: _Shapes = None,
+        override_uids: Uids = None,
+        override_shapes: Shapes = None,
+        override_strides: Shapes = None,
+        tensor_uids: Uids = None,
+        context: None = None,
     ) -> None:
-        """Takes addresses or arrays. As in cuDNN, an array's shape, strides and type are not checked."""
-        overrides = override_uids, override_shapes, override_strides
-        graph = self._graph if self._built else self._staged()  # after the first call, no stage can be missing
-        self._run(tensor_to_device_buffer, workspace, graph.compilation.chosen, handle, *overrides)
+        """Builds if need be. Takes addresses or arrays, in a dict or in the order of `tensor_uids`.
 
+        As in cuDNN, an array's shape, strides and type are not checked.
+        """
+        pack, index = self._by_key(tensor_dict, tensor_uids, context), self._compiled().chosen
+        self._run(pack, workspace, index, handle, override_uids, override_shapes, override_strides)
+
+    @renamed(tensor_to_device_buffer="tensor_dict")
     def execute_plan_at_index(
         self,
-        tensor_to_device_buffer: _Pack,
-        workspace: Any,
-        index: int,
+        tensor_dict: _Pack | Sequence[Any],
+        workspace: Any = None,
+        index: int = 0,
         handle: int | None = None,
-        override_uids: _Uids = None,
-        override_shapes: _Shapes = None,
-        override_strides: _Shapes = None,
+        override_uids: Uids = None,
+        override_shapes: Shapes = None,
+        override_strides: Shapes = None,
+        *,
+        tensor_uids: Uids = None,
+        context: None = None,
     ) -> None:
-        overrides = override_uids, override_shapes, override_strides
-        self._run(tensor_to_device_buffer, workspace, self._position(index), handle, *overrides)
+        pack, position = self._by_key(tensor_dict, tensor_uids, context), self._position(index)
+        self._compiled()
+        self._run(pack, workspace, position, handle, override_uids, override_shapes, override_strides)
 
-    def serialize(self) -> list[int]:
-        """The built plan, as a list of byte values."""
-        return list(self._staged().serialize())
+    def populate_cuda_graph(self, handle: int | None, variant_pack: _Pack, workspace: Any, cuda_graph: int) -> None:
+        """Records what `execute` would launch in an empty CUDA graph."""
+        self._record(handle, variant_pack, workspace, cuda_graph, replaces=False)
 
-    def deserialize(self, *arguments: Any, handle_: int | None = None, pyobj: Any = None) -> None:
-        """Takes an optional handle, then a graph's JSON as a str, or a built plan."""
-        *given, content = arguments if pyobj is None else (*arguments, pyobj)
-        if handle := handle_ or next(iter(given), None):
-            self._handle = handle_of(handle)
+    def update_cuda_graph(self, handle: int | None, variant_pack: _Pack, workspace: Any, cuda_graph: int) -> None:
+        """Gives other buffers to a CUDA graph that `populate_cuda_graph` filled."""
+        self._record(handle, variant_pack, workspace, cuda_graph, replaces=True)
+
+    def serialize(self, *, as_bytes: bool = False, include_kernels: bool = True) -> list[int] | bytes:
+        """The built plan, with its kernels in any case, as bytes or as a list of their values."""
+        self._compiled()
+        return self._graph.serialize() if as_bytes else list(self._graph.serialize())
+
+    def deserialize(
+        self,
+        *arguments: Any,
+        handle_: int | None = None,
+        pyobj: Any = None,
+        enforce_precompiled: bool = False,
+        run_warmup: bool = True,
+    ) -> None:
+        """Takes an optional handle, then a graph's JSON as a str, or a built plan, then the two flags."""
+        rest = list(arguments)
+        if rest and (rest[0] is None or isinstance(rest[0], int)):
+            handle_ = rest.pop(0)
+        content, enforce_precompiled, *_ = *([] if pyobj is None else [pyobj]), *rest, enforce_precompiled
+        if handle_:
+            self._handle = handle_of(handle_)
         if isinstance(content, str):
+            if enforce_precompiled:
+                raise fe.GraphNotSupportedError("enforce_precompiled needs a built plan, not a graph's JSON")
             self._graph.deserialize(content)
             if not allows_tf32():
                 self._graph.set_allow_tf32(False)
@@ -148,14 +114,44 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
                     "the plan uses TF32, which NVIDIA_TF32_OVERRIDE=0 forbids; build it anew"
                 )
             self._list_all()
+        self._all_wrapped(list(self._graph.declaration.tensors))
 
-    populate_cuda_graph = unsupported("populate_cuda_graph")
-    update_cuda_graph = unsupported("update_cuda_graph")
+    def _by_key(self, buffers: Any, uids: Uids = None, context: None = None) -> dict[int | None, Any]:
+        """The buffers of a call by uid."""
+        if context is not None:
+            raise bad_buffer("no plan here takes a context; get_context_size() is 0")
+        if uids is not None and len(uids) != len(buffers):
+            raise bad_buffer(f"there are {len(buffers)} buffers for {len(uids)} tensor_uids")
+        pairs = buffers.items() if uids is None else zip(uids, buffers, strict=True)
+        return {
+            key if type(key) is int else key._fluent.uid if type(key) is tensor else self._uid_of(key): buffer
+            for key, buffer in ((*self._arrays.items(), *pairs) if self._arrays else pairs)
+        }
 
-    def _run(self, pack: _Pack, workspace: Any, index: int, handle: int | None, *overrides: Any) -> None:
+    def _run(self, given: dict[int | None, Any], workspace: Any, index: int, handle: int | None, *shapes: Any) -> None:
         own = handle_of(handle) if handle else self._handle
-        plan = self._built.get((index, own)) or self._plan_for(index, own)
-        given = {key._fluent.uid if isinstance(key, tensor) else key: buffer for key, buffer in pack.items()}
+        plan, addresses, scratch = self._addresses(given, workspace, index, own)
+        runner = plan.runner
+        if (shapes[0] is not None or shapes[1] is not None) and (changes := overrides(*shapes)):
+            runner = plan.compilation.runner_for(addresses, changes, plan.index)
+            fits = 0 < runner.workspace_size <= size_of(workspace, plan.runner.workspace_size if scratch else 0)
+            scratch = address_of("workspace", workspace, plan.gpu) if fits else None
+        if (stream := own.get_stream()) is None:
+            stream = 0 if plan.gpu is None else callers_stream(plan.gpu)
+        if stream and self._retention is cuda_graph_retention.PER_GRAPH:
+            plan.retain_if_captured(stream)
+        runner.execute(addresses, scratch, stream)
+
+    def _record(self, handle: int | None, pack: _Pack, workspace: Any, cuda_graph: int, replaces: bool) -> None:
+        own, index = handle_of(handle) if handle else self._handle, self._compiled().chosen
+        plan, addresses, scratch = self._addresses(self._by_key(pack), workspace, index, own)
+        cuda_graphs.record(plan.runner, addresses, scratch, integer(cuda_graph), replaces)
+
+    def _addresses(
+        self, given: dict[int | None, Any], workspace: Any, index: int, handle: fe.Handle
+    ) -> tuple[BuiltPlan, dict[int, Any], int | None]:
+        """The variant of a plan that serves these buffers, their addresses, and that of the workspace if it is used."""
+        plan = self._built.get((index, handle)) or self._plan_for(index, handle)
         size, gpu = plan.runner.workspace_size, plan.gpu
         if self._runtime_scalars and (uids := tuple(s.uid or 0 for s in self._runtime_scalars if s.uid in given)):
             plan = plan.taking(uids)
@@ -169,21 +165,19 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans):
         for uid in plan.ragged:
             if uid in addresses:
                 addresses[uid] = bounded(plan.values[uid], given[uid], addresses[uid], gpu)
-        runner = plan.runner
         # The program sized its workspace for the original plan. A variant that needs more allocates its own.
-        is_usable = workspace is not None and 0 < size >= runner.workspace_size
-        scratch = address_of("workspace", workspace, gpu) if is_usable else None
-        if any(overrides):
-            runner, scratch = plan.compilation.fitting(addresses, scratch, overrides_of(*overrides), plan.index)
-        runner.execute(addresses, scratch, own.get_stream())
+        is_usable = workspace is not None and 0 < size >= plan.runner.workspace_size
+        return plan, addresses, address_of("workspace", workspace, gpu) if is_usable else None
 
-    def _plan_for(self, index: int, handle: fe.Handle) -> _Plan:
+    def _plan_for(self, index: int, handle: fe.Handle) -> BuiltPlan:
         """Prepares a built plan for a handle. One that was compiled without a GPU is loaded onto the handle's."""
         graph = self._graph
         graph.compilation.runner(index)
         if self._handle.device.startswith("sm_") and not handle.device.startswith("sm_"):
-            plan = _Plan.of(fe.Graph().deserialize(graph.build_plan_at_index(index).serialize(), handle).compilation, 0)
+            plan = BuiltPlan.of(
+                fe.Graph().deserialize(graph.build_plan_at_index(index).serialize(), handle).compilation, 0
+            )
         else:
-            plan = _Plan.of(graph.build_operation_graph(handle).compilation, index)
+            plan = BuiltPlan.of(graph.build_operation_graph(handle).compilation, index)
         self._built[index, handle] = plan
         return plan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, Self
 
-from frontend.declaration.reshaping import Override, overrides_of
+from frontend.declaration.reshaping import Override
 from frontend.enums import DataType_t
 from frontend.ir import Role, Value
 from frontend.ir.dtypes import TYPES
@@ -14,11 +14,11 @@ from .buffers import as_declared
 from .enums import heur_mode
 from .errors import translated
 from .handles import create_handle, get_stream, handle_of, set_stream
-from .plans import Plans
+from .plans import overrides
 from .running import pygraph
 from .tensors import tensor
 
-_PASSED_ON = ("get_workspace_size", "query_tensor_attributes_of_uid", "serialize", "deserialize", "tensor")  # prefixes
+_BLOCKED = ("validate", "build", "create_execution_plan", "check_support", "execute")  # prefixes
 _own_handle = cache(create_handle)
 
 
@@ -69,11 +69,9 @@ class Graph:
         if name.startswith("_"):
             raise AttributeError(name)
         method = getattr(self._graph, name)
-        if name.startswith(_PASSED_ON):
-            return method
-        if name in vars(Plans) or name in vars(pygraph):
+        if name.startswith(_BLOCKED):
             raise RuntimeError(f"the Graph wrapper builds and runs by itself, so {name} cannot be called on it")
-        return partial(self._add_node, name)
+        return partial(self._add_node, name) if hasattr(method, "orders") else method
 
     def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Sets the order of the arguments and of the results, by port, name, uid, tensor or array."""
@@ -130,9 +128,7 @@ class Graph:
 
     def _lookup(self, key: Any) -> tensor | None:
         if isinstance(key, str | int):
-            known = self._graph._tensors.values()
-            named = (own for own in known if key in (own.get_name(), own.get_uid()))
-            return self._ports.get(str(key)) or next(named, None)
+            return self._ports.get(str(key)) or self._graph.find_tensor(key)
         return key if isinstance(key, tensor) else self._arrays.get(id(key), (None, None))[1]
 
     def _find(self, key: Any) -> tensor:
@@ -140,9 +136,9 @@ class Graph:
             return own
         raise ValueError(f"the graph has no tensor for {key!r}; its ports are {', '.join(self._ports)}")
 
-    def _bound(self, overrides: Sequence[Override] = ()) -> dict[tensor, Value]:
+    def _bound(self, changes: Sequence[Override] = ()) -> dict[tensor, Value]:
         """The inputs and outputs, each with the shape, strides and type that the plan expects."""
-        signature = self._graph._graph.compilation.runner_for({}, tuple(overrides)).signature
+        signature = self._graph._graph.compilation.runner_for({}, tuple(changes)).signature
         by_uid = {signature.tensors[value].uid: value for value in (*signature.inputs, *signature.outputs)}
         declared = self._graph._graph.declaration.tensors
         return {self._graph._wrapped(own): by_uid[own.uid] for own in declared if own.uid in by_uid}
@@ -168,12 +164,12 @@ class Graph:
     ) -> dict[tensor, Any]:
         """Runs the graph, and returns the outputs that it had to allocate."""
         handle = handle or (self._handle if isinstance(self._handle, int) else get_default_handle())
-        overrides = override_uids, override_shapes, override_strides
+        shapes = override_uids, override_shapes, override_strides
         pack, allocated = dict[Any, Any](given), {}
-        for own, value in self._bound(overrides_of(*overrides)).items():
+        for own, value in self._bound(overrides(*shapes)).items():
             if given.get(own) is not None:
                 pack[own] = as_declared(value, given[own], get_stream(handle))
             elif value.role is Role.OUTPUT:
                 pack[own] = allocated[own] = self._empty(value.dims, value.strides, value.dtype)
-        self._graph.execute(pack, self._workspace if workspace is None else workspace, handle, *overrides)
+        self._graph.execute(pack, self._workspace if workspace is None else workspace, handle, *shapes)
         return allocated

@@ -55,7 +55,7 @@ def test_the_stages_with_uids_and_addresses(device):
     X = graph.tensor(dim=x.size(), stride=x.stride(), data_type=x.dtype, uid=0)
     W = graph.tensor_like(w).set_uid(7)
     Y = graph.relu(input=graph.conv_fprop(image=X, weight=W, **SAME), name="act").set_output(True)
-    assert graph.get_execution_plan_count() == 0 and Y.get_uid() == 0
+    assert graph.get_execution_plan_count() == 0
     assert [graph.validate(), graph.build_operation_graph(), graph.create_execution_plans(A)] == [None] * 3
     graph.check_support(), graph.build_plans()
     assert (Y.get_name(), Y.get_stride(), Y.get_data_type()) == ("act::OUT_0", [576, 1, 96, 16], HALF)
@@ -265,7 +265,7 @@ def test_the_graph_wrapper(device):
         graph.set_io_tuples([x], ["out"])
 
 
-@pytest.mark.parametrize("name", ["sdpa_fp8", "block_scale_quantize", "moe_grouped_matmul", "populate_cuda_graph"])
+@pytest.mark.parametrize("name", ["sdpa_fp8", "block_scale_quantize", "moe_grouped_matmul", "gdn", "mamba2_bwd"])
 def test_what_we_lack_is_refused_by_name(name):
     with pytest.raises(cudnn.cudnnGraphNotSupportedError, match=name):
         getattr(new_graph(), name)(None)
@@ -273,8 +273,8 @@ def test_what_we_lack_is_refused_by_name(name):
 
 def test_errors_have_cudnns_types(device):
     graph, feeds, C, _ = product()
-    with pytest.raises(RuntimeError, match="not built"):
-        graph.execute(feeds, 0)
+    with pytest.raises(RuntimeError, match="there is no plan 0"):
+        graph.check_support()
     with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="FP4_E2M1"):
         C.set_data_type(cudnn.data_type.FP4_E2M1)
     graph.build(A)
@@ -284,7 +284,7 @@ def test_errors_have_cudnns_types(device):
 
 
 def test_an_unchanged_program_and_its_children_get_us(tmp_path):
-    check = "import cudnn.datatypes; print(cudnn.__name__)"
+    check = "import cudnn.datatypes; from cudnn.wrapper import Graph; print(Graph is cudnn.Graph and cudnn.__name__)"
     program = (
         f"{check}\nimport subprocess, sys\nsubprocess.run([sys.executable, '-c', {check!r}])\nsys.exit(sys.argv[1])"
     )

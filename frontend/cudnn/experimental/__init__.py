@@ -1,0 +1,5 @@
+"""What cuDNN calls experimental."""
+
+from . import ops
+
+__all__ = ["ops"]
