@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from frontend.api.handle import Handle, create_handle
+from frontend.declaration.data_type import DataTypeLike, data_type_of
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_buffer, not_set
 from frontend.files.kinds import NETWORK, read
@@ -40,9 +41,9 @@ NEWEST_OPSET = 29
 class Network:
     """Add operations, `freeze`, and `execute`. One plan serves a whole class of input shapes."""
 
-    def __init__(self, precision: DataType_t = DataType_t.FLOAT, handle: Handle | None = None) -> None:
+    def __init__(self, precision: DataTypeLike = DataType_t.FLOAT, handle: Handle | None = None) -> None:
         """Tensors of float32 are stored in `precision`: FLOAT, HALF or BFLOAT16."""
-        if precision not in (DataType_t.FLOAT, *SIXTEEN_BIT):
+        if (precision := data_type_of(precision)) not in (DataType_t.FLOAT, *SIXTEEN_BIT):
             raise FrontendError(f"a network's precision is DataType_t.FLOAT, HALF or BFLOAT16, not {precision!r}")
         self._precision, self._handle = precision, handle or create_handle()
         self._ops: dict[str, Op] = {}
@@ -56,7 +57,7 @@ class Network:
         self._saved: SavedPlans | None = None  # which replace the operations in a network from a file
 
     @classmethod
-    def from_model(cls, model: Model, precision: DataType_t = DataType_t.FLOAT, handle: Handle | None = None) -> Self:
+    def from_model(cls, model: Model, precision: DataTypeLike = DataType_t.FLOAT, handle: Handle | None = None) -> Self:
         """A frozen network, for importers such as `frontend.onnx.load`."""
         network = cls(precision, handle)
         network._frozen = model
@@ -149,13 +150,13 @@ class Network:
         """Freezes the network, and lists the tensors that `execute` returns."""
         return list(self._model.outputs)
 
-    def set_input_shape(self, name: str, shape: Sequence[int], data_type: DataType_t | None = None) -> Self:
+    def set_input_shape(self, name: str, shape: Sequence[int], data_type: DataTypeLike | None = None) -> Self:
         """For `optimize`. The type defaults to the model's, or else to FLOAT."""
         _check_names("input", [name], self._model.inputs)
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
             raise FrontendError(f"the shape of {name!r} must be a list of sizes, not {shape!r}")
         declared = self._model.inputs[name]
-        feed = Feed(tuple(map(int, shape)), data_type or self._model.held_as(name))
+        feed = Feed(tuple(map(int, shape)), self._model.held_as(name) if data_type is None else data_type_of(data_type))
         if declared:
             declared.check(name, feed)
         self._shapes[name] = feed

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, inliner, numpy_helper
 
 from frontend.api.handle import Handle
+from frontend.declaration.data_type import DataTypeLike
 from frontend.declaration.declaration import check_counts
 from frontend.enums import DataType_t
 from frontend.errors import MISFITS, FrontendError, GraphNotSupportedError
@@ -29,7 +30,7 @@ _PACKED = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
 
 def load(
     model: str | os.PathLike[str] | onnx.ModelProto,
-    precision: DataType_t = DataType_t.FLOAT,
+    precision: DataTypeLike = DataType_t.FLOAT,
     handle: Handle | None = None,
 ) -> Network:
     """Takes a model, or the path of one with any external weights beside it. The network comes frozen."""

@@ -117,6 +117,12 @@ def test_a_type_may_be_numpys_or_pytorchs(dtype):
         assert {*found, fe.Custom_kernel_attributes().add_output([1], given).outputs[0][1]} == {dtype}
 
 
+def test_a_networks_types_may_be_numpys_or_pytorchs(cpu_handle):
+    network = fe.Network(torch.bfloat16, cpu_handle).add_op("relu", "Relu", ["x"], ["y"]).freeze()
+    network.set_input_shape("x", [1], np.dtype(np.float32))
+    assert network.execute({"x": np.float32([1 + 2**-10])})["y"].tolist() == [1]
+
+
 def test_attributes_may_be_left_out_unless_a_setting_has_no_default():
     methods = {name: inspect.signature(f).parameters for name, f in inspect.getmembers(fe.Graph, inspect.isfunction)}
     required = {name for name, p in methods.items() if name[0] != "_" and "attributes" in p and p["attributes"].default}
