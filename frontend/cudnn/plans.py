@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import frontend as fe
@@ -9,6 +10,7 @@ from frontend.declaration.reshaping import Override, overrides_of
 from frontend.errors import FrontendError, GraphNotSupportedError
 from frontend.planner.choices import Combination
 from frontend.planner.compilation import Compilation
+from frontend.planner.dynamic import MAX_SHAPES
 from frontend.planner.engines import selectable
 from frontend.runtime import disk_cache
 
@@ -27,6 +29,7 @@ _KERNEL_CFG = enums.knob_type.KERNEL_CFG
 # No plan promises these, and every plan propagates NaN.
 _NEVER = (enums.numerical_note.BATCH_INVARIANT, enums.numerical_note.FULL_PRECISION_MATH)
 _ALWAYS = (enums.numerical_note.STRICT_NAN_PROP,)
+_checked = lru_cache(MAX_SHAPES)(overrides_of)  # checking takes longer than all the rest of a call
 
 
 @dataclass(frozen=True, init=False)
@@ -49,8 +52,8 @@ class PlanConfig:
 
 
 def overrides(uids: Uids, shapes: Shapes, strides: Shapes) -> tuple[Override, ...]:
-    numbers = [] if uids is None else [uid.uid if isinstance(uid, tensor) else integer(uid) for uid in uids]
-    return overrides_of(numbers, *(None if rows is None else list(map(integers, rows)) for rows in (shapes, strides)))
+    numbers = () if uids is None else tuple(uid.uid if isinstance(uid, tensor) else integer(uid) for uid in uids)
+    return _checked(numbers, *(None if rows is None else tuple(map(integers, rows)) for rows in (shapes, strides)))
 
 
 @with_translated_errors
