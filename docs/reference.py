@@ -65,7 +65,8 @@ def _sections() -> Iterator[str]:
         own = {name: member for name, member in _members(kind).items() if name not in common}
         yield f"### {kind.__name__}\n\n{_text(kind)}\n\n{_methods(own)}".strip()
     yield f"## Handle\n\n{_methods({'create_handle': fe.create_handle} | _members(fe.Handle))}"
-    yield f"## Network\n\n{_text(fe.Network)}\n\n{_methods(_members(fe.Network))}"
+    methods = _members(fe.Network) | {"load": fe.Network.load.__func__}
+    yield f"## Network\n\n{_text(fe.Network)}\n\n{_methods(methods)}"
     enums = [
         [f"`{kind.__name__}`", " ".join(kind.__members__), _text(kind)] for kind in classes if issubclass(kind, Enum)
     ]
@@ -108,7 +109,7 @@ def _call(name: str, function: object) -> str:
         shown = f"[{default}]" if isinstance(parameter.default, tuple) else repr(default) if default == "" else default
         return text if default is parameter.empty else f"{text}={shown}"
 
-    parameters = (p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "node"))
+    parameters = (p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls", "node"))
     return f"`{name}({', '.join(map(spelled, parameters))})`"
 
 
