@@ -1,6 +1,5 @@
 """Attention and RotaryEmbedding, as sdpa and rope."""
 
-from collections.abc import Callable
 from functools import reduce
 from math import inf
 from typing import NamedTuple
@@ -36,7 +35,7 @@ class _Band(NamedTuple):
     past: int  # the offset, unless there are lengths; then the last query stands at the last key
     lengths: ModelTensor | None
 
-    def bias(self, q: ModelTensor, k: ModelTensor) -> ModelTensor | None:
+    def mask(self, q: ModelTensor, k: ModelTensor) -> ModelTensor | None:
         """The band, written out."""
         keys = k.scope.arange(k.shape[2])
         lengths = self.lengths and self.lengths.reshaped([q.shape[0], 1, 1, 1])
@@ -44,7 +43,7 @@ class _Band(NamedTuple):
         tests = [keys < lengths] if lengths else []
         tests += [] if self.left is None else [distance.map("cmp_ge", -self.left)]
         tests += [] if self.right is None else [distance.map("cmp_le", self.right)]
-        return _as_bias(reduce(lambda a, b: a.map("logical_and", b), tests), q) if tests else None
+        return reduce(lambda a, b: a.map("logical_and", b), tests) if tests else None
 
     def set_on(self, attributes: SDPA_attributes, q: ModelTensor, k: ModelTensor) -> bool:
         """Returns False, and sets nothing, if neither of sdpa's diagonals has this offset."""
@@ -96,13 +95,13 @@ def attention(
         raise FrontendError("a window's size is -1 or more, and qk_matmul_output_mode is 0, 1, 2 or 3")
     left, right = (None if size < 0 else size for size in (left_window_size, 0 if is_causal else right_window_size))
     band = _Band(left, right, past_key.shape[2] if past_key else 0, lengths)
-    bias, scale = mask and _mask_as_bias(mask, q, k), q.shape[3] ** -0.5 if scale is None else scale
+    mask, scale = mask and _fitted(mask, q, k), q.shape[3] ** -0.5 if scale is None else scale
 
-    y = _attended(q, k, v, bias, band, scale, softcap)
+    y = _attended(q, k, v, mask, band, scale, softcap)
     y = y.transposed(_BY_HEAD).reshaped([y.shape[0], y.shape[2], y.shape[1] * y.shape[3]]) if is_merged else y
     if outputs < 4:
         return [y, k, v]
-    return [y, k, v, _scores(q, k, _sum(bias, band.bias(q, k)), scale, softcap)[qk_matmul_output_mode]]
+    return [y, k, v, _scores(q, k, _bias(q, mask, band.mask(q, k)), scale, softcap)[qk_matmul_output_mode]]
 
 
 @operator("RotaryEmbedding")
@@ -128,22 +127,24 @@ def rotary_embedding(
 
 
 def _attended(
-    q: ModelTensor, k: ModelTensor, v: ModelTensor, bias: ModelTensor | None, band: _Band, scale: float, softcap: float
+    q: ModelTensor, k: ModelTensor, v: ModelTensor, mask: ModelTensor | None, band: _Band, scale: float, softcap: float
 ) -> ModelTensor:
     scope, shape = q.scope, (*q.shape[:3], v.shape[3])
     if 0 in shape or not k.shape[2]:
         return scope.filled(shape, 0, q.dtype)
     attributes = SDPA_attributes().set_attn_scale(scale)
-    if bias := bias if band.set_on(attributes, q, k) else _sum(bias, band.bias(q, k)):
-        attributes.set_bias(scope.tensor(bias))
-    if softcap > 0:
-        attributes.set_score_mod(_capping(softcap))
-    others = (scope.notes(Repeats).grouped(k), scope.notes(Repeats).grouped(v), *filter(None, (bias, band.lengths)))
+    masks = [*filter(None, [mask, None if band.set_on(attributes, q, k) else band.mask(q, k)])]
+
+    def modified(graph: Graph, scores: Tensor) -> Tensor:
+        scores = graph.tanh(scores / softcap) * softcap if softcap > 0 else scores
+        for each in masks:
+            given = scope.tensor(each)
+            scores = graph.binary_select(scores, -inf, given) if each.dtype == BOOL else scores + given
+        return scores
+
+    attributes.set_score_mod(modified)
+    others = (*map(scope.notes(Repeats).grouped, (k, v)), *masks, *filter(None, [band.lengths]))
     return q.through_several(lambda graph, *xs: graph.sdpa(*xs[:3], attributes)[:1], *others, held=[q.held])[0]
-
-
-def _capping(limit: float) -> Callable[[Graph, Tensor], Tensor]:
-    return lambda graph, scores: graph.tanh(scores / limit) * limit
 
 
 def _scores(
@@ -173,19 +174,16 @@ def _by_head(x: ModelTensor, heads: int | None) -> ModelTensor:
     return x if x.rank == 4 else _split(x, heads).transposed(_BY_HEAD)
 
 
-def _mask_as_bias(mask: ModelTensor, q: ModelTensor, k: ModelTensor) -> ModelTensor:
-    """A mask hides the keys past its end."""
+def _fitted(mask: ModelTensor, q: ModelTensor, k: ModelTensor) -> ModelTensor:
+    """The mask as booleans or floats that broadcast to the scores. It hides the keys past its end."""
     scores, missing = (*q.shape[:3], k.shape[2]), k.shape[2] - mask.shape[mask.axis(-1)]
     if missing < 0 or broadcast_dims(mask.shape[:-1], scores[:3]) != scores[:3]:
         raise bad_shape(f"the mask {mask.shape} does not broadcast to the scores, {scores}")
-    bias = mask if missing else mask.scope.notes(Repeats).unexpanded(mask)
-    bias = _as_bias(bias, q) if mask.dtype == BOOL else bias if mask.is_floating else bias.cast(q.dtype)
-    return pad(bias, [0, missing], axes=[-1], value=-inf) if missing else bias
+    mask = mask if missing else mask.scope.notes(Repeats).unexpanded(mask)
+    mask = mask if mask.is_floating or mask.dtype == BOOL else mask.cast(q.dtype)
+    return pad(mask, [0, missing], axes=[-1], value=-inf if mask.is_floating else 0) if missing else mask
 
 
-def _as_bias(is_visible: ModelTensor, q: ModelTensor) -> ModelTensor:
-    return is_visible.select(q.lift(0), -inf).held_in(q.held)
-
-
-def _sum(a: ModelTensor | None, b: ModelTensor | None) -> ModelTensor | None:
-    return a + b if a and b else a or b
+def _bias(q: ModelTensor, *masks: ModelTensor | None) -> ModelTensor | None:
+    terms = [mask.select(q.lift(0), -inf) if mask.dtype == BOOL else mask for mask in masks if mask]
+    return sum(terms[1:], terms[0]) if terms else None

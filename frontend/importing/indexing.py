@@ -32,7 +32,8 @@ def indexed(x: ModelTensor, indices: list[ModelTensor], axes: list[int] | None =
 def gather(x: ModelTensor, indices: ModelTensor, *, axis: int = 0) -> ModelTensor:
     _require_indices(x, indices, axis)
     shape = (*x.shape[: x.axis(axis)], *indices.shape, *x.shape[x.axis(axis) + 1 :])
-    return x.taken(x.scope.notes(Repeats).unexpanded(indices), x.axis(axis)).expanded(shape)
+    repeats = x.scope.notes(Repeats)
+    return repeats.expanded(x.taken(repeats.unexpanded(indices), x.axis(axis)), shape)
 
 
 @operator("GatherElements")

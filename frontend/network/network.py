@@ -54,6 +54,7 @@ class Network:
         self._captured = Captured()
         self._logs: dict[tuple[str, ...], FailureLog] = {}  # by their messages, so that they outlive the plans
         self._latest: Call | None = None
+        self._exact: dict[tuple[Feed, ...], Call] = {}
         self._saved: SavedPlans | None = None  # which replace the operations in a network from a file
 
     @classmethod
@@ -87,8 +88,7 @@ class Network:
         """
         from . import network_file
 
-        if self._saved:
-            raise FrontendError("a loaded network has only its kernels, so it cannot be saved again; copy its file")
+        self._check_not_loaded("saved again")
         check_targets([path := _path(path)], [])
         model, backend, feeds = self._model, self._handle.backend, ranged_feeds(self._model, self._shapes, sizes or {})
         bounds, source = bounds_of(feeds), Source(model, self._precision, self._weights, feeds)
@@ -98,8 +98,7 @@ class Network:
             try:
                 plans = covering(Tracer(bounds, lambda at: Plan.of(source, axes_at(feeds, at), backend, Captured())))
             except Unknown as needed:
-                reason = f"a shape depends on what input {min(needed.inputs)!r} holds"
-                raise GraphNotSupportedError(f"{reason}, so its plans cannot be saved") from None
+                raise _only_execute_can_plan(needed.inputs) from None
             content = network_file.dump_plans(model, self._precision, feeds, plans)
         save({path: content})
         return self
@@ -162,9 +161,19 @@ class Network:
         self._shapes[name] = feed
         return self
 
-    def optimize(self) -> Self:
-        """Builds the plans for and near the shapes that were set, or that the model states, ahead of `execute`."""
-        self._call_for(self._stated_feeds(), {})
+    def optimize(self, exact: bool = False) -> Self:
+        """Builds the plans for and near the shapes that were set, or that the model states, ahead of `execute`.
+
+        With `exact`, it builds one plan for just these shapes, which they use from then on.
+        """
+        feeds = self._stated_feeds()
+        if exact and (key := tuple(feeds.values())) not in self._exact:
+            self._check_not_loaded("planned again")
+            try:
+                self._exact[key] = self._new_planner(key, may_vary=False).at(_point(feeds))
+            except Unknown as needed:
+                raise _only_execute_can_plan(needed.inputs) from None
+        self._call_for(feeds, {})
         return self
 
     def explain(self) -> str:
@@ -176,8 +185,7 @@ class Network:
 
     def profile(self) -> Profile:
         """Times the latest plan and its steps, at the latest shapes. Outputs that are constants take no step."""
-        if self._saved:
-            raise GraphNotSupportedError("a loaded network has only its kernels, so it cannot be profiled")
+        self._check_not_loaded("profiled")
         if not (compilation := self._latest_call().planned_here().compilation):
             return Profile(self._handle.device, 0.0, ())
         compilation.backend.check_runnable()
@@ -250,6 +258,10 @@ class Network:
         if self._frozen is not None:
             raise FrontendError("the network is frozen and can no longer change; make a new Network")
 
+    def _check_not_loaded(self, action: str) -> None:
+        if self._saved:
+            raise FrontendError(f"a loaded network has only its kernels, so it cannot be {action}")
+
     def _copied(self, value: Any) -> Any:
         if not hasattr(value, "__dlpack__"):
             return value
@@ -268,18 +280,18 @@ class Network:
         return self._latest or self._call_for(self._stated_feeds(), {})
 
     def _call_for(self, feeds: Mapping[str, Feed], arrays: Mapping[str, Any]) -> Call:
-        if self._saved:
-            self._latest = self._saved.at(feeds)
-            return self._latest
+        if ready := self._saved.at(feeds) if self._saved else self._exact.get(tuple(feeds.values())):
+            self._latest = ready
+            return ready
         steering = self._steering
         if missing := steering - arrays.keys():
-            raise not_set(f"a shape depends on what input {min(missing)!r} holds, so only execute can plan")
+            raise _only_execute_can_plan(missing)
         kinds = tuple(
             Feed(shape, held, to_host(arrays[name]).tobytes()) if name in steering else Feed((0,) * len(shape), held)
             for name, (shape, held, _) in feeds.items()
         )
         try:
-            self._latest = call = self._planner_for(kinds).at(tuple(n for feed in feeds.values() for n in feed.shape))
+            self._latest = call = self._planner_for(kinds).at(_point(feeds))
         except Unknown as needed:
             if large := [name for name in needed.inputs if prod(feeds[name].shape) > MAX_STEERING]:
                 raise GraphNotSupportedError(f"a shape depends on the data of input {large[0]!r}") from None
@@ -291,10 +303,10 @@ class Network:
     def _weights(self) -> Weights:
         return Weights(value for op in self._model.ops for value in op.attributes.values())
 
-    def _new_planner(self, kinds: Sequence[Feed]) -> Planner:
+    def _new_planner(self, kinds: Sequence[Feed], may_vary: bool = True) -> Planner:
         """`kinds` has each input's type and rank; or its shape and contents, if those decide a shape."""
         source = Source(self._model, self._precision, self._weights, dict(zip(self._model.inputs, kinds, strict=True)))
-        return Planner(source, self._handle.backend, self._captured, self._open_log)
+        return Planner(source, self._handle.backend, self._captured, self._open_log, may_vary)
 
     def _open_log(self, plan: Plan) -> None:
         if plan.messages and plan.messages not in self._logs and self._gpu is not None:
@@ -305,6 +317,14 @@ def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
     if unknown := [name for name in names if name not in known]:
         verb = "takes" if kind == "input" else "gives"
         raise bad_buffer(f"the network has no {kind} {unknown[0]!r}; it {verb} {', '.join(map(repr, known))}")
+
+
+def _only_execute_can_plan(inputs: Iterable[str]) -> FrontendError:
+    return not_set(f"a shape depends on what input {min(inputs)!r} holds, so only execute can plan")
+
+
+def _point(feeds: Mapping[str, Feed]) -> tuple[int, ...]:
+    return tuple(size for feed in feeds.values() for size in feed.shape)
 
 
 def _path(path: str | os.PathLike[str]) -> Path:

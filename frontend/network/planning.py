@@ -49,16 +49,21 @@ class Planner:
     """Serves the calls whose inputs have one set of types and ranks. Its points list the axes of all inputs."""
 
     def __init__(
-        self, source: Source, backend: Backend[Any], captured: Captured, on_built: Callable[[Plan], None]
+        self,
+        source: Source,
+        backend: Backend[Any],
+        captured: Captured,
+        on_built: Callable[[Plan], None],
+        may_vary: bool,
     ) -> None:
         self._source, self._backend, self._captured, self._on_built = source, backend, captured, on_built
-        self._axes = axes_of(source.model, source.feeds)
+        self._axes, self._may_vary = axes_of(source.model, source.feeds), may_vary and backend.has_symbolic_plans
         self._by_form = WeakValueDictionary[Hashable, _Classes]()
         self.at = Dispatcher(self._plan_form).at
 
     def _plan_form(self, point: Point) -> list[Variant[_Classes, Call]]:
         self._source.check(point)
-        form, region = form_of(self._source, self._axes, point, self._backend.has_symbolic_plans)
+        form, region = form_of(self._source, self._axes, point, self._may_vary)
         free = {each.text for size in sizes_in(tuple(form.values())) for each in size.variables}
         bounds = {name: FREE._replace(multiple=gcd(size)) for name, size in form.items() if name in free}
         positions = [number for number, name in enumerate(form) if name in free]

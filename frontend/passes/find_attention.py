@@ -8,15 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from itertools import product
 from math import prod
 from typing import NamedTuple
+
+import numpy as np
 
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError
 from frontend.ir import Node, Role, Value, leading_to
-from frontend.ir.dtypes import SIXTEEN_BIT
+from frontend.ir.dtypes import SIXTEEN_BIT, cast
 from frontend.ir.layout import Dims
 from frontend.ops.attention.api import SDPA_attributes
 from frontend.ops.attention.formulas import Call
@@ -32,7 +35,7 @@ from .head_axes import Matrices, swapped, swaps_matrix_axes
 from .pipeline import operation_nodes
 from .prune import prune
 
-FLOAT = DataType_t.FLOAT
+BOOLEAN, FLOAT = DataType_t.BOOLEAN, DataType_t.FLOAT
 
 
 class Match(NamedTuple):
@@ -242,13 +245,22 @@ class _Rewrite:
             self._nodes.append(replace(copy_node(node, source, result), origin=None))
             return result
         outer, is_swapped = node.op.dims[:-2], self._is_swapped[node.outputs[0]]
-        inputs = tuple(
-            known.get(value) or self._placed(Matrices.traced(value, outer, is_swapped, self._links.makers, True)).value
-            for value in node.inputs
-        )
+        inputs = tuple(known.get(value) or self._operand(value, outer, is_swapped).value for value in node.inputs)
         op = replace(node.op, dims=self._dims)
         self._nodes.append(replace(node, op=op, inputs=inputs, outputs=(result,), origin=None))
         return result
+
+    def _operand(self, value: Value, outer: Dims, is_swapped: bool) -> Term:
+        """A mask that selects one of two numbers is selected again inside, so that kernels read only its bits."""
+        makers, types, source = self._links.makers, [value.dtype], value
+        while (node := makers.get(source)) and _mode(node) is Mode.IDENTITY and node.arithmetic is FLOAT:
+            types.append((source := node.inputs[0]).dtype)
+        if node and _mode(node) is Mode.BINARY_SELECT and node.arithmetic is FLOAT and node.inputs[2].dtype is BOOLEAN:
+            if None not in (numbers := [number_of(each) for each in node.inputs[:2]]):
+                a, b = reduce(cast, [FLOAT, *reversed(types), FLOAT], np.array(numbers)).tolist()
+                mask = self._placed(Matrices.traced(node.inputs[2], outer, is_swapped, makers, True))
+                return mask.lift(a).apply(Pointwise(self._dims, Mode.BINARY_SELECT), mask.lift(b), mask)[0]
+        return self._placed(Matrices.traced(value, outer, is_swapped, makers, True))
 
     def _scores(self, q: Term, first: Node, scoring: list[Node], scores: Value) -> Term:
         (products,), (stored,) = q.apply(Placeholder(self._dims, PRODUCTS)), first.outputs

@@ -173,6 +173,13 @@ def test_a_plan_does_not_depend_on_earlier_shapes(offline):
         optimized(used, (5, 9, 8), (5, 7, 8))
 
 
+@pytest.mark.usefixtures("only_own_class")
+def test_an_exact_plan_serves_only_its_own_shape(offline):
+    network = fe.Network(handle=offline).add_op("product", "MatMul", ["x"], ["y"], weight_1=CONSTANTS["matrix"])
+    network.set_input_shape("x", (20, 8)).optimize(exact=True)
+    assert [list(optimized(network, (rows, 8)).region.bounds) for rows in (30, 20)] == [["x_0"], []]
+
+
 def test_a_disagreement_that_matters_names_both_inputs(offline):
     text = "m (float[n] x, float[n] z) => (float[n] y) { y = Add(x, z) }"
     network = load(parser.parse_model(f'<ir_version: 8, opset_import: ["" : 18]> {text}'), handle=offline)

@@ -72,6 +72,13 @@ def row_of_the_lowest_float(net):
     return net.softmax(net.masked(float(np.finfo(np.float32).min))) @ net.v
 
 
+def padding_of_two_numbers(net):
+    """HALF rounds 2,049 to 2,048, and -1e9 to -inf."""
+    padding = net.graph.binary_select(2049.0, -1e9, net.flags((B, 1, 1, N))).set_data_type(Type.FLOAT)
+    others = net.graph.binary_select(-2047.0, -2049.0, net.flags((N,))).set_data_type(Type.HALF)
+    return net.softmax(net.scores() + net.graph.identity(padding).set_data_type(Type.HALF) + others) @ net.v
+
+
 def hidden_row_made_zero(net):
     weights = net.softmax(net.masked(-math.inf))
     return net.graph.binary_select(0.0, weights, net.graph.cmp_neq(weights, weights)) @ net.v
@@ -172,7 +179,7 @@ def weights_by_column(net):
 
 FOUND = [plain, scaled_operands, rounded_scores, bias_from_a_matmul, capped, hidden_row, row_of_the_lowest_float]
 FOUND += [hidden_row_made_zero, dropout, expanded_softmax, rank_3, shifted_windows, repeated_heads, broadcast_heads]
-FOUND += [keys_first, one_matrix, two_layers]
+FOUND += [padding_of_two_numbers, keys_first, one_matrix, two_layers]
 LEFT = [weights_as_an_output, scores_read_again, softmax_over_queries, wider_weights, narrower_weights]
 LEFT += [squared_weights, shifted_weights, scores_as_values, mixed_rows, weights_by_column]
 
