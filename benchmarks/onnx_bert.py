@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 import typer
@@ -21,6 +22,7 @@ SMALL = dict(hidden_size=32, num_attention_heads=2, num_hidden_layers=1, interme
 NAMES, CALLS, TOLERANCE = ["ids", "mask"], 21, 0.01
 
 Step = Callable[[Tensor, Tensor], Tensor]
+Contender = Callable[[tuple[int, int], bool], Step]  # takes a shape, and whether the plan may be for that alone
 
 
 class Bert(nn.Module):
@@ -39,7 +41,7 @@ def padded_batch(model: Bert, batch: int, length: int, device: str) -> list[Tens
     return [torch.randint(model.model.config.vocab_size, (batch, length)).to(device), mask.long().to(device)]
 
 
-def through_onnx(opset: int | None, model: Bert, device: str) -> Step:
+def through_onnx(opset: int | None, model: Bert, device: str) -> Contender:
     """One export serves every shape."""
     axes, example = dict(enumerate(map(torch.export.Dim, ("batch", "length")))), padded_batch(model, 2, 8, "cpu")
     with warnings.catch_warnings(action="ignore"):
@@ -47,12 +49,24 @@ def through_onnx(opset: int | None, model: Bert, device: str) -> Step:
             model, tuple(example), input_names=NAMES, dynamic_shapes=[axes] * 2, opset_version=opset, verbose=False
         )
     network = load(exported.model_proto, fe.DataType_t.HALF, fe.create_handle(device))
-    return lambda *inputs: next(iter(network.execute(dict(zip(NAMES, inputs, strict=True))).values()))
+
+    def step_for(shape: tuple[int, int], is_exact: bool) -> Step:
+        for name in NAMES:
+            network.set_input_shape(name, shape)
+        network.optimize(is_exact)
+        return lambda *inputs: next(iter(network.execute(dict(zip(NAMES, inputs, strict=True))).values()))
+
+    return step_for
 
 
-def through_torch(model: Bert, device: str) -> Step:
-    """Each shape is compiled for itself."""
-    return torch.compile(copy.deepcopy(model).to(device, torch.float16), backend="frontend", dynamic=False)
+def through_torch(model: Bert, device: str) -> Contender:
+    own = copy.deepcopy(model).to(device, torch.float16)
+
+    def step_for(shape: tuple[int, int], is_exact: bool) -> Step:
+        torch.compiler.reset()
+        return torch.compile(own, backend="frontend", dynamic=not is_exact)
+
+    return step_for
 
 
 CONTENDERS = {"torch": through_torch, "onnx": partial(through_onnx, None), "onnx23": partial(through_onnx, 23)}
@@ -89,12 +103,15 @@ def main(
     if device == "cuda":
         ours.start()
     model, table = Bert(**SMALL if small else {}).eval(), []
-    steps = {name: CONTENDERS[name](model, device) for name in options.chosen(peers, CONTENDERS)}
-    for batch, length in SMALL_SHAPES if small else SHAPES:
-        expected = model.to(device)(*(inputs := padded_batch(model, batch, length, device)))
-        for name, step in steps.items():
-            error = checked(step, inputs, expected)
-            table.append({"Shape": f"{batch} x {length}", "Contender": name} | timed(step, inputs) | error)
+    contenders = {name: CONTENDERS[name](model, device) for name in options.chosen(peers, CONTENDERS)}
+    for shape in SMALL_SHAPES if small else SHAPES:
+        expected = model.to(device)(*(inputs := padded_batch(model, *shape, device)))
+        for (sizes, is_exact), (name, step_for) in product(
+            {"dynamic": False, "exact": True}.items(), contenders.items()
+        ):
+            error = checked(step := step_for(shape, is_exact), inputs, expected)
+            row = {"Shape": "{} x {}".format(*shape), "Sizes": sizes, "Contender": name}
+            table.append(row | timed(step, inputs) | error)
     records.show("onnx bert", {"machine": records.machine(device), "tables": [table]}, results)
 
 

@@ -20,6 +20,7 @@ from .simplify_reshapes import simplify_reshapes
 from .split_concat import split_at_concatenations
 from .split_gates import split_gates
 from .summarize_masks import summarize_masks
+from .transpose_weights import transpose_weights
 
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
@@ -29,5 +30,6 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
+    nodes = transpose_weights(nodes)
     rearranged = share_padded_copies(split_at_concatenations(split_gates(gather_first(simplify_reshapes(nodes)))))
     return order_writes(fuse(summarize_masks(choose_layouts(rearranged))))

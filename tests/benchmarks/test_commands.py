@@ -81,5 +81,5 @@ def test_linear_cross_entropy(tmp_path):
 
 def test_onnx_bert(tmp_path):
     onnx_bert.main(path := tmp_path / "results.json", "cpu", small=True, peers="onnx23")
-    ((row,),) = load(path)["onnx bert"]["tables"]
-    assert 0 < float(row["Error"]) < 0.01
+    (table,) = load(path)["onnx bert"]["tables"]
+    assert [row["Sizes"] for row in table if 0 < float(row["Error"]) < 0.01] == ["dynamic", "exact"]
