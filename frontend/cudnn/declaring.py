@@ -157,6 +157,7 @@ class Declaring:
     def _wrapped(self, own: Tensor_attributes) -> Tensor:
         if own not in self._tensors:
             self._tensors[own] = self._by_uid.admit(own)
+            self._tensors[own]._declared_in = self._graph.declaration
         return self._tensors[own]
 
     def _all_wrapped(self, results: Sequence[Tensor_attributes | None]) -> list[Any]:

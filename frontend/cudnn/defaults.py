@@ -1,9 +1,10 @@
 """Gives outputs the strides and types that cuDNN would. Programs pass only addresses, so they rely on these."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from frontend.declaration.declaration import Declaration
-from frontend.declaration.declared_graph import DeclaredNode
+from frontend.declaration.declared_graph import DeclaredNode, unless_incomplete
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.ir import Operation, layout, memory
@@ -12,7 +13,6 @@ from frontend.ops.views import Slice, Transpose
 
 Strides = Mapping[Tensor, Dims]
 _NORMS = ("layernorm", "adalayernorm", "rmsnorm", "batchnorm", "batchnorm_inference", "instancenorm", "groupnorm")
-_VIEWS = ("reshape", "slice", "transpose")
 
 
 def inferred_strides(graph: Declaration) -> Strides:
@@ -27,6 +27,23 @@ def inferred_strides(graph: Declaration) -> Strides:
     return strides
 
 
+def coming_strides(graph: Declaration, tensor: Tensor) -> Dims:
+    """The strides that a result gets as an output; none while something that they depend on is not set."""
+    with unless_incomplete():
+        strides = _strides_at(graph, graph.revision)[tensor]
+        return _writable(graph.known_dims(tensor), strides)
+    return ()
+
+
+@lru_cache(maxsize=1)
+def _strides_at(graph: Declaration, revision: int) -> Strides:
+    return inferred_strides(graph)
+
+
+def _writable(dims: Dims, strides: Dims) -> Dims:
+    return layout.packed(dims) if memory.overlaps_itself(dims, strides) else strides
+
+
 def apply_defaults(graph: Declaration, strides: Strides) -> None:
     """Sets the strides and the type of each output that has none."""
     # Shapes are read first, because each change to a tensor makes the graph infer them again.
@@ -36,11 +53,9 @@ def apply_defaults(graph: Declaration, strides: Strides) -> None:
             if tensor.is_virtual:
                 continue
             if not tensor.stride:
-                is_writable = not memory.overlaps_itself(shapes[tensor], strides[tensor])
-                tensor.set_stride(strides[tensor] if is_writable else layout.packed(shapes[tensor]))
-            if tensor.data_type is DataType_t.NOT_SET and port not in ("Index", "Stats"):
-                own = node.inputs[0].data_type if node.kind in _VIEWS else DataType_t.NOT_SET
-                tensor.set_data_type(io_type if own is DataType_t.NOT_SET else own)
+                tensor.set_stride(_writable(shapes[tensor], strides[tensor]))
+            if tensor.data_type is DataType_t.NOT_SET is not io_type and port not in ("Index", "Stats"):
+                tensor.set_data_type(io_type)
 
 
 def _default_strides(

@@ -165,7 +165,7 @@ class Operations(Declaring):
         self, input: tensor, slices: Sequence[builtins.slice] = (), compute_data_type: DataType = None, name: str = ""
     ) -> tensor:
         bounds = [tuple(None if n is None else integer(n) for n in (s.start, s.stop, s.step)) for s in slices]
-        return self._apply("slice", input, configured(fe.Slice_attributes(), compute_data_type, name, slices=bounds))
+        return self._view("slice", input, configured(fe.Slice_attributes(), compute_data_type, name, slices=bounds))
 
     @operation(NodeType.RESHAPE, "OUT_0", "input reshape_mode")
     def reshape(
@@ -177,7 +177,7 @@ class Operations(Declaring):
         compute_data_type: DataType = None,
     ) -> tensor:
         """Elements keep their row-major order. `validate` refuses a VIEW_ONLY reshape that means something else."""
-        result = self._apply("reshape", input, configured(fe.Reshape_attributes(), None, name))
+        result = self._view("reshape", input, configured(fe.Reshape_attributes(), None, name))
         if reshape_mode is enums.reshape_mode.VIEW_ONLY:
             self._views.append((unwrapped(input), unwrapped(result)))
         return result
@@ -187,7 +187,7 @@ class Operations(Declaring):
         self, input: tensor, permutation: _Sizes, compute_data_type: DataType = None, name: str = ""
     ) -> tensor:
         attributes = configured(fe.Transpose_attributes(), compute_data_type, name, permutation=permutation)
-        return self._apply("transpose", input, attributes)
+        return self._view("transpose", input, attributes)
 
     @operation(NodeType.CONCATENATE)
     def concatenate(
@@ -254,6 +254,12 @@ class Operations(Declaring):
         attributes = configured(fe.Rope_attributes(trailing=True), compute_data_type, name, output_scale=scale)
         attributes = attributes.set_rope_dim(size) if size != dims[3] else attributes
         return self._wrapped(getattr(self._graph, method)(unwrapped(x), cos, sin, attributes))
+
+    def _view(self, method: str, x: tensor, attributes: Any) -> tensor:
+        """A view has its input's type, also as an output."""
+        view = self._apply(method, x, attributes)
+        unwrapped(view).set_data_type(unwrapped(x).data_type)
+        return view
 
     def _apply(self, method: str, *arguments: Any) -> tensor:
         *inputs, attributes = arguments

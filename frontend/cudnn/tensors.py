@@ -8,6 +8,7 @@ from itertools import count
 from operator import methodcaller
 from typing import Any, Self
 
+from frontend.declaration.declaration import Declaration
 from frontend.declaration.tensor import Tensor_attributes
 from frontend.errors import FrontendError, GraphNotSupportedError
 from frontend.ir.dtypes import TYPES
@@ -15,6 +16,7 @@ from frontend.ir.dtypes import TYPES
 from . import enums
 from .arguments import Operand, integer, integers, renamed
 from .datatypes import DataType, fluent_type
+from .defaults import coming_strides
 from .enums import tensor_reordering
 from .errors import with_translated_errors
 
@@ -62,6 +64,7 @@ class tensor(Operand):
     def __init__(self) -> None:
         self._fluent = Tensor_attributes()
         self._uids: Uids | None = None
+        self._declared_in: Declaration | None = None
         self._offsets: tensor | None = None
         self.uid_assigned = False
         self.alignment_value = 1
@@ -104,7 +107,9 @@ class tensor(Operand):
         return self._change(dim=integers(dim) or None)
 
     def get_stride(self) -> list[int]:
-        return self._fluent.get_stride()
+        if self._fluent.stride or not self._declared_in:
+            return self._fluent.get_stride()
+        return list(coming_strides(self._declared_in, self._fluent))
 
     def set_stride(self, stride: Sequence[int]) -> Self:
         return self._change(stride=integers(stride) or None)

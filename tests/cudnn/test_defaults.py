@@ -55,8 +55,10 @@ CASES = {
 
 def strides_in(graph, declare):
     outputs = [y.set_output(True) for y in declare(graph, lambda name: graph.tensor(*TENSORS[name]))]
+    before = [y.get_stride() for y in outputs]  # by which a program may already allocate
     graph.validate()
-    return [y.get_stride() for y in outputs]
+    assert [y.get_stride() for y in outputs] == before
+    return before
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -300,4 +300,5 @@ def test_arguments_for_block_scaling_and_experts_are_refused_by_name():
 def test_a_view_keeps_its_inputs_type(device):
     graph, x = new_graph(), torch.randn(4, 6)
     feeds = declared(graph, x)
-    assert torch.equal(run(graph, feeds, graph.transpose(*feeds, [1, 0]))[0], x.T)
+    y = graph.transpose(*feeds, [1, 0]).set_output(True)
+    assert y.data_type is FLOAT and torch.equal(run(graph, feeds, y)[0], x.T)
