@@ -45,7 +45,7 @@ def axes_of(model: Model, feeds: Mapping[str, Feed]) -> list[Axis]:
     for name, feed in feeds.items():
         declared = model.inputs[name]
         for number, size in enumerate(feed.shape):
-            stated = declared.shape[number] if declared and declared.shape else None
+            stated = declared.shape[number] if declared and declared.shape and number < len(declared.shape) else None
             stem = identifier(size_name(name, number, stated))
             unique = next(each for n in count(1) if (each := f"{stem}_{n}" if n > 1 else stem) not in axes)
             axes[unique] = Axis(unique, f"axis {number} of {name!r}", stated if feed.content is None else size)

@@ -31,6 +31,15 @@ def raise_first_failure(messages: Sequence[str], passed: Array) -> None:
         raise FrontendError(messages[int(passed.argmin())])
 
 
+def recorder(count: int, handle: Handle) -> Graph:
+    """The built graph with which a FailureLog records so many checks."""
+    graph, kernel = Graph(), Custom_kernel_attributes().set_source(_SOURCE, "record_failures").set_launch([count], [1])
+    flags = graph.tensor(Tensor(name="passed", dim=(count,), data_type=DataType_t.BOOLEAN))
+    (log,) = graph.custom_kernel([flags], kernel.add_output([count], DataType_t.BOOLEAN))
+    log.set_name("failed").set_output(True).set_alignment(1)
+    return graph.build(handle)
+
+
 class FailureLog:
     """Brings failed checks from a GPU to the host without a synchronization.
 
@@ -38,18 +47,12 @@ class FailureLog:
     legal during a stream capture, and it also sees the failures of a CUDA graph's replays.
     """
 
-    def __init__(self, messages: Sequence[str], handle: Handle, gpu: int) -> None:
-        self._messages, self._failed, self._graph = messages, _PINNED.allocate(len(messages), gpu), Graph()
-        shape = (len(messages),)
-        self._flags = self._graph.tensor(Tensor(dim=shape, data_type=DataType_t.BOOLEAN))
-        kernel = Custom_kernel_attributes().set_source(_SOURCE, "record_failures").set_launch(shape, [1])
-        (self._log,) = self._graph.custom_kernel([self._flags], kernel.add_output(shape, DataType_t.BOOLEAN))
-        self._log.set_output(True).set_alignment(1)
-        self._graph.build(handle)
+    def __init__(self, messages: Sequence[str], recorder: Graph, gpu: int) -> None:
+        self._messages, self._failed, self._recorder = messages, _PINNED.allocate(len(messages), gpu), recorder
 
     def record(self, passed: Any) -> None:
         """Takes one run's flags, on the GPU."""
-        self._graph.execute({self._flags: passed, self._log: self._failed.ctypes.data})
+        self._recorder.execute({"passed": passed, "failed": self._failed.ctypes.data})
 
     def raise_if_failed(self) -> None:
         """Each failure is raised once."""

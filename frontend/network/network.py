@@ -27,7 +27,7 @@ from frontend.runtime.arrays import adopt
 from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import MAX_PINNED
 
-from .checks import FailureLog, raise_first_failure
+from .checks import FailureLog, raise_first_failure, recorder
 from .plan import Declared, Feed, Model, Plan, Source
 from .planning import Call, Planner, SavedPlans
 from .ranges import axes_at, bounds_of, covering, ranged_feeds, size_name
@@ -71,7 +71,7 @@ class Network:
 
         data, handle, captured = read(_path(path), NETWORK), handle or create_handle(), Captured()
         try:
-            model, precision, saved = network_file.load(data, handle.backend, captured)
+            model, precision, saved = network_file.load(data, handle, captured)
             network = cls.from_model(model, precision, handle)
         except FrontendError as error:
             error.args = (f"{os.fspath(path)} cannot be loaded: {error}",)
@@ -99,7 +99,7 @@ class Network:
                 plans = covering(Tracer(bounds, lambda at: Plan.of(source, axes_at(feeds, at), backend, Captured())))
             except Unknown as needed:
                 raise _only_execute_can_plan(needed.inputs) from None
-            content = network_file.dump_plans(model, self._precision, feeds, plans)
+            content = network_file.dump_plans(model, self._precision, feeds, plans, self._handle)
         save({path: content})
         return self
 
@@ -310,7 +310,9 @@ class Network:
 
     def _open_log(self, plan: Plan) -> None:
         if plan.messages and plan.messages not in self._logs and self._gpu is not None:
-            self._logs.setdefault(plan.messages, FailureLog(plan.messages, self._handle, self._gpu))
+            count = len(plan.messages)
+            graph = self._saved.recorders[count] if self._saved else recorder(count, self._handle)
+            self._logs.setdefault(plan.messages, FailureLog(plan.messages, graph, self._gpu))
 
 
 def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:

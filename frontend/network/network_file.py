@@ -7,12 +7,15 @@ from typing import Any, cast
 import numpy as np
 from pydantic import ConfigDict
 
+from frontend.api.graph import Graph
+from frontend.api.handle import Handle
 from frontend.backends.gpu.plan import CudaPlan
 from frontend.declaration.attributes import Integer, NonNegative, Positive
 from frontend.declaration.declaration import Declaration, check_counts
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError
+from frontend.files import plan_file
 from frontend.files.container import Container
 from frontend.files.plan_file import ClassRecord, PlanReader
 from frontend.files.plan_records import Blob, PlanRecord, Writer, part_of
@@ -23,13 +26,13 @@ from frontend.ir.dtypes import Array
 from frontend.ir.size_text import parse
 from frontend.ir.sizes import actual
 from frontend.ir.variables import Bounds
-from frontend.planner.backend import Backend
 from frontend.planner.compilation import LoadedCompilation, build_together
 from frontend.planner.tracing import Traced
 from frontend.runtime.binding import Signature
 from frontend.runtime.capture import Captured
 from frontend.runtime.dispatch import Region
 
+from .checks import recorder
 from .plan import Declared, Feed, Model, Output, Plan
 from .planning import SavedPlans
 from .ranges import bounds_of
@@ -97,6 +100,7 @@ class _File(Record):
     sizes: dict[str, NamedSize] = {}
     inputs: dict[str, _Input] = {}
     classes: list[_Class] = []
+    recorders: dict[int, Blob] = {}  # by the number of checks: the plan file that reports them to the host
 
 
 _CONTAINER = Container("network file", MAGIC, VERSION, _File)
@@ -128,7 +132,9 @@ def dump_model(model: Model, precision: DataType_t) -> bytes:
     return _CONTAINER.sealed(file, b"".join(writer.blobs))
 
 
-def dump_plans(model: Model, precision: DataType_t, feeds: Mapping[str, Feed], plans: Sequence[Traced[Plan]]) -> bytes:
+def dump_plans(
+    model: Model, precision: DataType_t, feeds: Mapping[str, Feed], plans: Sequence[Traced[Plan]], handle: Handle
+) -> bytes:
     """Builds the plans. The feeds' shapes are in terms of named sizes."""
     build_together(each.result.compilation for each in plans if each.result.compilation)
     writer = Writer()
@@ -147,17 +153,19 @@ def dump_plans(model: Model, precision: DataType_t, feeds: Mapping[str, Feed], p
             flags=None if plan.flags is None else plan.flags.uid,
         )
 
+    counts = {len(each.result.messages) for each in plans} - {0}
     file = _File(
         precision=precision,
         outputs=list(model.outputs),
         sizes={name: NamedSize.of(bounds) for name, bounds in bounds_of(feeds).items()},
         inputs={name: _Input(dtype=feed.held, shape=tuple(map(repr, feed.shape))) for name, feed in feeds.items()},
         classes=list(map(class_record, plans)),
+        recorders={count: writer.blob(recorder(count, handle).serialize()) for count in sorted(counts)},
     )
     return _CONTAINER.sealed(file, b"".join(writer.blobs))
 
 
-def load(data: bytes, backend: Backend[Any], captured: Captured) -> tuple[Model, DataType_t, SavedPlans | None]:
+def load(data: bytes, handle: Handle, captured: Captured) -> tuple[Model, DataType_t, SavedPlans | None]:
     """With plans, the model has only its inputs and outputs."""
     if not MAGIC.startswith(data[: len(MAGIC)]):
         is_converted = data.startswith(MAGIC[:-1])
@@ -173,11 +181,24 @@ def load(data: bytes, backend: Backend[Any], captured: Captured) -> tuple[Model,
         named = {name: size.declared(name) for name, size in file.sizes.items()}
         shapes = {name: tuple(parse(size, named) for size in each.shape) for name, each in file.inputs.items()}
         feeds = {name: Feed(shapes[name], each.dtype) for name, each in file.inputs.items()}
-        bounds, reader = bounds_of(feeds), PlanReader(backend, blobs)
+        bounds, reader = bounds_of(feeds), PlanReader(handle.backend, blobs)
         plans = [_class(record, file, bounds, reader, captured) for record in file.classes]
+        counts = {len(plan.messages) for _, plan in plans} - {0}
+        recorders = {
+            count: _recorder(count, part_of(blobs, file.recorders.get(count, (0, 0))), handle) for count in counts
+        }
         model = Model([], {name: Declared.of(feed) for name, feed in feeds.items()}, file.outputs, 0)
     build_together(plan.compilation for _, plan in plans if plan.compilation)
-    return model, file.precision, SavedPlans(feeds, bounds, plans)
+    return model, file.precision, SavedPlans(feeds, bounds, plans, recorders)
+
+
+def _recorder(count: int, data: memoryview, handle: Handle) -> Graph:
+    """Its output is bound to a raw address, so nothing later would check its size."""
+    if bytes(data[: len(plan_file.MAGIC)]) == plan_file.MAGIC:
+        graph = Graph().deserialize(bytes(data), handle)
+        if {each.name: each.dim for each in graph.declaration.tensors} == {"passed": (count,), "failed": (count,)}:
+            return graph
+    raise ValueError(f"it has no kernel to record {count} check(s)")
 
 
 def _array(array: Array, writer: Writer) -> _Array:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
+from frontend.api.graph import Graph
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.errors import FrontendError, bad_buffer
 from frontend.ir.layout import Dims
@@ -102,9 +103,14 @@ class SavedPlans:
     """Serves the calls within a network file's ranges, from its built plans."""
 
     def __init__(
-        self, feeds: Mapping[str, Feed], bounds: Mapping[str, Bounds], plans: Sequence[tuple[Region, Plan]]
+        self,
+        feeds: Mapping[str, Feed],
+        bounds: Mapping[str, Bounds],
+        plans: Sequence[tuple[Region, Plan]],
+        recorders: Mapping[int, Graph],
     ) -> None:
         self.feeds, self.bounds, self.plans = feeds, bounds, [plan for _, plan in plans]
+        self.recorders = recorders  # for FailureLog, by the number of checks
         axes = [(size, name, axis) for name, feed in feeds.items() for axis, size in enumerate(feed.shape)]
         self._places = [
             next((name, axis) for size, name, axis in axes if size == variable(*each)) for each in bounds.items()

@@ -22,14 +22,12 @@ def ids(*numbers):
 
 
 @pytest.mark.nvrtc
-def test_the_kernel_that_logs_failures_compiles(monkeypatch):
-    monkeypatch.setattr(checks._PINNED, "allocate", lambda count, gpu: np.zeros(count, bool))
-    log = checks.FailureLog(["first", "second"], fe.create_handle("sm_90"), 0)
-    assert "1 kernel(s)" in log._graph.explain()
+def test_the_kernel_that_logs_failures_compiles():
+    assert "1 kernel(s)" in checks.recorder(2, fe.create_handle("sm_90")).explain()
 
 
 def test_a_logged_failure_outlasts_later_runs_and_is_raised_once(gpu_handle):
-    log = checks.FailureLog(["first", "second"], gpu_handle, 0)
+    log = checks.FailureLog(["first", "second"], checks.recorder(2, gpu_handle), 0)
     for passed in ([True, False], [True, True]):
         log.record(torch.tensor(passed, device="cuda"))
     torch.cuda.synchronize()

@@ -77,6 +77,8 @@ def test_log_softmax_keeps_the_digits_of_a_certain_class(handle):
 def test_inputs_are_checked_against_the_model():
     with pytest.raises(fe.FrontendError, match=r"has shape \(5, 4, 3\), but the model takes \('N', 3, 4\)"):
         load(flattener()).execute({"x": X.reshape(5, 4, 3)})
+    with pytest.raises(fe.FrontendError, match=r"has shape \(5, 3, 4, 1\), but the model takes"):
+        load(flattener()).execute({"x": X[..., None]})
     with pytest.raises(fe.FrontendError, match="is INT32, but the model takes float32"):
         load(flattener()).execute({"x": X.astype(np.int32)})
 
