@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 import frontend as fe
 from frontend.cli import app
+from frontend.network import network_file
+from frontend.network.checks import recorder
 from frontend.network.network_file import MAGIC
 from tests.files.test_damaged_files import STORED, check_harmless, damaged
 
@@ -47,7 +49,10 @@ def check(loaded, new, past):
     np.testing.assert_array_equal(z, np.int16([7, -7]), strict=True)
 
 
-def test_a_loaded_network_serves_its_ranges_and_checks_its_data(handle, tmp_path):
+def test_a_loaded_network_serves_its_ranges_and_checks_its_data(handle, tmp_path, monkeypatch):
+    if handle.device == "emulator":  # It builds no custom kernel, and its flags are on the host already.
+        monkeypatch.setattr(network_file, "recorder", lambda count, _: recorder(count, fe.create_handle("sm_90")))
+        monkeypatch.setattr(network_file, "_recorder", lambda *_: None)
     network(handle).save(path := tmp_path / "a.network", SIZES)
     loaded = fe.Network.load(path, handle)
     for new, past in [(3, 2), (4, 3), (4, 4)]:
