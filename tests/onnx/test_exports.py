@@ -21,7 +21,7 @@ CALLS = {
 }
 EXPORTS = [(name, opset) for name in CALLS for opset in (None, 23)]
 if os.environ.get("FRONTEND_TEST_EXPORTS") != "all":  # An export takes seconds.
-    EXPORTS = [("bert", None), ("llama", 23)]
+    EXPORTS = [("llama", None)]  # The test of benchmarks/onnx_bert.py exports BERT at opset 23.
 model_of = cache(exported)
 
 

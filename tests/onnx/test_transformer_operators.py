@@ -70,6 +70,26 @@ def test_an_index_out_of_range_is_an_error(cpu_handle, op):
         ours(cpu_handle, op, random(2, 3), [[2, 3]], *updates, fed=2)
 
 
+def nothing(*shape, dtype=np.float32):
+    return np.zeros((0, *shape), dtype)
+
+
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        (("GatherND", random(2, 3), nothing(1, dtype=np.int64)), nothing(3)),
+        (("ScatterND", nothing(3), nothing(1, dtype=np.int64), nothing(3)), nothing(3)),
+        (("ScatterElements", nothing(3), nothing(2, dtype=np.int64), nothing(2)), nothing(3)),
+        (("GridSample", nothing(3, 4, 5), nothing(6, 7, 2)), nothing(3, 6, 7)),
+        (("RotaryEmbedding", nothing(2, 3, 4), nothing(3, 2), nothing(3, 2)), nothing(2, 3, 4)),
+        (("QuantizeLinear", nothing(3), random(3), np.int8([1, 2, 3])), nothing(3, dtype=np.int8)),
+        (("DequantizeLinear", nothing(3, dtype=np.int8), random(3)), nothing(3)),
+    ],
+)
+def test_an_empty_batch(cpu_handle, node, expected):
+    np.testing.assert_array_equal(ours(cpu_handle, *node, opset=23), expected, strict=True)
+
+
 GRID = """(float[?, ?] x, float[rows, columns] like) => (float[] y) {
     shape = Shape(like) m = Gather(shape, i0) n = Gather(shape, i1) down = Range(i0, m, i1) across = Range(i0, n, i1)
     column = Unsqueeze(down, l1) i = Expand(column, shape) j = Expand(across, shape)
