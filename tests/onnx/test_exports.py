@@ -40,7 +40,13 @@ def test_exports_give_onnx_runtimes_results(real_handle, name, opset):
         network = load(model_of(name, opset), precision, real_handle)
         for sizes in (sizes for pair in CALLS[name] for sizes in pair):
             feeds = feeds_of(name, *sizes)
-            for ours, theirs in zip(network.execute(feeds).values(), expected(name, opset, feeds), strict=True):
+            results, wanted = [*network.execute(feeds).values()], expected(name, opset, feeds)
+            if (name, opset, precision) == ("llama", None, HALF):
+                # The mask's lowest float becomes -inf, so padding on the left attends to nothing, as in PyTorch.
+                is_token = feeds["attention_mask"][:, sizes[2] :] == 1
+                assert np.isfinite(results[0]).all()
+                results[0], wanted[0] = results[0][is_token], wanted[0][is_token]
+            for ours, theirs in zip(results, wanted, strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
 
