@@ -23,6 +23,8 @@ class Group:
     prologue: Group | None = None  # pointwise work whose one result is read only as the anchor's first input
     # Groups that run first, in this order, and whose one result each need not reach memory; see passes/fuse/feeders.py.
     feeders: tuple[Group, ...] = ()
+    # Groups that run last, each the only reader of the stores before it; see passes/fuse/followers.py.
+    followers: tuple[Group, ...] = ()
 
     @staticmethod
     def of(anchor: Node) -> Group:
@@ -31,7 +33,13 @@ class Group:
     @property
     def nodes(self) -> tuple[Node, ...]:
         before = (node for part in self.inner for node in part.nodes)
-        return (*before, *filter(None, [self.anchor]), *self.epilogue)
+        after = (node for part in self.followers for node in part.nodes)
+        return (*before, *filter(None, [self.anchor]), *self.epilogue, *after)
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """What must be in memory once the followers have run."""
+        return (self, *self.followers)[-1].stores
 
     @property
     def inner(self) -> tuple[Group, ...]:

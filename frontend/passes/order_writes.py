@@ -14,7 +14,7 @@ def order_writes(groups: Sequence[Group]) -> list[Group]:
             readers.setdefault(value, []).append(index)
 
     def position(index: int) -> float:
-        stores = {value.storage for value in groups[index].stores}
+        stores = {value.storage for value in groups[index].results}
         last_old = max((readers[v.in_place_of][-1] for v in stores if v.in_place_of in readers), default=index)
         if last_old <= index:
             return index

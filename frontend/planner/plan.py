@@ -59,7 +59,7 @@ class Plan(ABC):
         return ["\n".join(self._lines(pick)) for pick in self.picks]
 
     def _lines(self, pick: Pick) -> Iterator[str]:
-        results = ", ".join(dict.fromkeys(repr(value.name) for value in pick.group.stores))
+        results = ", ".join(dict.fromkeys(repr(value.name) for value in pick.group.results))
         yield f"{pick.group.label} -> {results}  [{pick.candidate.name}]"
         yield from self._details(pick)
         for reason in dict.fromkeys(reason for _, reason in pick.declined):

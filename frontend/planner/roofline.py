@@ -29,10 +29,10 @@ def flops(node: Node) -> int:
 def traffic(group: Group, at: Callable[[int], int] = actual) -> int:
     """The bytes that move if each tensor is read or written once."""
     made = {value for node in group.nodes for value in node.outputs}
-    read = {
-        v: _elements_read(node, v, at) for node in group.nodes for v in node.inputs if not (v in made or v.is_scalar)
-    }
-    moved = read | {value: prod(map(at, value.dims)) for value in group.stores}
+    passed = {value.storage for part in (group, *group.followers)[:-1] for value in part.stores}
+    inputs = ((node, v) for node in group.nodes for v in node.inputs if not (v in made or v.storage in passed))
+    read = {value: _elements_read(node, value, at) for node, value in inputs if not value.is_scalar}
+    moved = read | {value: prod(map(at, value.dims)) for value in group.results}
     return sum(min(at(value.nbytes), count * TYPES[value.dtype].size) for value, count in moved.items())
 
 

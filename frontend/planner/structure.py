@@ -33,9 +33,9 @@ def structure_of(group: Group) -> tuple[Hashable, list[Value]]:
 
     parts = tuple(
         (part.anchor is None, tuple(map(computation, part.nodes)), tuple(map(number, part.stores)))
-        for part in (*group.inner, group)
+        for part in (*group.inner, group, *group.followers)
     )
-    return (parts, len(group.feeders), tuple(described)), list(numbers)
+    return (parts, len(group.feeders), len(group.followers), tuple(described)), list(numbers)
 
 
 def rebound(steps: Sequence[Step], old: Sequence[Value], new: Sequence[Value]) -> list[Step]:

@@ -2,7 +2,8 @@
 #pragma once
 
 #define DEVICE inline
-#define KERNEL(threads, blocks_per_sm) void kernel(const Params& p)
+#define ENTRY(threads, blocks_per_sm) void kernel(const Params& p)
+#define KERNEL ENTRY
 #define memcpy __builtin_memcpy
 
 #define read unchecked_read

@@ -18,6 +18,7 @@ def across_a_view(case):
 HEAVY = {
     products.matmul: 9,
     vectors.vector_products: 3,
+    vectors.projections: 3,
     products.convolution: 14,
     products.attention: 4,
     written_attention.attention: 3,
@@ -46,6 +47,7 @@ HEAVY = {
 # And these can join one:
 LIGHT = {
     elementwise.pointwise: 24,
+    indexing.stored_in_a_cache: 1,
     elementwise.gen_index: 1,
     norms.batchnorm_inference: 1,
     norms.reduction: 2,

@@ -9,21 +9,21 @@ import frontend as fe
 from frontend import DataType_t as Type
 from frontend.ir.layout import resized
 from frontend.ir.sizes import minimum
-from tests.fuzz.bounds import EPSILON, Bound, summed
+from tests.fuzz.bounds import EPSILON, Bound, monotone, summed
 from tests.fuzz.moving import moved
 
 
-def selection(case, x, is_by_elements, axes):
+def selection(case, x, is_by_elements, axes, slots=None):
     """New index tensors, the declared shape of what they select, and each selected element's row-major place in x.
 
     An index out of range selects the place just past the end.
     """
     sizes, others = x.bound.value.shape, [size for axis, size in enumerate(x.shape) if axis not in axes]
-    count = case.extent(2 * case.elements / case.typical(*others))
+    count = case.extent(2 * case.elements / case.typical(*others)) if slots is None else slots[0]
     if is_by_elements:
         shapes = [shape := resized(x.shape, axes[0], count)]
     else:
-        shapes = [slots := (count, *case.pick([], [], [2])), *(case.broadcastable(slots) for _ in axes[1:])]
+        shapes = [slots := slots or (count, *case.pick([], [], [2])), *(case.broadcastable(slots) for _ in axes[1:])]
         first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
         shape = (*others[:first], *slots, *others[first:])
     places, indices, positions = np.arange(math.prod(sizes)).reshape(sizes), [], [slice(None)] * len(sizes)
@@ -67,11 +67,37 @@ def indexed(case):
         )
         if arithmetic is fe.DataType_t.INT32:  # infinite updates become its extremes, whose sums wrap around
             bound = Bound((bound.value + 2**31) % 2**32 - 2**31, bound.error)
-    else:  # the last update of an element wins
-        winners = torch.arange(count).scatter_reduce(0, targets, count + torch.arange(len(new)), "amax")
-        bound = Bound.around(operands[winners])
+    else:
+        bound = Bound.around(operands[last_writers(count, targets)])
     bound = Bound(*(part[:-1].reshape(x.bound.value.shape) for part in (bound.value, bound.error)))
     case.result(y, bound.rounded(arithmetic).rounded(x.dtype), arithmetic, x.dtype)
+
+
+def stored_in_a_cache(case):
+    """A scatter of the newest result, whose kernel can then store it in its place."""
+    updates = case.operand(fits=lambda known: len(known.shape) < 6)
+    kind, shape = case.pick("scatter", "scatter", "scatter_elements", "index_put"), updates.shape
+    axis = min(case.rng.choices(range(len(shape)), k=2), key=lambda axis: case.typical(shape[axis]))
+    sizes = [case.size(8) for _ in range(1 + (kind == "index_put"))]
+    x, axes = case.integers((*shape[:axis], *sizes, *shape[axis + 1 :])), list(range(axis, axis + len(sizes)))
+    indices, _, places = selection(case, x, kind == "scatter_elements", axes, (shape[axis],))
+    if kind == "index_put":
+        y = case.graph.index_put(x.tensor, indices, updates.tensor, fe.Index_put_attributes(axes=axes))
+    else:
+        y = getattr(case.graph, kind)(x.tensor, indices[0], updates.tensor, fe.Scatter_attributes(axis=axis))
+    arithmetic = case.arithmetic(x, is_chosen=False)
+
+    def written(old, new):
+        winners = last_writers(old.numel() + 1, places.flatten())[:-1]
+        return torch.cat([old.flatten(), old.new_zeros(1), new.flatten()])[winners].reshape(old.shape)
+
+    bound = monotone(written, x.bound, updates.bound.rounded(arithmetic))
+    case.result(y, bound.rounded(arithmetic).rounded(x.dtype), arithmetic, x.dtype)
+
+
+def last_writers(count, targets):
+    """For each of so many old elements, the place of its new value among them and the updates. The last update wins."""
+    return torch.arange(count).scatter_reduce(0, targets, count + torch.arange(len(targets)), "amax")
 
 
 def cumsum(case):

@@ -3,10 +3,14 @@
 import torch
 
 import frontend as fe
-from tests.fuzz import elementwise, norms
+from frontend.ir.sizes import is_fixed
+from tests.fuzz import elementwise, indexing, language, norms
 from tests.fuzz.bounds import TORCH_TYPES, Bound, monotone
+from tests.fuzz.moving import moved
 from tests.fuzz.products import multiplied
 from tests.helpers import column_major, row_major
+
+HEADS_FIRST = (0, 2, 1, 3)
 
 
 def below_the_greatest(case):
@@ -23,19 +27,16 @@ def difference(case, first, second):
     case.result(first.tensor - second.tensor, monotone(torch.sub, *bounds), arithmetic)
 
 
-def halves(case, whole):
-    whole.is_read, rows = True, [slice(None)] * (len(whole.shape) - 1)
-    for columns in (slice(16), slice(16, 32)):
-        half = case.graph.slice(whole.tensor, fe.Slice_attributes().set_slices([*rows, columns]))
-        bound = Bound(whole.bound.value[..., columns], whole.bound.error[..., columns])
-        yield case.add_result(half.set_data_type(whole.dtype), whole.dtype, bound)
+def part(case, whole, slices):
+    whole.is_read, bound = True, Bound(whole.bound.value[slices], whole.bound.error[slices])
+    return case.add_result(whole.tensor[slices].set_data_type(whole.dtype), whole.dtype, bound)
 
 
 def vector_products(case):
     """A vector or a few, perhaps normalized, times some matrices. One node may join the last two results."""
     k = case.pick(32, 33, 40, 72, 257) * 16 // TORCH_TYPES[case.dtype].itemsize
     shape, is_column = (*case.pick((), (1,)), 1, k), case.chance(0.2)
-    few_rows = (*case.pick((case.extent(16),), (case.batch(2, 3), case.pick(1, 3))), 2 * k)
+    few_rows = (*case.pick((case.extent(32),), (case.batch(2, 3), case.pick(1, 3))), 2 * k)
     shape, k = (few_rows, 2 * k) if case.chance(0.3) and not is_column else (shape, k)
     shape = (*shape[:-2], k, 1) if is_column else shape
     x = case.integers(shape, case.dtype)
@@ -51,6 +52,44 @@ def vector_products(case):
         multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
         results.append(case.results[-1])
     if n == 32 and not is_column and case.chance(0.7):
-        results = list(halves(case, results[-1]))
+        results = [part(case, results[-1], (..., columns)) for columns in (slice(16), slice(16, 32))]
     if len(pair := results[-2:]) == 2 and pair[0].shape == pair[1].shape:
         difference(case, *pair)
+
+
+def projections(case):
+    """One step of a decoder: a few tokens times some matrices, split into heads, perhaps turned, and perhaps cached."""
+    tokens, k = (
+        case.pick((1, 1), (1, 1), (case.batch(2, 9, 32), 1), (case.pick(1, 2), case.extent(8))),
+        case.pick(512, 584),
+    )
+    x, size = case.integers((*tokens, k), case.dtype), case.pick(2, 6, 16, 32)
+    for _ in range(case.pick(1, 2, 3)):
+        shape = (*tokens, heads := case.pick(1, 2, 3), size)
+        w = case.integers((k, heads * size), layout=[column_major])
+        multiplied(case, x.tensor @ w.tensor, torch.matmul, x, w)
+        if case.chance(0.3):
+            difference(case, case.results[-1], case.integers(case.broadcastable(case.results[-1].shape)))
+        view(case, case.graph.reshape, fe.Reshape_attributes(dim=shape), torch.reshape, case.actual(shape))
+        if case.chance(0.7):
+            view(
+                case, case.graph.transpose, fe.Transpose_attributes(permutation=HEADS_FIRST), torch.permute, HEADS_FIRST
+            )
+        case.pick(language.rope, language.rope, two_parts, lambda case: None)(case)
+        if case.chance(0.6):
+            indexing.stored_in_a_cache(case)
+
+
+def view(case, declare, attributes, function, argument):
+    x = case.results[-1]
+    x.is_read = True
+    moved(case, declare(x.tensor, attributes), lambda x: function(x, argument), x)
+
+
+def two_parts(case):
+    """Work on two slices of the newest result along one axis: its halves, or every other element."""
+    whole = case.results[-1]
+    axis = case.pick(3, 3, *(axis for axis, size in enumerate(whole.shape) if is_fixed(size) and size > 1))
+    half = whole.shape[axis] // 2
+    cuts = case.pick((slice(half), slice(half, 2 * half)), (slice(1, 2 * half, 2), slice(0, 2 * half, 2)))
+    difference(case, *(part(case, whole, (*[slice(None)] * axis, cut)) for cut in cuts))

@@ -64,6 +64,13 @@ def gated_mlp(net):
     return [(y @ net.integers((520, 35), column_major)) * (y @ net.integers((520, 35), column_major))]
 
 
+def keys_and_values(net):
+    x, cos, sin, position = *map(net.integers, [(1, 520), (9,), (9,)]), net.input([2], dtype=np.int32)
+    k, v = (net.reshape(x @ net.integers((520, 36), column_major), [2, 1, 18]) for _ in range(2))
+    new, attributes = (net.graph.rope(k, cos, sin, fe.Rope_attributes()), v), fe.Scatter_attributes(axis=1)
+    return [net.graph.scatter(net.integers((2, 3, 18)), position, each, attributes) for each in new]
+
+
 def attention(queries=130, keys=200, is_backward=False):
     def outputs(net):
         q, do, k, v = (net.integers((1, *shape, 64)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
@@ -168,7 +175,9 @@ SPECIMENS = {
     "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
     "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
-    "few rows": Specimen(matmul(5, 35, 1160), "^matvec up to"),
+    "few rows": Specimen(matmul(5, 35, 1160), r"^matvec \d+x(?!.*cluster)"),
+    "few rows in clusters": Specimen(matmul(19, 35, 1160), "^matvec .* cluster"),
+    "keys and values": Specimen(keys_and_values, "^matvec(?!.*apart)"),
     "streaming matvec": Specimen(gated_mlp, "^matvec"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),

@@ -79,6 +79,8 @@ class Kernel:
     is_cooperative: bool = False  # its blocks wait for each other, and so must all run at once
     binary: bytes | None = field(default=None, repr=False)  # of one from a plan file, which needs no compiler
     allows_spare_blocks: bool = False  # blocks beyond its grid would do nothing
+    allows_variants: bool = False  # its code can stand in a namespace, beside that of other kernels; see sharing.py
+    untouched_bytes: int = 0  # of its tensors, such as the rest of a cache that it writes a row of
 
     @property
     def is_custom(self) -> bool:

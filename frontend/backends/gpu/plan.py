@@ -132,7 +132,7 @@ class CudaPlan(Plan):
     @cached_property
     def _detours(self) -> dict[Value, Value]:
         """A place in the workspace for each output that would overwrite its input too early."""
-        uses, outputs = _Uses(self._picked), dict.fromkeys(v.storage for pick in self.picks for v in pick.group.stores)
+        uses, outputs = _Uses(self._picked), dict.fromkeys(v.storage for pick in self.picks for v in pick.group.results)
         early = [output for output in outputs if output.in_place_of and not uses.are_safe(output.in_place_of, output)]
         return {output: replace(output, role=Role.VIRTUAL, in_place_of=None) for output in early}
 

@@ -2,7 +2,8 @@
 
 `drafts.py` gives a draft to each value that may be worth storing, and recomputes the others where they are read.
 `merging.py` then merges drafts, first those that save the most memory traffic, as far as `rules.py` allows.
-Both see through reshapes and transposes, by `views.py`. Last, `feeders.py` joins groups to matrix-vector products.
+Both see through reshapes and transposes, by `views.py`. Last, `feeders.py` and `followers.py` join to a group
+the earlier and later groups that its kernel may also run.
 """
 
 from collections import Counter
@@ -17,13 +18,17 @@ from frontend.ops.resample.primitive import Pool
 
 from .drafts import Draft, first_drafts
 from .feeders import attach_feeders
+from .followers import attach_followers
 from .merging import merged
+from .products import thin_products
 from .views import Views
 
 
 def fuse(nodes: Sequence[Node]) -> list[Group]:
     views = Views(nodes)
-    return _attach_prologues(attach_feeders(_groups(merged(first_drafts(nodes, views), views), views)))
+    groups = _groups(merged(first_drafts(nodes, views), views), views)
+    products = thin_products(groups)
+    return attach_followers(_attach_prologues(attach_feeders(groups, products)), products)
 
 
 def _groups(drafts: Sequence[Draft], views: Views) -> list[Group]:

@@ -1,6 +1,6 @@
 """Generates the fused functions: the epilogue that follows every kernel's own work, and prologues."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from frontend.ir import Node, Value
 from frontend.ir.group import Group
@@ -11,18 +11,24 @@ from .expressions import Statements, declared, define_totals, indented
 from .random import define_generators
 from .source import Source
 
+Storing = Callable[[Source, Sequence[Value], Walk], dict[Value, str]]  # gives the name of each value's struct
 _WIDTH = "Site::WIDTH"
 
 
-def define_epilogue(source: Source, group: Group, walk: Walk, extras: Mapping[Value, str] | None = None) -> None:
+def define_epilogue(
+    source: Source, group: Group, walk: Walk, extras: Mapping[Value, str] | None = None, storing: Storing | None = None
+) -> None:
     """Defines `epilogue(site, results...)`, which gets its operands from the site and puts its results there.
 
     `walk` goes through the group's results. The extras are further members of the operands' structs. The terms of
-    reductions go to `site.fold`, as the struct `Totals`.
+    reductions go to `site.fold`, as the struct `Totals`. `storing` defines the outputs' structs, if not the plain ones.
     """
     totals = {value for node in group.reductions for value in node.outputs}
     loads = define_loads(source, "In", group.loads, walk, Side.COLUMN, extras)
-    stores = define_stores(source, "Out", [v for v in group.stores if v not in totals], walk, Side.COLUMN, extras)
+    results = [value for value in group.stores if value not in totals]
+    stores = (
+        storing(source, results, walk) if storing else define_stores(source, "Out", results, walk, Side.COLUMN, extras)
+    )
     for function, names in (("each_input", loads), ("each_output", stores)):
         calls = "".join(f" visit({name}{{}});" for name in names.values())
         source.define(f"template <class Visit> DEVICE void {function}(Visit visit) {{{calls} }}")
@@ -33,8 +39,8 @@ def define_epilogue(source: Source, group: Group, walk: Walk, extras: Mapping[Va
     if group.reductions:
         statements.assign_terms("terms", group.reductions)
         before, after = [*before, f"Vec<Totals, {_WIDTH}> terms;"], [*after, "site.fold(terms);"]
-    results = "".join(f", const auto& result{n}" for n in range(len(group.anchor.outputs) if group.anchor else 0))
-    _define(source, "void epilogue", f"{results}, const auto&... unused", [*before, *statements.loop(_WIDTH), *after])
+    sums = "".join(f", const auto& result{n}" for n in range(len(group.anchor.outputs) if group.anchor else 0))
+    _define(source, "void epilogue", f"{sums}, const auto&... unused", [*before, *statements.loop(_WIDTH), *after])
 
 
 def define_prologue(source: Source, group: Group, walk: Walk, along: Side) -> None:

@@ -33,6 +33,7 @@ class Source:
         self._reads, self._elementwise_reads, self._writes = list[Value](), list[Value](), list[Value]()
         self._measured: list[Value] = []  # whose capacities are arguments; they count as read, if not as written
         self._scalars: dict[Value, str] = {}
+        self.untouched_bytes = 0  # see Kernel
 
     def macro(self, name: str, text: str) -> None:
         self._macros.append(f"#define {name} {text}")
@@ -115,7 +116,8 @@ class Source:
         arguments = tuple(member.argument(8 if is_wide else 4) for member in members)
         measured = (value for value in self._measured if value not in (*self._reads, *self._writes))
         uses = tuple(self._writes), (*self._reads, *measured), tuple(self._elementwise_reads)
-        return Kernel(self._name, "\n".join(lines), (blocks,), (int(threads),), int(shared_bytes), arguments, *uses)
+        launch = (blocks,), (int(threads),), int(shared_bytes)
+        return Kernel(self._name, "\n".join(lines), *launch, arguments, *uses, untouched_bytes=self.untouched_bytes)
 
 
 def _number(value: int, is_divisor: bool, width: int) -> Argument:

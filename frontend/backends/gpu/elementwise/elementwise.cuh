@@ -8,7 +8,6 @@
 //   p.k, UNROLL, Accumulator        the length of a thread's inner loop, its unrolling, and the arithmetic type
 //   A, B, ...                       the inputs; see access.cuh
 //   epilogue(), prologue()          the fused pointwise work; the latter only if A::IS_COMPUTED
-#pragma once
 
 static_assert(THREADS % 32 == 0 && LANES >= 1);
 static_assert(WIDEST >= 1 && (WIDEST & (WIDEST - 1)) == 0);

@@ -7,7 +7,7 @@ from .kernel import pointwise
 register(
     Engine(
         "pointwise",
-        lambda group: not (group.anchor or group.reductions),
+        lambda group: not (group.anchor or group.reductions or group.followers),
         lambda group, target: [pointwise(group, target)],
     )
 )

@@ -10,7 +10,7 @@ from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECO
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import instructions
-from frontend.backends.gpu.codegen.fused import define_epilogue, define_prologue
+from frontend.backends.gpu.codegen.fused import Storing, define_epilogue, define_prologue
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.ir import Node, Role, Value
@@ -21,6 +21,7 @@ from frontend.ir.loops import Loop, Loops, Nest, Side, axis_loops, count
 from frontend.ir.sizes import is_fixed, is_multiple, typical
 from frontend.ops.contraction import Contraction
 from frontend.ops.nested import Remap, Transform
+from frontend.passes.fuse.rules import has_random
 from frontend.planner.candidate import Candidate
 
 THREADS = 128
@@ -29,9 +30,9 @@ FULL_UNROLL, PARTIAL_UNROLL = 64, 8
 ENOUGH_THREADS = 2**15  # to hide the latency of long sums
 
 
-def pointwise(group: Group, target: Target) -> Candidate:
+def pointwise(group: Group, target: Target, storing: Storing | None = None) -> Candidate:
     loops = axis_loops(group.dims)
-    work = Work("pointwise", group, Nest.of([], loops, column=loops))
+    work = Work("pointwise", group, Nest.of([], loops, column=loops), storing=storing)
     return work.candidate(target)
 
 
@@ -89,6 +90,7 @@ class Work:
     follows_input: bool = False  # a thread's columns must be one vector of the first input
     steps: Loops | None = None  # a thread's inner loops, if they are not the first input's K loops
     widest: int = VECTOR_BYTES
+    storing: Storing | None = None
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -198,5 +200,6 @@ class Work:
             else:
                 access.define_input(source, name, Side.COLUMN, width)
         configure(source)
-        define_epilogue(source, self.group, nest.output)
-        return replace(source.kernel(f"{self.header}.cuh", ceil_div(total, block), block), allows_spare_blocks=True)
+        define_epilogue(source, self.group, nest.output, storing=self.storing)
+        kernel = source.kernel(f"{self.header}.cuh", ceil_div(total, block), block)
+        return replace(kernel, allows_spare_blocks=True, allows_variants=not (anchor or has_random(self.group.nodes)))

@@ -1,69 +1,107 @@
-"""Generates the kernel of few_rows.cuh, for a few rows times one matrix, as in decoding a small batch."""
+"""Generates the kernel of few_rows.cuh, for a few rows times one matrix or two, as in decoding a small batch."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
-from frontend.backends.gpu.codegen.fused import define_epilogue
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.enums import DataType_t
-from frontend.ir.dtypes import SIXTEEN_BIT
-from frontend.ir.group import Group
-from frontend.ir.layout import ceil_div
+from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side
 from frontend.ir.sizes import typical
-from frontend.ops.matmul import Matmul
-from frontend.planner.candidate import Candidate
 
 from . import tensor_cores
+from .streamed import Streamed
 
-THREADS, TILE, ITEMS, WIDTH, BLOCKS_PER_SM = 256, 16, 4, 8, 2
-ROUND = THREADS // 32 * ITEMS * 4 * WIDTH  # elements along K; four lanes of a warp share a row
-MIN_K = ROUND // 2  # below this, most warps would have no work
-ROUND_MICROSECONDS = 0.6
-# Costs relative to streaming the matrix: of the gaps between loads, and of reading as many bytes of the rows from L2.
-GAPS, REFETCH = 0.08, 0.15
+THREADS, WIDTH, BLOCKS_PER_SM = 256, 8, 2
+STEP = 4 * WIDTH  # elements along K; four lanes of a warp share a line
+ROWS, LINES, SPLITS = (8, 16, 32), (16, 32, 64, 128), (1, 2)  # larger clusters were seldom faster
+MAX_WARP_LINES, MAX_LOADS = 32, 16  # the latter of vectors that a thread has in flight, each in four registers
+MIN_LINES = 2048
+AHEAD_BYTES = 2**16  # of the matrices, that a block has on their way to L2
+# Fitted on an H100.
+ROUND_MICROSECONDS, OUTPUT_MICROSECONDS = 0.6, 0.38  # for a block's loads of one round, and for each output of a thread
+SM_BYTES, ROW_WEIGHT = 38, 0.6  # that an SM loads in a cycle; and the cost of a row's byte, relative to a line's
+# Costs relative to streaming the matrices: of reading as many bytes of the rows from L2, of idle SMs, and of a wide
+# tile, which reads each line in short pieces.
+REFETCH, IDLE, WIDE = 0.2, 0.45, 0.05
 
 
 class Config(NamedTuple):
     rows: int
+    lines: int  # columns, of all the matrices together
+    splits: int  # of K, among the blocks of a cluster
 
     @property
     def name(self) -> str:
-        return f"up to {self.rows} rows"
+        return f"{self.rows}x{self.lines}" + f", split {self.splits} in a cluster" * (self.splits > 1)
+
+    @property
+    def warp_lines(self) -> int:
+        return min(self.lines, MAX_WARP_LINES)
+
+    @property
+    def warps_along_k(self) -> int:
+        return THREADS // 32 * self.warp_lines // self.lines
+
+    @property
+    def items(self) -> int:
+        return 4 if 4 * (self.rows + self.warp_lines) // 8 <= MAX_LOADS else 2
+
+    @property
+    def round(self) -> int:
+        """The elements along K that a block loads at once."""
+        return self.warps_along_k * self.items * STEP
+
+    @property
+    def shared_bytes(self) -> int:
+        inbox = self.rows * self.lines if self.splits > 1 else 4
+        return 4 * (self.warps_along_k * self.rows * (self.lines + 4) + inbox) + 8
 
 
-def candidates(engine: str, group: Group, target: Target) -> list[Candidate]:
-    """None unless both operands are 16-bit, aligned and contiguous along K, and all the rows share one matrix."""
-    node = group.anchor
-    assert node and isinstance(node.op, Matmul)
-    batch, row, column, _ = node.op.nest.sides
-    nest = node.op.nest.with_free_sides((), (*batch, *row), column)
-    (_, rows, columns, k), (a, b) = map(typical, nest.sizes), map(Access, node.inputs, nest.inputs)
-    if not (1 < rows <= TILE and k >= MIN_K and node.arithmetic is DataType_t.FLOAT) or b.moves_with(Side.ROW):
-        return []
-    if not all(x.value.dtype in SIXTEEN_BIT and x.vector(Side.K) == WIDTH for x in (a, b)):
-        return []
-    if a.value.dtype is not b.value.dtype:
-        return []
+@dataclass(frozen=True)
+class FewRows:
+    work: Streamed
 
-    def generate(_: Config) -> list[Kernel]:
-        source, sizes = Source("matmul_few_rows"), dict(zip(("rows", "columns", "k"), nest.sizes[1:], strict=True))
-        source.constants(THREADS=THREADS, TILE=TILE, ITEMS=ITEMS)
-        for name, size in sizes.items():
-            source.integer(name, size)
-        source.divisor("row_tiles", row_tiles := ceil_div(sizes["rows"], TILE))
-        tensor_cores.define_mma(source, a.size, tensor_cores.spell(source, node.inputs, DataType_t.FLOAT))
-        a.define_input(source, "A", Side.K, WIDTH)
-        b.define_input(source, "B", Side.K, WIDTH)
-        define_epilogue(source, group, nest.output)
-        blocks, shared_bytes = row_tiles * ceil_div(sizes["columns"], TILE), 4 * THREADS // 32 * TILE * TILE
-        return [replace(source.kernel("few_rows.cuh", blocks, THREADS, shared_bytes), allows_spare_blocks=True)]
+    def configs(self, target: Target) -> list[Config]:
+        rows = next((rows for rows in ROWS if rows >= typical(self.work.size(Side.ROW))), ROWS[-1])
+        every = (
+            Config(rows, lines, splits) for lines in LINES for splits in SPLITS if splits <= target.max_cluster_size
+        )
+        k = typical(self.work.size(Side.K))
+        return [config for config in every if config.splits == 1 or 2 * k >= config.splits * config.round]
 
-    memory = memory_microseconds([b.value], target) * (1 + GAPS + REFETCH * rows / TILE)
-    waiting = ceil_div(columns, TILE * BLOCKS_PER_SM * target.sms) * (1 + ceil_div(k, ROUND)) * ROUND_MICROSECONDS
-    time = LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + soft_maximum(memory, waiting)
-    return [Candidate((engine,), Config(TILE), time, generate, tensor_cores.arithmetic(node, target).notes)]
+    def microseconds(self, config: Config, target: Target) -> float:
+        _, rows, columns, k = (typical(self.work.size(side)) for side in Side)
+        slots, lines = BLOCKS_PER_SM * target.sms, columns * len(self.work.matrices)
+        # Small products mostly share a launch, for which they must be split alike.
+        blocks = ceil_div(max(lines, MIN_LINES), config.lines) * config.splits * ceil_div(rows, config.rows)
+        overhead = REFETCH * config.rows / config.lines + IDLE * max(0, 1 - blocks / slots) + WIDE * config.lines / 128
+        memory = memory_microseconds(self.work.matrices, target) * (0.97 + overhead)
+        loaded = ceil_div(blocks, target.sms) * 2 * k / config.splits * (config.lines + ROW_WEIGHT * config.rows)
+        block = ceil_div(k, config.splits * config.round) * ROUND_MICROSECONDS
+        block += config.rows * config.lines / THREADS * OUTPUT_MICROSECONDS
+        busy = soft_maximum(loaded / (SM_BYTES * target.megahertz), ceil_div(blocks, slots) * block)
+        return LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + soft_maximum(memory, busy)
+
+    def kernels(self, config: Config) -> list[Kernel]:
+        source, work = Source("matmul_few_rows"), self.work
+        _, rows, columns, k = map(work.size, Side)
+        if config.splits > 1:
+            source.macro("CLUSTER_SIZE", str(config.splits))
+        source.constants(THREADS=THREADS, ROWS=config.rows, LINES=config.lines, SPLITS=config.splits)
+        source.constants(WARP_LINES=config.warp_lines, ITEMS=config.items, SHARED_BYTES=config.shared_bytes)
+        source.constants(BLOCKS_PER_SM=BLOCKS_PER_SM)
+        source.constants(ROUNDS_AHEAD=ceil_div(AHEAD_BYTES, 2 * config.lines * config.round))
+        source.integer("rows", rows)
+        source.integer("k", k)
+        source.integer("share", round_up(ceil_div(k, config.splits), 2 * STEP))
+        source.divisor("row_tiles", row_tiles := ceil_div(rows, config.rows))
+        tensor_cores.define_mma(source, 2, tensor_cores.spell(source, [work.vectors] * 2, DataType_t.FLOAT))
+        Access.broadcast(work.vectors, work.walk).define_input(source, "A", Side.K, WIDTH)
+        work.define(source, WIDTH)
+        blocks = row_tiles * ceil_div(columns, config.lines // len(work.matrices)) * config.splits
+        return [work.sharing(source.kernel("few_rows.cuh", blocks, THREADS, config.shared_bytes))]

@@ -4,14 +4,13 @@
 // rows of each matrix, and has all of their loads in flight while it loads or computes X. Nothing is split between
 // blocks, so the sums have a fixed order.
 //
-// Expects from matvec.py, besides the constants above:
+// Expects from streaming.py, besides the constants above:
 //   THREADS, BLOCKS_PER_SM        the launch bounds
-//   LENGTH, p.rows                K, and the rows of a matrix
+//   LENGTH, p.columns             K, and the rows of a matrix
 //   SHARED_BYTES, Accumulator     the space for one all-reduce, and the arithmetic type
-//   MATRICES                      the list of the matrices' structs, whose rows run along COLUMN; see access.cuh
+//   MATRICES, Matrix0, Matrix1    one or two matrices, whose rows run along COLUMN; see access.cuh
 //   fetch_vector(block)           loads what X needs, and returns the function that computes the thread's part
 //   epilogue()                    the fused work on the sums
-#pragma once
 
 constexpr int WARPS = THREADS / 32;
 static_assert(THREADS % 32 == 0 && ROWS <= THREADS && LENGTH % WIDTH == 0 && LENGTH <= ITEMS * THREADS * WIDTH);
@@ -27,7 +26,7 @@ struct Block {
   template <class T> DEVICE Fragment<T> get(Index row = 0) const {
     Fragment<T> items;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) items[item] = load<T, WIDTH>(p, at(row, item), has(item) && row < p.rows);
+    for (int item = 0; item < ITEMS; ++item) items[item] = load<T, WIDTH>(p, at(row, item), has(item) && row < p.columns);
     return items;
   }
 
@@ -36,7 +35,7 @@ struct Block {
     for (int row = 0; row < ROWS; ++row)
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item)
-        if (has(item) && first + row < p.rows) prefetch_to_l2(T::address(p, locate<T>(p, at(first + row, item))));
+        if (has(item) && first + row < p.columns) prefetch_to_l2(T::address(p, locate<T>(p, at(first + row, item))));
   }
 
   template <class T> DEVICE auto rows(Index first) const {
@@ -99,7 +98,7 @@ DEVICE void multiply_rows(const Block& block, Index first, const auto& vector, c
   int count = 0;
   (publish_sums(block, x, matrices, count++), ...);
   sync_block();
-  if (const int row = thread_index(); row < ROWS && first + row < block.p.rows) {
+  if (const int row = thread_index(); row < ROWS && first + row < block.p.columns) {
     const auto sum = [&](int matrix) {
       return Vec<Accumulator, 1>{block.collect<Total<Accumulator>>(matrix * ROWS + row).value};
     };
@@ -116,5 +115,8 @@ template <class... Matrix> DEVICE void run(const Block& block, Index first) {
 }
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
-  if (const Index first = Index(block_index()) * ROWS; first < p.rows) run<MATRICES>(Block{p}, first);
+  const Index first = Index(block_index()) * ROWS;
+  if (first >= p.columns) return;
+  if constexpr (MATRICES == 1) run<Matrix0>(Block{p}, first);
+  else run<Matrix0, Matrix1>(Block{p}, first);
 }

@@ -7,49 +7,52 @@ engine to a few vectors that share a matrix.
 """
 
 from dataclasses import replace
+from typing import Any
 
 from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.indexing.scattered_stores import copies
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.enums import PointwiseMode_t
 from frontend.ir import Node, Value, layout
 from frontend.ir.group import Group
 from frontend.ops.monoid import Monoid, Reduce
 from frontend.ops.pointwise import Pointwise
-from frontend.passes.fuse.feeders import VectorProduct
+from frontend.passes.fuse.products import operands
 from frontend.planner.candidate import Candidate, Declined
 
-from . import few_rows
+from . import tensor_cores
+from .few_rows import FewRows
+from .streamed import Streamed
 from .streaming import Streaming
 
 NAME = "matvec"
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
-    if products := tuple(filter(None, (VectorProduct.of(part.anchor) for part in (group, *group.feeders)))):
-        work = Streaming(group, products)
-        return [Candidate((NAME,), each, work.microseconds(each, target), work.kernels) for each in work.configs()]
-    if found := few_rows.candidates(NAME, group, target):
-        return found
-    return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
+    assert group.anchor
+    if not (work := Streamed.of(group)):
+        return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
+    kernel: Any = Streaming(work) if work.has_one_vector else FewRows(work)
+    notes = frozenset() if work.has_one_vector else tensor_cores.arithmetic(group.anchor, target).notes
+    times = {config: kernel.microseconds(config, target) for config in kernel.configs(target)}
+    before = copies(group, target)
+    return [Candidate((NAME,), config, time, kernel.kernels, notes).between(before) for config, time in times.items()]
 
 
 def _as_reduction(group: Group) -> Group:
     """The same work over the axes of the result, followed by K."""
     matmul = group.anchor
     assert matmul
-    (a, b), (result,) = matmul.inputs, matmul.outputs
-    left = a.viewed((*a.dims[:-1], 1, a.dims[-1]), (*a.strides[:-1], 0, a.strides[-1]))
-    right = b.viewed((*b.dims[:-2], 1, *b.dims[:-3:-1]), (*b.strides[:-2], 0, *b.strides[:-3:-1]))
-    domain, rank = (*group.dims, a.dims[-1]), len(group.dims) + 1
-    left, right = (_with_rank(value, rank) for value in (left, right))
+    (left, right), (result,) = operands(matmul), matmul.outputs
+    domain = (*group.dims, left.dims[-1])
     matrix = next((value for value in (right, left) if value.dims == domain), None)
-    if matrix is None or a.dims[-1] == 1:
+    if matrix is None or domain[-1] == 1:
         raise Declined("it takes only a vector for each matrix, or a few long 16-bit ones contiguous along K")
     if not all(isinstance(node.op, Pointwise) for node in group.epilogue):
         raise Declined("it draws no random numbers")
 
-    operands = (value for node in group.epilogue for value in node.values if not value.is_scalar)
-    columns = {value: value.viewed((*value.dims, 1), (*value.strides, 1)) for value in (result, *operands)}
+    tensors = (value for node in group.epilogue for value in node.values if not value.is_scalar)
+    columns = {value: value.viewed((*value.dims, 1), (*value.strides, 1)) for value in (result, *tensors)}
     products = Value(result.name, domain, layout.packed(domain, matrix.order), matmul.arithmetic)
     shape = (*group.dims, 1)
     nodes = [
@@ -60,8 +63,3 @@ def _as_reduction(group: Group) -> Group:
     return Group(
         None, tuple(replace(node, origin=matmul) for node in nodes), tuple(map(columns.__getitem__, group.stores))
     )
-
-
-def _with_rank(value: Value, rank: int) -> Value:
-    missing = rank - len(value.dims)
-    return value.viewed((1,) * missing + value.dims, (0,) * missing + value.strides)

@@ -7,6 +7,7 @@ from enum import Enum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.elementwise.kernel import pointwise
 from frontend.backends.gpu.elementwise.prologue import Candidates, with_prologue
+from frontend.backends.gpu.indexing.scatter import scatter
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
 from frontend.ops.contraction import Contraction
@@ -22,19 +23,35 @@ class FeederRoute(Enum):
     FEEDERS_APART = "feeders apart"
 
 
+class FollowerRoute(Enum):
+    FOLLOWERS_APART = "followers apart"
+
+
 def register_contraction(
     name: str,
     order: int,
     engine: Candidates,
     fuses_prologue: bool = False,
     fuses_reductions: bool = False,
-    fuses_feeders: bool = False,
+    fuses_neighbours: bool = False,  # feeders and followers
     kind: type[Contraction] = Contraction,
 ) -> None:
-    """Feeders, prologues and reductions that the engine cannot fuse run as kernels of their own."""
+    """Feeders, followers, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
-    candidates = _with_feeders(candidates, fuses_feeders)
+    candidates = _with_followers(_with_feeders(candidates, fuses_neighbours), fuses_neighbours)
     register(Engine(name, lambda group: group.is_anchored_by(kind), candidates, order))
+
+
+def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.followers:
+            return engine(group, target)
+        found = engine(replace(group, followers=()), target)
+        after = [(scatter if follower.anchor else pointwise)(follower, target) for follower in group.followers]
+        apart = [each.via(FollowerRoute.FOLLOWERS_APART).between([], after) for each in found]
+        return [*apart, *(engine(group, target) if can_fuse else ())]
+
+    return candidates
 
 
 def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:

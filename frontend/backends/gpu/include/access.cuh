@@ -6,7 +6,6 @@
 //   origin, batch, row, column, k      Places that add up to the element's, so a kernel can hoist the invariant ones
 //   step                               the Place of one step along ALONG
 //   contains, address                  the bounds check and the address of a Place
-#pragma once
 
 #include "convert.cuh"
 #include "functions.cuh"

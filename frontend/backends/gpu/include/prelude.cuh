@@ -11,7 +11,7 @@
 #define CLUSTERS
 #endif
 #ifdef MEMBERS
-#define KERNEL(threads, blocks_per_sm)                                     \
+#define ENTRY(threads, blocks_per_sm)                                      \
   struct Members { Params each[MEMBERS]; };                                \
   DEVICE void run_member(const Params& p);                                 \
   extern "C" __global__ CLUSTERS __launch_bounds__(threads, blocks_per_sm) \
@@ -20,10 +20,11 @@
   }                                                                        \
   DEVICE void run_member(const Params& p)
 #else
-#define KERNEL(threads, blocks_per_sm)                                     \
+#define ENTRY(threads, blocks_per_sm)                                      \
   extern "C" __global__ CLUSTERS __launch_bounds__(threads, blocks_per_sm) \
   void KERNEL_NAME(const __grid_constant__ Params p)
 #endif
+#define KERNEL ENTRY  // unless variants.cuh redefines it
 
 #include "types.cuh"
 

@@ -29,6 +29,7 @@ from frontend.planner.engines import Engine, register
 
 from .scan import scan
 from .scatter import scatter
+from .scattered_stores import scattering_pointwise
 from .sort import sort
 from .walks import broadcast, define_tables, selected, sharing_columns, walk
 
@@ -145,4 +146,11 @@ def _candidates(group: Group, target: Target) -> list[Candidate]:
 
 register(
     Engine("indexing", lambda group: any(map(group.is_anchored_by, KERNELS)), with_prologue(_candidates, can_fuse=True))
+)
+register(
+    Engine(
+        "scattering_pointwise",
+        lambda group: bool(group.followers) and not group.anchor,
+        lambda group, target: [scattering_pointwise(group, target)],
+    )
 )

@@ -1,5 +1,4 @@
 // Reads a position from index tensors. Expects each_table(), which visits each one with the size of the axis it indexes.
-#pragma once
 
 struct Target {
   Index position = 0;  // row-major over the indexed axes; 0 if it is outside

@@ -8,7 +8,7 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import Work
 from frontend.enums import DataType_t
 from frontend.ir import Value
-from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, Walk, affine
+from frontend.ir.loops import Affine, Loop, LoopKind, Loops, Nest, Side, Walk, affine, count, flat
 from frontend.ir.sizes import gcd, typical
 from frontend.ops.selection import Selection
 
@@ -21,7 +21,7 @@ class OrderedWork(Work):
         return self.nest
 
 
-def walk(columns: Loops, k_loops: Loops, at: Iterable[Loop | int]) -> Walk:
+def walk(columns: Loops, k_loops: Loops, at: Iterable[Affine | Loop | int]) -> Walk:
     return Walk(((), (), columns, k_loops), tuple(map(affine, at)))
 
 
@@ -63,7 +63,7 @@ def define_tables(source: Source, names: Iterable[str], sought: Loops) -> None:
     source.define(f"template <class Visit> DEVICE void each_table(const Params& p, Visit visit) {{{calls} }}")
 
 
-def define_counter(source: Source, columns: Loops, loop: Loop) -> None:
-    """Defines `Counter`, a tensor with no memory, whose offset is a thread's index along one loop."""
-    counter = Value("counter", (loop.extent,), (1,), DataType_t.INT32)
-    Access(counter, walk(columns, (), [loop])).define(source, "Counter", Side.COLUMN, 1, None)
+def define_counter(source: Source, columns: Loops, *loops: Loop) -> None:
+    """Defines `Counter`, a tensor with no memory, whose offset is a thread's row-major index along some loops."""
+    counter = Value("counter", (count(loops),), (1,), DataType_t.INT32)
+    Access(counter, walk(columns, (), [flat(loops)])).define(source, "Counter", Side.COLUMN, 1, None)

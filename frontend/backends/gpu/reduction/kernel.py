@@ -229,7 +229,8 @@ class Rows:
         kernel = source.kernel(
             "reduction.cuh", block_groups * config.row_blocks, config.threads, config.shared_bytes(problem)
         )
-        return [*before, replace(kernel, is_cooperative=config.is_cooperative)]
+        spare = not config.is_persistent(problem)
+        return [*before, replace(kernel, is_cooperative=config.is_cooperative, allows_spare_blocks=spare)]
 
     def walk_of_partials(self, side: Side, splits: int) -> Walk:
         """A walk through partial results of reducing a side. BATCH numbers the splits, on that side's first axis."""

@@ -348,6 +348,7 @@ struct RowGroup {
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
   RowGroup group(p);
+  if (!PERSISTENT && group.split >= p.splits) return;  // a spare block of a shared launch
   if (CLUSTER > 1 && thread_index() == 0) init_dsmem_barrier(MBARRIER), init_dsmem_barrier(BUFFER_BYTES + MBARRIER);
   if (CLUSTER > 1) join_cluster();
   await_previous_kernel();

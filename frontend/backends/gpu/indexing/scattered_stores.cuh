@@ -1,0 +1,30 @@
+// Sends a kernel's stores straight to where a scatter would put them, so that its updates never reach memory.
+//
+// An element's offset among the packed updates is its COLUMN in Result, Counter and the tables. Counter's offset is the
+// element's slot. K runs over the p.slots slots in the tables, and over the indexed axes in Result.
+// Expects those names from scattered_stores.py, and the names in tables.cuh.
+#include "tables.cuh"
+
+// Updates is a tensor with no memory (see access.cuh), which lies from start() on among the updates.
+template <class Updates> struct Scattered : Updates {
+  static DEVICE Point source(const Params& p, const Place<0>& place) {
+    Point at{0, 0, Updates::start(p) + place.offset, 0};
+    at[K] = locate<Counter>(p, at).offset;
+    return at;
+  }
+
+  // Of the slots that have one target, only the last writes.
+  static DEVICE bool contains(const Params& p, const Place<0>& place) {
+    Point at = source(p, place);
+    const Target target = read_tables(p, at);
+    bool is_written = target.is_inside;
+    while (++at[K] < p.slots) is_written &= !read_tables(p, at).is(target);
+    return is_written;
+  }
+
+  static DEVICE auto address(const Params& p, const Place<0>& place) {
+    Point at = source(p, place);
+    at[K] = read_tables(p, at).position;
+    return Result::address(p, locate<Result>(p, at));
+  }
+};
