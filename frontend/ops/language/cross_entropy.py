@@ -11,7 +11,9 @@ import numpy as np
 from pydantic import Field
 
 from frontend.declaration.attributes import Integer, NodeAttributes, Real, Same
+from frontend.declaration.backward import SECOND_ORDER, Backward, Gradients, gradient_of, no_gradient
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, bad_shape
@@ -147,5 +149,11 @@ def _exp(x: Term) -> Term:
     return x.apply(Odds(x.dims, Mode.EXP))[0]
 
 
+@gradient_of("cross_entropy")
+def _gradient(node: Backward, dloss: Tensor) -> Gradients:
+    yield node.inputs[0], node.add("cross_entropy_backward", dloss, *node.inputs)
+
+
 register("cross_entropy", Cross_entropy_attributes, [2], "LOSS")
 register("cross_entropy_backward", Cross_entropy_attributes, [3], "DX", "_backward")
+no_gradient("cross_entropy_backward", reason=SECOND_ORDER)

@@ -9,10 +9,14 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
+import numpy as np
+
 from frontend.declaration.attributes import NonNegative, Ports
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register_with_ports
-from frontend.enums import DataType_t
-from frontend.errors import FrontendError, bad_shape
+from frontend.declaration.tensor import Tensor_attributes as Tensor
+from frontend.enums import DataType_t, PointwiseMode_t
+from frontend.errors import FrontendError, GraphNotSupportedError, bad_shape
 from frontend.ir import Operation, Typing
 from frontend.ir.dtypes import SIXTEEN_BIT, TYPES
 from frontend.ir.layout import Dims
@@ -109,6 +113,28 @@ def _product(a: Term, b: Term, kind: type[Matmul] = Matmul) -> Term:
 def _logits_type(x: Term, weight: Term) -> DataType_t:
     """The type that a linear layer would give, which also lets the gradients' matmuls use tensor cores."""
     return x.value.dtype if x.value.dtype is weight.value.dtype and x.value.dtype in SIXTEEN_BIT else x.compute
+
+
+@gradient_of("linear_cross_entropy")
+def _gradient(node: Backward, dloss: Tensor, *others: Tensor | None) -> Gradients:
+    """A second node would compute the logits again. So the node itself gives the gradients for a dloss of 1."""
+    if any(each is not None for each in others):
+        raise GraphNotSupportedError("the gradients that it gives cannot be differentiated again")
+    given, graph = node.named_inputs, node.graph
+    operands = {f"D{name.upper()}": given[name] for name in ("x", "weight", "bias") if name in given}
+    is_scalar = node.attributes.reduction != "none"
+    if is_scalar and "dloss" not in given:
+        added = graph.extend(node.index, {"dloss": graph.operand(1.0)}, list(operands))
+        for x, dx in zip(operands.values(), added, strict=True):
+            dtype = node.gradient_type(x)  # HALF could underflow before a loss scale applies
+            node.types[dx] = dx.set_data_type(DataType_t.FLOAT if dtype is DataType_t.HALF else dtype).data_type
+    if is_scalar and graph.constants.get(node.named_inputs["dloss"], np.zeros(1)).tolist() == [1]:
+        yield from ((x, dx * dloss) for x, dx in zip(operands.values(), node.outputs[1:], strict=True))
+        return
+    # With its own copy of x, its logits are not merged with the first node's, which would keep all of those alive.
+    copy = node.map(PointwiseMode_t.IDENTITY, given["x"]).set_data_type(node.types[given["x"]])
+    _, *gradients = node.add_several("linear_cross_entropy", given | {"x": copy, "dloss": dloss}, ["LOSS", *operands])
+    yield from zip(operands.values(), gradients, strict=True)
 
 
 register_with_ports(
