@@ -5,14 +5,11 @@ A step is one graph, with the forward pass, the loss, the backward pass and the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 import frontend as fe
 
 Tensor = fe.Tensor_attributes
-Backward = Callable[[Tensor], Tensor]  # takes the gradient of a layer's result, and gives that of its input
 State = dict[str, np.ndarray]
 
 CHANNELS, CLASSES, BATCH, EPOCHS, LEARNING_RATE = 16, 10, 32, 6, 0.1
@@ -31,7 +28,7 @@ def initial_state(rng: np.random.Generator) -> State:
 
 
 class Network:
-    """The forward pass. Each layer also returns a function that declares its backward pass."""
+    """The forward pass."""
 
     def __init__(self, state: State, batch: int, is_training: bool) -> None:
         self.graph = graph = fe.Graph().set_io_data_type(fe.DataType_t.FLOAT)
@@ -40,72 +37,37 @@ class Network:
         self.gradients: dict[str, Tensor] = {}
 
         images = graph.tensor(Tensor().set_name("images").set_dim([batch, 1, 8, 8]))
-        stem, stem_backward = self.layer("stem", images)
-        first, first_backward = self.layer("first", graph.relu(stem))
-        second, second_backward = self.layer("second", graph.relu(first))
-        block = graph.relu(second + graph.relu(stem))
+        stem = graph.relu(self.layer("stem", images))
+        block = graph.relu(self.layer("second", graph.relu(self.layer("first", stem))) + stem)
         pooled, _ = graph.resample(block, POOL)
-        features = self.reshape(pooled, [batch, CHANNELS * 16])
-        self.logits = features @ self.state["dense"]
+        self.logits = pooled.reshape(batch, -1) @ self.state["dense"]
 
-        def backward(d_logits: Tensor) -> None:
-            self.gradients["dense"] = self.transpose(features) @ d_logits
-            d_pooled = self.reshape(d_logits @ self.transpose(self.state["dense"]), pooled.get_dim())
-            d_block = graph.relu_backward(graph.resample_backward(d_pooled, block, POOL), block)
-            d_first = graph.relu_backward(second_backward(d_block), first)
-            stem_backward(graph.relu_backward(first_backward(d_first) + d_block, stem))
-
-        self.backward = backward
-
-    def layer(self, layer: str, x: Tensor) -> tuple[Tensor, Backward]:
+    def layer(self, layer: str, x: Tensor) -> Tensor:
         """A convolution and a batch norm."""
         graph, names = self.graph, ("filter", "scale", "bias", "mean", "variance")
         w, scale, bias, mean, variance = (self.state[f"{layer}.{name}"] for name in names)
         convolved = graph.conv_fprop(x, w, SAME)
-        saved = fe.Batchnorm_backward_attributes()
-        if self.is_training:
-            running = fe.Batchnorm_attributes().set_previous_running_stats(mean, variance, momentum=0.1)
-            y, batch_mean, inv_variance, next_mean, next_variance = graph.batchnorm(convolved, scale, bias, running)
-            saved.set_saved_mean_and_inv_variance(batch_mean, inv_variance)
-            self.update(f"{layer}.mean", next_mean)
-            self.update(f"{layer}.variance", next_variance)
-        else:
-            statistics = mean, graph.rsqrt(variance + 1e-5)
-            y = graph.batchnorm_inference(convolved, *statistics, scale, bias, fe.Batchnorm_inference_attributes())
-
-        def backward(dy: Tensor) -> Tensor:
-            d_convolved, d_scale, d_bias = graph.batchnorm_backward(dy, convolved, scale, saved)
-            d_filter = graph.conv_wgrad(d_convolved, x, SAME)
-            self.gradients |= {f"{layer}.filter": d_filter, f"{layer}.scale": d_scale, f"{layer}.bias": d_bias}
-            return graph.conv_dgrad(d_convolved, w, SAME)
-
-        return y, backward
-
-    def update(self, name: str, value: Tensor) -> None:
-        value.set_in_place(self.state[name])
-
-    def reshape(self, x: Tensor, dim: list[int]) -> Tensor:
-        return self.graph.reshape(x, fe.Reshape_attributes().set_dim(dim))
-
-    def transpose(self, x: Tensor) -> Tensor:
-        return self.graph.transpose(x, fe.Transpose_attributes().set_permutation([1, 0]))
+        if not self.is_training:
+            return graph.batchnorm_inference(convolved, mean, graph.rsqrt(variance + 1e-5), scale, bias)
+        running = fe.Batchnorm_attributes().set_previous_running_stats(mean, variance, momentum=0.1)
+        y, _, _, next_mean, next_variance = graph.batchnorm(convolved, scale, bias, running)
+        next_mean.set_in_place(mean)
+        next_variance.set_in_place(variance)
+        return y
 
 
 def training_step(state: State) -> Network:
     """Its graph takes the state, "images", "labels" and the number "rate". It gives "loss", and updates the state."""
     network = Network(state, BATCH, is_training=True)
     graph = network.graph
-    labels = graph.tensor(Tensor().set_name("labels").set_dim([BATCH, 1]).set_data_type(fe.DataType_t.INT32))
+    labels = graph.tensor(Tensor().set_name("labels").set_dim([BATCH]).set_data_type(fe.DataType_t.INT32))
     rate = graph.tensor(Tensor().set_name("rate").set_dim([1]).set_is_pass_by_value(True))
+    loss = graph.cross_entropy(network.logits, labels).set_output(True).set_name("loss")
 
-    log_probabilities = graph.log_softmax(network.logits, fe.Softmax_attributes())
-    is_label = graph.cmp_eq(graph.gen_index(network.logits, axis=1), labels)
-    everything = fe.Reduction_attributes().set_mode(fe.ReductionMode_t.ADD).set_axes([0, 1])
-    (graph.reduction(log_probabilities * is_label, everything) / -BATCH).set_output(True).set_name("loss")
-
-    network.backward((graph.exp(log_probabilities) - is_label) / BATCH)
-    for name, gradient in network.gradients.items():
-        network.update(name, network.state[name] - rate * gradient)
+    weights = {name: tensor for name, tensor in network.state.items() if not name.endswith(("mean", "variance"))}
+    network.gradients = dict(zip(weights, graph.gradients(loss, list(weights.values())), strict=True))
+    for name, weight in weights.items():
+        (weight - rate * network.gradients[name]).set_in_place(weight)
     return network
 
 
@@ -118,11 +80,11 @@ def train(images: np.ndarray, labels: np.ndarray, handle: fe.Handle) -> State:
 
     rng = np.random.default_rng(0)
     state = {name: to_device(array) for name, array in initial_state(rng).items()}
-    graph, loss = training_step(state).graph.build(handle), to_device(np.zeros((1, 1), np.float32))
+    graph, loss = training_step(state).graph.build(handle), to_device(np.zeros(1, np.float32))
     for epoch in range(EPOCHS):
         order, rate = rng.permutation(len(images)), LEARNING_RATE * (1 - epoch / EPOCHS)
         for batch in order[: len(order) // BATCH * BATCH].reshape(-1, BATCH):
-            examples = {"images": to_device(images[batch]), "labels": to_device(labels[batch, None])}
+            examples = {"images": to_device(images[batch]), "labels": to_device(labels[batch])}
             graph.execute({**state, **examples, "rate": rate, "loss": loss})
         print(f"epoch {epoch + 1}: loss {loss.item():.4f}")
     return {name: to_host(array) for name, array in state.items()}

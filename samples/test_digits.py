@@ -28,7 +28,7 @@ def test_the_first_gradients_are_those_of_pytorch(handle):
     for gradient in network.gradients.values():
         gradient.set_output(True)
 
-    results = network.graph.run({**state, "images": images, "labels": labels[:, None], "rate": 0.1}, handle)
+    results = network.graph.run({**state, "images": images, "labels": labels, "rate": 0.1}, handle)
 
     leaves = {name: torch.tensor(array).double().requires_grad_() for name, array in state.items()}
     loss = pytorch_loss(leaves, torch.tensor(images).double(), torch.tensor(labels).long())

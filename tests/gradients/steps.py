@@ -413,6 +413,24 @@ def causal(twins, graph, x, kind):
     return [Twin(result.reshape(x.shape), y), *(Twin(each, whole[..., -4:]) for each in following)]
 
 
+@step(*(f"{kind}-{how}" for kind in ("plain", "linear") for how in ("mean", "sum", "none")))
+def cross_entropy(twins, graph, x, variant):
+    (kind, reduction), w = variant.split("-"), x.shape[3]
+    labels, settings = (
+        twins.indices(x.shape[:3], w),
+        dict(reduction=reduction, ignore_index=w - 1, label_smoothing=0.25),
+    )
+    labels.value.view(-1)[0] = 0  # so that one counts
+    if kind == "plain":
+        loss, logits = graph.cross_entropy(*tensors(x, labels), fe.Cross_entropy_attributes(**settings)), x.value
+    else:
+        weight, bias = twins.leaf(w + 1, w, scale=0.4), twins.leaf(w + 1) if twins.pick(0, 1) else None
+        attributes = fe.Linear_cross_entropy_attributes(stored_bytes=twins.pick(2000, 2**20), **settings)
+        loss, *_ = graph.linear_cross_entropy(*tensors(x, weight, bias, labels), attributes)
+        logits = F.linear(x.value, weight.value, bias and bias.value)
+    return [x, Twin(loss, torch.atleast_1d(F.cross_entropy(logits.movedim(3, 1), labels.value, **settings)))]
+
+
 def is_suitable(x):
     """Whether every step can take it."""
     return is_fixed(x.shape[1], x.shape[3]) and x.shape[3] > 1 and x.value.numel() < 3000 and x.value.abs().max() < 20

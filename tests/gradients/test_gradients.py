@@ -5,9 +5,16 @@ import pytest
 import torch
 
 import frontend as fe
+from frontend.declaration.backward import RULES, WITHOUT_RULE
+from frontend.declaration.kinds import KINDS
 from tests.helpers import Net, assert_close, assert_equal, bfloat16
 
 Type = fe.DataType_t
+
+
+def test_every_kind_has_a_rule_or_is_listed_as_having_none():
+    assert RULES.keys() | WITHOUT_RULE.keys() == KINDS.keys() and not RULES.keys() & WITHOUT_RULE.keys()
+    assert {kind for kind in WITHOUT_RULE if not kind.endswith("_backward")} == {"custom_kernel"}
 
 
 def test_the_gradient_of_an_output_may_be_left_out_or_a_number_or_smaller(real_handle):
@@ -130,6 +137,44 @@ def test_one_graph_serves_all_sizes_and_the_empty_batch(cpu_handle):
         assert_close(
             graph.run({X: x, W: np.ones((3, 2), np.float32)}, cpu_handle)[dW], np.outer(x[:, :2].mean(1).sum(0), [1, 1])
         )
+
+
+def test_linear_cross_entropy_takes_the_memory_and_the_matmuls_of_its_own_gradients():
+    def planned(is_derived):
+        graph = fe.Graph().set_io_data_type(bfloat16)
+        x, w = (graph.tensor(fe.Tensor_attributes(dim=(rows, 256))) for rows in (2048, 8192))
+        labels = graph.tensor(fe.Tensor_attributes(dim=(2048,), data_type=np.int32))
+        attributes = fe.Linear_cross_entropy_attributes().set_stored_bytes(2**23)
+        loss, *given = graph.linear_cross_entropy(x, w, None, labels, attributes, None if is_derived else 1.0)
+        for tensor in (loss, *(graph.gradients(loss, [x, w]) if is_derived else given[:2])):
+            tensor.set_output(True)
+        plan = graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
+        return sum("gemm" in pick.candidate.engines[0] for pick in plan.picks), plan.workspace_size
+
+    (matmuls, workspace), (own_matmuls, own_workspace) = planned(True), planned(False)
+    assert matmuls == own_matmuls and workspace < 1.25 * own_workspace
+
+
+def test_a_loss_scale_keeps_small_gradients_in_half(cpu_handle):
+    net = Net(np.float16)
+    x, w, labels = net.random((64, 8)), net.random((16, 8), scale=1e-6), net.input([0] * 64, dtype=np.int32)
+    fused, plain = net.graph.linear_cross_entropy(x, w, None, labels)[0], net.graph.cross_entropy(x @ w.T, labels)
+    found = net.run(cpu_handle, *(net.graph.gradients(loss, x, 2**15) for loss in (fused, fused, plain)))
+    a, b = net.exact(x, w)
+    for dx in found:
+        assert_close(dx, ((a @ b.T).softmax(1) @ b - b[0]) * 2**15 / 64, np.float16)
+
+
+def test_ragged_sequences(real_handle):
+    net, lengths = Net(np.float16), [3, 5]
+    graph, offsets, lengths = net.graph, net.input([0, 24, 64], dtype=np.int32), net.input(lengths, dtype=np.int32)
+    q = graph.tensor(fe.Tensor_attributes(dim=(2, 1, 5, 8), stride=(40, 8, 8, 1))).set_ragged_offset(offsets)
+    net.feeds[q] = rows = net.rng.standard_normal((8, 1, 8)).astype(np.float16)
+    o, _ = graph.sdpa(q, q, q, fe.SDPA_attributes().set_seq_len_q(lengths).set_seq_len_kv(lengths))
+    dq = net.run(real_handle, graph.gradients(o, q, 1).set_stride(q.get_stride()).set_ragged_offset(offsets))
+    x = torch.tensor(rows[:, 0]).double().requires_grad_()
+    sum(((part @ part.T).softmax(1) @ part).sum() for part in x.split([3, 5])).backward()
+    assert_close(dq[:64].reshape(8, 8), x.grad, np.float16)
 
 
 def test_overridden_shapes_are_refused_in_either_order():
