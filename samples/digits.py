@@ -65,7 +65,7 @@ def training_step(state: State) -> Network:
     loss = graph.cross_entropy(network.logits, labels).set_output(True).set_name("loss")
 
     weights = {name: tensor for name, tensor in network.state.items() if not name.endswith(("mean", "variance"))}
-    network.gradients = dict(zip(weights, graph.gradients(loss, list(weights.values())), strict=True))
+    network.gradients = dict(zip(weights, graph.gradients(loss, weights.values()), strict=True))
     for name, weight in weights.items():
         (weight - rate * network.gradients[name]).set_in_place(weight)
     return network

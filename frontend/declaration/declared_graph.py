@@ -117,9 +117,13 @@ class DeclaredGraph:
     def dims_of(self, tensor: Tensor) -> Dims | None:
         """A tensor's dimensions; None while something that they depend on is not set."""
         with unless_incomplete():
-            self.operations(self._producers[tensor][0] + 1 if tensor in self._producers else 0)
-            return self.known_dims(tensor)
+            return self.shape_of(tensor)
         return None
+
+    def shape_of(self, tensor: Tensor) -> Dims:
+        """As `dims_of`, but raises with what is not set."""
+        self.operations(self._producers[tensor][0] + 1 if tensor in self._producers else 0)
+        return self.known_dims(tensor)
 
 
 def nodes_leading_to(

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 from pydantic import PrivateAttr, field_validator
 
 from frontend.enums import DataType_t
-from frontend.errors import FrontendError, not_set
+from frontend.errors import FrontendError
 from frontend.ir import Value
 from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
@@ -25,6 +25,8 @@ class Owner(Protocol):
     def will_change(self, tensor: Tensor_attributes) -> None: ...
 
     def dims_of(self, tensor: Tensor_attributes) -> Dims | None: ...
+
+    def shape_of(self, tensor: Tensor_attributes) -> Dims: ...
 
     def value_of(self, tensor: Tensor_attributes) -> Value | None: ...
 
@@ -66,9 +68,7 @@ class Tensor_attributes(ArrayMethods, Attributes):
     @property
     def shape(self) -> Dims:
         """`get_dim` as a tuple. It raises while something that it depends on is not set."""
-        if not (dims := self.get_dim()):
-            raise not_set(f"the shape of {self.name!r} is not known yet; graph.validate() says what is missing")
-        return tuple(dims)
+        return self.dim or self._declaration.shape_of(self)
 
     @property
     def dtype(self) -> DataType_t:

@@ -96,7 +96,7 @@ def test_they_follow_other_sizes(cpu_handle, is_named):
         (lambda x: x.set_data_type(None), "cannot be None"),
         (lambda x: x.set_data_type([]), "A type is a DataType_t"),
         (lambda x: x.set_data_type(np.floating), "A type is a DataType_t"),
-        (lambda x: fe.Graph().tensor(fe.Tensor_attributes()).T, "the shape of 'tensor_0' is not known yet"),
+        (lambda x: fe.Graph().tensor(fe.Tensor_attributes()).T, "'tensor_0' has no dimensions; call set_dim"),
         (lambda x: fe.Tensor_attributes(dim=(2, 2))[0], "is in no graph"),
     ],
 )

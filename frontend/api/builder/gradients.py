@@ -1,6 +1,6 @@
 """Differentiation. Each operation's rule is with that operation, in `ops/`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any, overload
 
 from frontend.declaration.gradients import Seed, add_gradients
@@ -12,7 +12,8 @@ from frontend.ops.norms import gradients as _norms  # noqa: F401
 
 from .core import Core
 
-Tensors = Tensor | Sequence[Tensor]
+Several = Sequence[Tensor] | ValuesView[Tensor] | Iterator[Tensor]
+Tensors = Tensor | Several
 Seeds = Seed | Sequence[Seed]
 
 
@@ -21,7 +22,7 @@ class Differentiation(Core):
     def gradients(self, outputs: Tensors, inputs: Tensor, grad_outputs: Seeds = None) -> Tensor: ...
 
     @overload
-    def gradients(self, outputs: Tensors, inputs: Sequence[Tensor], grad_outputs: Seeds = None) -> list[Tensor]: ...
+    def gradients(self, outputs: Tensors, inputs: Several, grad_outputs: Seeds = None) -> list[Tensor]: ...
 
     def gradients(self, outputs: Tensors, inputs: Tensors, grad_outputs: Seeds = None) -> Tensor | list[Tensor]:
         """Declares the backward pass, and returns each input's gradient. An input may be any floating tensor.
@@ -35,8 +36,8 @@ class Differentiation(Core):
 
 
 def _listed(given: Any, name: str) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, list | tuple | ValuesView | Iterator):
         return [given]
-    if not given:
+    if not (items := list(given)):
         raise FrontendError(f"gradients: the list of {name} is empty")
-    return given
+    return items
