@@ -104,8 +104,10 @@ class _BackwardPass(Declaring):
             with self._declaring_for(x):
                 gradient = found[x] if x in found else self._full_like(x, 0.0)
                 taken.add(result := self.map(Mode.IDENTITY, gradient) if gradient in taken else gradient)
-                results.append(result.set_data_type(self.result_type(x)).set_name(f"{x.name}::grad"))
-        return results
+                results.append(result)
+        # This comes last, as after a change of a tensor the shapes of all later nodes are inferred again.
+        pairs = zip(self._inputs, results, strict=True)
+        return [result.set_data_type(self.result_type(x)).set_name(f"{x.name}::grad") for x, result in pairs]
 
     def _propagated(
         self, span: range, inputs: Collection[Tensor], seeded: Iterable[tuple[Tensor, Tensor]]

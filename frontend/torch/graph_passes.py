@@ -96,10 +96,11 @@ class Passes:
 
     def __init__(self, graph: Declaration, selection: Selection, wanted: Sequence[int]) -> None:
         self._graph, _ = graph.copy()
+        self._gradients = cache(self._declare_gradients)
         self._selection, count = selection, len(graph.nodes)
         inputs, self._outputs = ports_of(self._graph)
         self._wanted, needed = [inputs[position] for position in wanted], set(inputs if wanted else ())
-        if wanted and (floating := [n for n, y in enumerate(self._outputs) if y.dtype in FLOATING]):
+        if wanted and (floating := tuple(n for n, y in enumerate(self._outputs) if y.dtype in FLOATING)):
             # If one output has no gradient, the others still have theirs. Their pass starts again from the inputs.
             with suppress(GraphNotSupportedError):
                 seeds, gradients = self._gradients(floating)
@@ -117,7 +118,7 @@ class Passes:
             outputs = dict(zip(gradients, map(self._packed_like, self._wanted), strict=True))
             return Pass(self._graph, self._strides(seeds) | self._saved, outputs, self._selection)
 
-    def _gradients(self, seeded: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+    def _declare_gradients(self, seeded: tuple[int, ...]) -> tuple[list[Tensor], list[Tensor]]:
         """Declares the gradients of some outputs as inputs, and those of the wanted inputs that follow."""
         outputs = [self._outputs[position] for position in seeded]
         seeds = [

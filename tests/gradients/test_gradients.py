@@ -1,11 +1,15 @@
 """What `gradients` takes, what it returns, what it leaves of the graph, and what it refuses."""
 
+from functools import reduce
+from operator import matmul
+
 import numpy as np
 import pytest
 import torch
 
 import frontend as fe
 from frontend.declaration.backward import RULES, WITHOUT_RULE
+from frontend.declaration.declaration import Declaration
 from frontend.declaration.kinds import KINDS
 from tests.helpers import Net, assert_close, assert_equal, bfloat16
 
@@ -240,6 +244,15 @@ def test_mistakes(call, message):
     net = Net()
     with pytest.raises(fe.FrontendError, match=message):
         call(net.graph.gradients, net.random((2, 3)), net.integers((2,), dtype=np.int32))
+
+
+def test_shapes_are_inferred_a_few_times_for_each_node_however_many_inputs_there_are(monkeypatch):
+    calls, infer = [], Declaration._operation_of
+    monkeypatch.setattr(Declaration, "_operation_of", lambda *arguments: calls.append(1) or infer(*arguments))
+    net = Net()
+    weights = [net.random((2, 2)) for _ in range(60)]
+    net.graph.gradients(reduce(matmul, weights), weights, 1)
+    assert len(calls) < 5 * len(net.graph.declaration.nodes)
 
 
 def test_a_built_graph_takes_no_gradients(cpu_handle):
