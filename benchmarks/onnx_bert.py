@@ -16,6 +16,7 @@ import frontend as fe
 from benchmarks import options, ours, records
 from benchmarks.timing import count_launches, microseconds
 from frontend.onnx import load
+from frontend.torch import backend
 
 SHAPES, SMALL_SHAPES = [(1, 128), (32, 384)], [(2, 12)]  # batch and length
 SMALL = dict(hidden_size=32, num_attention_heads=2, num_hidden_layers=1, intermediate_size=32, vocab_size=99)
@@ -64,7 +65,7 @@ def through_torch(model: Bert, device: str) -> Contender:
 
     def step_for(shape: tuple[int, int], is_exact: bool) -> Step:
         torch.compiler.reset()
-        return torch.compile(own, backend="frontend", dynamic=not is_exact)
+        return torch.compile(own, backend=backend, dynamic=not is_exact)
 
     return step_for
 
