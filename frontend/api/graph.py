@@ -212,13 +212,13 @@ class Graph(Builder):
     def populate_cuda_graph(self, variant_pack: Pack, workspace: Any, cuda_graph: int) -> Self:
         """Records what `execute` would launch in an empty CUDA graph, given by its address. Nothing runs."""
         runner, workspace = self._built().fitting(variant_pack, workspace)
-        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, replaces=False)
+        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, is_update=False)
         return self
 
     def update_cuda_graph(self, variant_pack: Pack, workspace: Any, cuda_graph: int) -> Self:
         """Gives other buffers to a CUDA graph that `populate_cuda_graph` filled, or to a copy of it."""
         runner, workspace = self._built().fitting(variant_pack, workspace)
-        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, replaces=True)
+        cuda_graphs.record(runner, variant_pack, workspace, cuda_graph, is_update=True)
         return self
 
     # Files

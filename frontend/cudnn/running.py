@@ -75,11 +75,11 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans, Inspecting):
 
     def populate_cuda_graph(self, handle: int | None, variant_pack: _Pack, workspace: Any, cuda_graph: int) -> None:
         """Records what `execute` would launch in an empty CUDA graph."""
-        self._record(handle, variant_pack, workspace, cuda_graph, replaces=False)
+        self._record(handle, variant_pack, workspace, cuda_graph, is_update=False)
 
     def update_cuda_graph(self, handle: int | None, variant_pack: _Pack, workspace: Any, cuda_graph: int) -> None:
         """Gives other buffers to a CUDA graph that `populate_cuda_graph` filled."""
-        self._record(handle, variant_pack, workspace, cuda_graph, replaces=True)
+        self._record(handle, variant_pack, workspace, cuda_graph, is_update=True)
 
     def serialize(self, *, as_bytes: bool = False, include_kernels: bool = True) -> list[int] | bytes:
         """The built plan, with its kernels in any case, as bytes or as a list of their values."""
@@ -142,10 +142,10 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans, Inspecting):
             plan.retain_if_captured(stream)
         runner.execute(addresses, scratch, stream)
 
-    def _record(self, handle: int | None, pack: _Pack, workspace: Any, cuda_graph: int, replaces: bool) -> None:
+    def _record(self, handle: int | None, pack: _Pack, workspace: Any, cuda_graph: int, is_update: bool) -> None:
         own, index = handle_of(handle) if handle else self._handle, self._compiled().chosen
         plan, addresses, scratch = self._addresses(self._by_key(pack), workspace, index, own)
-        cuda_graphs.record(plan.runner, addresses, scratch, integer(cuda_graph), replaces)
+        cuda_graphs.record(plan.runner, addresses, scratch, integer(cuda_graph), is_update)
 
     def _addresses(
         self, given: dict[int | None, Any], workspace: Any, index: int, handle: fe.Handle
@@ -166,7 +166,8 @@ class pygraph(Pointwise, Operations, Norms, Attention, Plans, Inspecting):
             if uid in addresses:
                 addresses[uid] = bounded(plan.values[uid], given[uid], addresses[uid], gpu)
         # The program sized its workspace for the original plan. A variant that needs more allocates its own.
-        is_usable = workspace is not None and 0 < size >= plan.runner.workspace_size
+        needed = plan.runner.workspace_size
+        is_usable = workspace is not None and (0 < size >= needed or 0 < needed <= size_of(workspace, 0))
         return plan, addresses, address_of("workspace", workspace, gpu) if is_usable else None
 
     def _plan_for(self, index: int, handle: fe.Handle) -> BuiltPlan:

@@ -76,17 +76,29 @@ def test_populate_and_update(is_nested):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_keeps_the_plan_and_its_workspace_alive_and_no_longer(gpu_handle):
+def test_an_update_may_come_from_another_plan():
+    (x, y, _), own, negation = buffers(), checked(driver.cuGraphCreate(0)), new_graph()
+    negation.neg(negation.tensor_like(x)).set_output(True)
+    two_products().populate_cuda_graph(None, {1: x, 2: y}, torch.empty(2**20, device="cuda"), own)
+    negation.update_cuda_graph(None, {1: x, 2: y}, None, own)
+    replay(checked(driver.cuGraphInstantiate(own, 0)))
+    assert torch.equal(y, -x)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_the_plan_alive_and_no_longer(gpu_handle):
     def populated():
-        graph, own = fe.Graph(), checked(driver.cuGraphCreate(0))
+        graph, own = fe.Graph().set_io_data_type(fe.DataType_t.HALF), checked(driver.cuGraphCreate(0))
         X = graph.tensor_like(x, "x")
-        (((X @ X) * graph.constant(torch.ones_like(x).tril())).set_data_type(fe.DataType_t.HALF) @ X).set_output(
-            True
-        ).set_name("y")
-        graph.build(gpu_handle).populate_cuda_graph({"x": x, "y": y}, None, int(own))
+        masked = (X @ X) * graph.constant(torch.ones_like(x).tril())
+        (masked @ X).set_output(True).set_name("y")
+        with pytest.raises(fe.FrontendError, match="needs a workspace"):
+            graph.build(gpu_handle).populate_cuda_graph({"x": x, "y": y}, None, int(own))
+        graph.populate_cuda_graph({"x": x, "y": y}, workspace, int(own))
+        graph.update_cuda_graph({"x": x, "y": y}, workspace, int(own))
         return own, weakref.ref(graph.compilation.runner())
 
-    x, y, _ = buffers()
+    (x, y, _), workspace = buffers(), torch.empty(2**22, dtype=torch.uint8, device="cuda")
     own, plan = populated()
     instance = checked(driver.cuGraphInstantiate(own, 0))
     checked(driver.cuGraphDestroy(own))
@@ -95,7 +107,7 @@ def test_a_cuda_graph_keeps_the_plan_and_its_workspace_alive_and_no_longer(gpu_h
     replay(instance)
     assert_near(y, (x.double() @ x.double()).tril() @ x.double())
     checked(driver.cuGraphExecDestroy(instance))
-    for _ in range(50):  # the driver reports from a thread of its own
+    for _ in range(10):  # the driver reports from a thread of its own
         populated(), gc.collect()
         if not plan():
             break

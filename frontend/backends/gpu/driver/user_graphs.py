@@ -25,50 +25,73 @@ _retained: dict[Hashable, tuple[int, object]] = {}  # each owner with its lock
 _retaining = threading.Lock()
 
 
-def record(gpu: int, graph: int, launch: Callable[[int], None], owner: object, replaces: bool) -> None:
-    """Makes what `launch` does on a stream the one node of an empty graph, or `replaces` such a node.
-
-    The node is a child graph, so the user's graph keeps its shape, and its executable graphs can be updated from it.
-    """
+def record(gpu: int, graph: int, launch: Callable[[int], None], owner: object, is_update: bool) -> None:
+    """Makes what `launch` does on a stream the one node of an empty graph, a child graph; or updates such a node."""
     with _context(gpu).private_stream() as stream, ExitStack() as cleanup:
         old = _nodes_of(graph)
-        kinds = [checked(driver.cuGraphNodeGetType(node)) for node in old]
-        if kinds != [driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_GRAPH] * replaces:
-            wanted = "be as populate_cuda_graph left it" if replaces else "be empty"
+        if list(map(_kind_of, old)) != [driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_GRAPH] * is_update:
+            wanted = "be as populate_cuda_graph left it" if is_update else "be empty"
             raise FrontendError(f"the CUDA graph must {wanted}, but has {len(old)} node(s)")
         checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             launch(stream)
-            retain_in_capture(gpu, stream, owner)
         finally:
-            error, child = ended = driver.cuStreamEndCapture(stream)
+            error, new = ended = driver.cuStreamEndCapture(stream)
             if not error:
-                cleanup.callback(driver.cuGraphDestroy, child)
-        checked(driver.cuGraphAddChildGraphNode(graph, None, 0, checked(ended)))  # which copies the child
+                cleanup.callback(driver.cuGraphDestroy, new)
+        checked(ended)
+        if old and _took_arguments(child := checked(driver.cuGraphChildGraphNodeGetGraph(old[0])), new):
+            return _retain(child, owner, ("graph", int(child), id(owner)))
+        _retain(new, owner, object())
+        checked(driver.cuGraphAddChildGraphNode(graph, None, 0, new))  # which copies it, with its references
         for node in old:
             checked(driver.cuGraphDestroyNode(node))
 
 
 def retain_in_capture(gpu: int, stream: int, owner: object) -> None:
-    """Keeps an object alive as long as the graph that this stream is captured into, its copies and its instances."""
-    with _context(gpu), relaxed_capture_mode(), _retaining:
+    """Keeps an object alive as long as the graph that this stream is captured into."""
+    with _context(gpu), relaxed_capture_mode():
         checked(found := driver.cuStreamGetCaptureInfo(stream))
         _, status, capture, graph, *_ = found
-        if status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
-            return
-        if (key := (int(capture), id(owner))) in _retained:
-            return
+        if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+            _retain(graph, owner, ("capture", int(capture), id(owner)))
+
+
+def _retain(graph: Any, owner: object, key: Hashable) -> None:
+    """Keeps an object alive as long as a graph, its copies and its instances; once for each key."""
+    with _retaining:
         for gone in [other for other, (lock, _) in _retained.items() if _acquire(lock, 0)]:
             _free(_retained.pop(gone)[0])
-        _acquire(lock := _new_lock(), 0)
-        flags = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
-        reference = checked(driver.cuUserObjectCreate(lock, driver.CUhostFn(_RELEASE), 1, flags))
-        _retained[key] = lock, owner
-        move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
-        checked(driver.cuGraphRetainUserObject(graph, reference, 1, move))
+        if key not in _retained:
+            _acquire(lock := _new_lock(), 0)
+            flags = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+            reference = checked(driver.cuUserObjectCreate(lock, driver.CUhostFn(_RELEASE), 1, flags))
+            _retained[key] = lock, owner
+            move = driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+            checked(driver.cuGraphRetainUserObject(graph, reference, 1, move))
 
 
-def _nodes_of(graph: int) -> list[Any]:
+def _took_arguments(graph: Any, source: Any) -> bool:
+    """If both graphs launch the same kernels, gives the first the arguments of the second.
+
+    Its nodes must stay, as cudaGraphExecChildGraphNodeSetParams finds an instance's kernels by them.
+    """
+    nodes, others = _nodes_of(graph), _nodes_of(source)
+    if any(_kind_of(node) != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL for node in (*nodes, *others)):
+        return False
+    old, new = ([checked(driver.cuGraphKernelNodeGetParams(node)) for node in side] for side in (nodes, others))
+    if [int(launch.func) for launch in old] != [int(launch.func) for launch in new]:
+        return False
+    for node, launch in zip(nodes, new, strict=True):
+        checked(driver.cuGraphKernelNodeSetParams(node, launch))
+    return True
+
+
+def _kind_of(node: Any) -> Any:
+    return checked(driver.cuGraphNodeGetType(node))
+
+
+def _nodes_of(graph: Any) -> list[Any]:
     count = checked(driver.cuGraphGetNodes(graph))
     return list(driver.cuGraphGetNodes(graph, count)[1]) if count else []
 
