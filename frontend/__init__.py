@@ -53,6 +53,7 @@ from .ops.norms.api import (
 )
 from .ops.pad import Pad_attributes
 from .ops.pointwise import Pointwise_attributes
+from .ops.quantization import Block_scale_dequantize_attributes, Block_scale_quantize_attributes
 from .ops.reduction import Genstats_attributes, Reduction_attributes, Softmax_attributes
 from .ops.resample.api import Resample_attributes
 from .ops.rng import Rng_attributes
@@ -74,6 +75,8 @@ __all__ = [
     "Batchnorm_attributes",
     "Batchnorm_backward_attributes",
     "Batchnorm_inference_attributes",
+    "Block_scale_dequantize_attributes",
+    "Block_scale_quantize_attributes",
     "BuildPlanPolicy_t",
     "Broadcast_attributes",
     "Causal_conv1d_attributes",

@@ -30,6 +30,10 @@ class DataType_t(_Named):
     BOOLEAN = auto()
     FP8_E4M3 = auto()
     FP8_E5M2 = auto()
+    FP8_E8M0 = auto()
+    FP4_E2M1 = auto()
+    INT4 = auto()
+    UINT4 = auto()
 
 
 class HeurMode_t(_Named):

@@ -74,7 +74,7 @@ class Declaring:
 
     def result_type(self, x: Tensor) -> DataType_t:
         """The type in which a gradient is returned. FP8 could not hold one without a scale."""
-        return DataType_t.FLOAT if self.types[x] in FP8 else self.types[x]
+        return DataType_t.FLOAT if self.types[x] in (*FP8, DataType_t.FP8_E8M0) else self.types[x]
 
     def map(self, mode: Mode, *operands: Tensor | float, **settings: Any) -> Tensor:
         return self.graph.add_operator("pointwise", operands, mode=mode, **settings)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError
-from frontend.ir.dtypes import TYPES, from_library
+from frontend.ir.dtypes import FOUR_BIT_NAMES, TYPES, from_library
 
 
 class _TorchType(Protocol):
@@ -26,7 +26,8 @@ def _converted(given: object) -> DataType_t:
     with suppress(ValueError):
         return DataType_t(given)
     with suppress(FrontendError, TypeError, ValueError):
-        return from_library(np.dtype(given) if isinstance(given, type) else given)
+        dtype = np.dtype(given) if isinstance(given, type) else given
+        return FOUR_BIT_NAMES.get(str(dtype)) or from_library(dtype)
     raise ValueError(_HINT)
 
 

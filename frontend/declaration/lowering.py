@@ -11,11 +11,13 @@ from frontend.enums import DataType_t
 from frontend.errors import FrontendError, bad_shape, not_set
 from frontend.ir import Node, Role, Value, layout, memory, size_as_value
 from frontend.ir.constants import interned
-from frontend.ir.dtypes import TYPES, cast, promote
+from frontend.ir.dtypes import FOUR_BIT, TYPES, cast, promote
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import least, using_examples
 
+from .attributes import Attributes
 from .declared_graph import DeclaredGraph
+from .four_bits import check_packable, in_bytes
 from .operators import check_operator
 from .tensor import Tensor_attributes as Tensor
 
@@ -27,11 +29,24 @@ class Lowered:
     nodes: list[Node]
     values: dict[Tensor, Value]
 
+    def in_bytes(self) -> Lowered:
+        """The graph as it runs. Until then, a tensor of 4 bits has a byte for each element."""
+        if not (types := self.four_bit):
+            return self
+        nodes, stored = in_bytes(self.nodes, types)
+        return Lowered(nodes, {tensor: stored.get(value, value) for tensor, value in self.values.items()})
+
+    @property
+    def four_bit(self) -> dict[Value, DataType_t]:
+        return {value: tensor.data_type for tensor, value in self.values.items() if tensor.data_type in FOUR_BIT}
+
 
 @using_examples()
 def lower(graph: DeclaredGraph) -> Lowered:
     operations, defaults = graph.operations(), graph.attributes
     io_type, needs_io_type = _first(defaults.io_data_type), _tensors_that_need_the_io_type(graph)
+    for attributes in (defaults, *(node.attributes for node in graph.nodes)):
+        _check_defaults(attributes)
     values = {tensor: _source(graph, tensor) for tensor in graph.tensors if not graph.is_produced(tensor)}
     values = {tensor: _ragged(graph, tensor, value, values) for tensor, value in values.items()}
     nodes, unstored = [], set[Tensor]()
@@ -76,6 +91,8 @@ def check_complete(lowered: Lowered) -> None:
     for home, count in Counter(value.in_place_of for value in lowered.values.values()).items():
         if home and count > 1:
             raise FrontendError(f"{count} outputs are in place of {home.name!r}, which has room for one")
+    for value, dtype in lowered.four_bit.items():
+        check_packable(value, dtype)
     check_uids(lowered.values)
 
 
@@ -84,6 +101,12 @@ def check_uids(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if tensor.uid is not None and by_uid.setdefault(tensor.uid, tensor) is not tensor:
             raise FrontendError(f"tensors {by_uid[tensor.uid].name!r} and {tensor.name!r} both have uid {tensor.uid}")
+
+
+def _check_defaults(attributes: Attributes) -> None:
+    for field in ("io_data_type", "intermediate_data_type", "compute_data_type"):
+        if (dtype := getattr(attributes, field, None)) in FOUR_BIT:
+            raise FrontendError(f"{field} cannot be {dtype.name}; a type of 4 bits is set on each tensor that has it")
 
 
 def _first(*choices: DataType_t | None) -> DataType_t | None:
@@ -160,13 +183,15 @@ def _source(graph: DeclaredGraph, tensor: Tensor) -> Value:
     data = graph.constants[tensor]
     if data.shape != dims:
         raise bad_shape(f"constant {tensor.name!r} is set to {dims}, but its array is {data.shape}")
-    order = _value(tensor, dims, None, dtype, Role.CONSTANT).order
-    return Value(tensor.name, dims, layout.packed(dims, order), dtype, Role.CONSTANT, data=interned(cast(data, dtype)))
+    given = _value(tensor, dims, None, dtype, Role.CONSTANT)
+    data = data if dtype in FOUR_BIT else interned(cast(data, dtype))  # Packing rounds the former.
+    return Value(tensor.name, dims, layout.packed(dims, given.order), given.dtype, Role.CONSTANT, data=data)
 
 
 def _value(
     tensor: Tensor, dims: Dims, order: Dims | None, dtype: DataType_t, role: Role, is_stored: bool = True
 ) -> Value:
+    dtype = FOUR_BIT.get(dtype, dtype)
     name, size = tensor.name, TYPES[dtype].size
     if tensor.is_pass_by_value and (prod(dims) != 1 or role not in (Role.INPUT, Role.CONSTANT)):
         raise FrontendError(f"tensor {name!r} is passed by value, so it must be an input with one element")

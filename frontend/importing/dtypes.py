@@ -38,6 +38,6 @@ def integer_range(dtype: DType) -> range:
 
 
 def _graph_type(name: str) -> DataType_t:
-    if name not in {info.name for info in TYPES.values()}:
+    if name not in {info.name for dtype, info in TYPES.items() if dtype is not DataType_t.FP8_E8M0}:
         raise GraphNotSupportedError(f"the type {name} is not supported")
     return from_library(name)

@@ -10,6 +10,7 @@ from frontend.declaration.lowering import Lowered
 from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError
+from frontend.ir.dtypes import FOUR_BIT
 from frontend.ir.layout import Dims
 
 
@@ -40,6 +41,7 @@ class Outline:
 
     def data_type(self, tensor: Tensor) -> str:
         dtype = value.dtype if (value := self.lowered.values.get(tensor)) else tensor.data_type
+        dtype = tensor.data_type if tensor.data_type in FOUR_BIT else dtype
         return "?" if dtype is DataType_t.NOT_SET else dtype.name
 
     def dims(self, tensor: Tensor) -> str:

@@ -21,6 +21,7 @@ class Group:
     epilogue: tuple[Node, ...]
     stores: tuple[Value, ...]  # the results that must reach memory
     prologue: Group | None = None  # pointwise work whose one result is read only as the anchor's first input
+    expansion: Group | None = None  # the same for the second: it dequantizes weights; see passes/fuse/expansions.py
     # Groups that run first, in this order, and whose one result each need not reach memory; see passes/fuse/feeders.py.
     feeders: tuple[Group, ...] = ()
     # Groups that run last, each the only reader of the stores before it; see passes/fuse/followers.py.
@@ -43,7 +44,7 @@ class Group:
 
     @property
     def inner(self) -> tuple[Group, ...]:
-        return (*self.feeders, *filter(None, [self.prologue]))
+        return (*self.feeders, *filter(None, [self.prologue, self.expansion]))
 
     @property
     def dims(self) -> Dims:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from math import prod
 
 from frontend.ir import Node, Role, Value, layout, memory
+from frontend.ir.nibbles import Conversion
 from frontend.ir.sizes import is_fixed
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Composite, Term
 from frontend.ops.contraction import Contraction
 from frontend.ops.monoid import Monoid
+from frontend.ops.nibbles import as_composite
 from frontend.ops.pointwise import Iota, Pointwise, copy_node
 from frontend.ops.ragged import Repack
 from frontend.ops.resample.primitive import Pool
@@ -19,8 +21,12 @@ MAX_WALKED_CELLS = 64
 
 
 def decompose(nodes: Sequence[Node]) -> list[Node]:
-    parts = (step for node in nodes for part in _parts(_as_reduction(node)) for step in _with_inputs_in_memory(part))
+    parts = (step for node in nodes for part in _parts(_as_formula(node)) for step in _with_inputs_in_memory(part))
     return [step for part in parts for step in _with_padded_tensors(part)]
+
+
+def _as_formula(node: Node) -> Node:
+    return replace(node, op=as_composite(node.op)) if isinstance(node.op, Conversion) else _as_reduction(node)
 
 
 def _as_reduction(node: Node) -> Node:

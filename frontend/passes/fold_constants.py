@@ -1,6 +1,6 @@
 """Computes, once, every node whose inputs are all constant."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from frontend.ir import Node, Role, Value, layout, memory
@@ -14,13 +14,13 @@ from frontend.ops.pointwise import Iota, copy_node
 from frontend.ops.ragged import Repack
 
 
-def fold_constants(nodes: Sequence[Node]) -> list[Node]:
+def fold_constants(nodes: Sequence[Node], kept: Container[Node] = ()) -> list[Node]:
     folded: dict[Value, Value] = {}
     remaining = []
     for node in nodes:
         inputs = () if isinstance(node.op, Iota) else tuple(folded.get(value, value) for value in node.inputs)
         arrays = [value.data for value in inputs if value.data is not None]
-        is_known = len(arrays) == len(inputs) and all(value.is_fixed for value in node.outputs)
+        is_known = len(arrays) == len(inputs) and all(value.is_fixed for value in node.outputs) and node not in kept
         if not (is_known and is_fixed(*getattr(node.op, "starts", ()))) or isinstance(
             node.op, Custom | Attention | Repack
         ):

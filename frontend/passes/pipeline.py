@@ -16,6 +16,7 @@ from .gather_first import gather_first
 from .merge_equal import merge_equal
 from .order_writes import order_writes
 from .prune import prune
+from .quantized_weights import kept_quantized
 from .simplify_reshapes import simplify_reshapes
 from .split_concat import split_at_concatenations
 from .split_gates import split_gates
@@ -24,8 +25,9 @@ from .transpose_weights import transpose_weights
 
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
-    """The passes for every back end. They leave only primitives, none of them empty, constant, unused or repeated."""
-    return merge_equal(prune(fold_constants(absorb_scoring(drop_empty(decompose(lowered))))))
+    """The passes for every back end. They leave only primitives, none of them empty, foldable, unused or repeated."""
+    nodes = absorb_scoring(drop_empty(decompose(lowered)))
+    return merge_equal(prune(fold_constants(nodes, kept_quantized(nodes))))
 
 
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:

@@ -18,6 +18,7 @@ from frontend.ops.views import Concatenate, Reshape, Slice, View
 
 from .fuse.products import ThinProduct
 from .prune import prune
+from .quantized_weights import dequantizing
 
 MIN_ELEMENTS = 2**23  # for fewer, starting a second GEMM costs more than the traffic that it saves
 ALIGNED_COLUMNS, MAX_DEPTH, MAX_PARTS = 16, 8, 3
@@ -44,6 +45,8 @@ class _Graph:
         return not self._following(first, MAX_DEPTH).isdisjoint(self._following(second, MAX_DEPTH))
 
     def is_thin(self, matmul: Node) -> bool:
+        if dequantizing(matmul, self._makers):
+            return False
         return ThinProduct.of(Group.of(replace(matmul, inputs=tuple(map(self._placed, matmul.inputs))))) is not None
 
     def chain(self, value: Value, depth: int) -> list[Node]:

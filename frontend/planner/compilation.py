@@ -51,7 +51,7 @@ class Compilation:
     @classmethod
     def of(cls, declaration: Declaration, backend: Backend[Any], selection: Selection) -> Self:
         """Lowers the declaration, and runs the passes that every back end starts from."""
-        lowered = declaration.validated()
+        lowered = declaration.validated().in_bytes()
         declaration.assign_uids()
         nodes = operation_nodes(lowered.nodes)
         values = {declaration.originals.get(tensor, tensor): value for tensor, value in lowered.values.items()}

@@ -96,7 +96,7 @@ class NamedCompilation(Compilation):
 
     @classmethod
     def of(cls, declaration: Declaration, backend: Backend[Any], selection: Selection) -> Self:
-        values = declaration.validated().values
+        values = declaration.validated().in_bytes().values
         declaration.assign_uids()
         originals = {declaration.originals.get(tensor, tensor): value for tensor, value in values.items()}
         return cls(declaration, backend, [], Signature(originals, (), declaration.is_copy), selection)

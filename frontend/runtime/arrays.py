@@ -12,7 +12,7 @@ import numpy as np
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, bad_buffer
 from frontend.ir import Value, memory
-from frontend.ir.dtypes import TYPES, Array, from_library, to_numpy
+from frontend.ir.dtypes import PACKED_FP4, TYPES, Array, from_library, to_numpy
 from frontend.ir.layout import Dims
 
 from .capture import relaxed_capture_mode
@@ -163,7 +163,8 @@ class PyTorch(Library):
         except RuntimeError as error:  # as under torch.vmap
             raise bad_buffer(f"the PyTorch tensor has no memory of its own: {error}") from error
         gpu = array.get_device() if array.is_cuda else None
-        return Buffer(address, tuple(array.shape), array.stride(), from_library(array.dtype), gpu)
+        dtype = DataType_t.UINT8 if str(array.dtype) == PACKED_FP4 else from_library(array.dtype)
+        return Buffer(address, tuple(array.shape), array.stride(), dtype, gpu)
 
     def _allocate(self, value: Value, gpu: int | None, is_zeroed: bool) -> Any:
         import torch

@@ -58,6 +58,10 @@ class _Operator:
             raise GraphNotSupportedError(
                 f"a PyTorch function takes no ragged tensor, such as {ragged[0]!r}; use execute"
             )
+        if packed := [value.name for value in graph.lowered().four_bit]:
+            raise GraphNotSupportedError(
+                f"a PyTorch function takes no tensor of 4 bits, such as {packed[0]!r}; use run"
+            )
         if all(value.is_by_value for value in self._values):
             raise GraphNotSupportedError("a PyTorch function needs an input in memory, which tells its device")
         self._names = [x.name for x in inputs]

@@ -128,7 +128,7 @@ def test_attributes_may_be_left_out_unless_a_setting_has_no_default():
     required = {name for name, p in methods.items() if name[0] != "_" and "attributes" in p and p["attributes"].default}
     assert required == set(
         "broadcast concatenate custom_kernel groupnorm groupnorm_backward pad reduction resample resample_backward "
-        "reshape slice tensor topk transpose".split()
+        "reshape slice tensor topk transpose block_scale_quantize".split()
     )
     net = Net()
     graph, x, scale = net.graph, net.random((2, 2, 4, 4)), net.random((4,))

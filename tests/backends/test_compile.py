@@ -103,6 +103,22 @@ def integer_functions(net):
     return [(a // b ^ a % b) << (~a >> b), graph.sign(graph.round(x) // graph.trunc(x) % x), graph.sign(a)]
 
 
+def quantized_weights(net):
+    def product(rows, n, k, codes, block, *types):
+        shapes = [(n, k), *[(n, k // block)] * len(types)]
+        operands = (
+            declare(net, shape).set_data_type(each) for shape, each in zip(shapes, (codes, *types), strict=True)
+        )
+        return declare(net, (rows, k)) @ net.graph.block_scale_dequantize(*operands).mT
+
+    return [
+        product(1, 14336, 4096, "INT8", 4096, "BFLOAT16"),
+        product(16, 4096, 14336, "FP8_E4M3", 128, "FLOAT"),
+        product(16, 14336, 4096, "UINT4", 128, "BFLOAT16", "UINT8"),
+        product(32, 4096, 4096, "FP4_E2M1", 16, "FP8_E4M3"),
+    ]
+
+
 # The type, the graph, and the engine that it must use, if any.
 CASES = {
     "3x3": (np.float16, conv((64, 128, 28, 28), (128, 128, 3, 3), padding=[1, 1]), None),
@@ -129,6 +145,7 @@ CASES = {
     "attention 128": (bfloat16, attention(128, 4), None),
     "attention 256": (bfloat16, attention(256, 16), None),
     "decoding": (bfloat16, attention(128, 2, queries=1), None),
+    "quantized weights": (bfloat16, quantized_weights, None),
     "indexing": (bfloat16, indexing, None),
     "integer functions": (np.int64, integer_functions, None),
     "norms backward": (bfloat16, norms_backward, None),

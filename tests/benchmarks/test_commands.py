@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import linear_cross_entropy, onnx_bert
+from benchmarks import linear_cross_entropy, onnx_bert, quantized
 from benchmarks.records import load
 from benchmarks.zoo import jobs
 from benchmarks.zoo.jobs import GIGABYTES
@@ -77,6 +77,12 @@ def test_linear_cross_entropy(tmp_path):
     (table,) = load(path)["linear cross entropy"]["tables"]
     assert [row["Contender"] for row in table] == ["ours", "eager", "ours, 0 MiB stored"]
     assert all(0 < float(row["Error"]) < 0.01 for row in table)
+
+
+def test_quantized(tmp_path):
+    quantized.main(path := tmp_path / "results.json", "cpu", small=True)
+    (table,) = load(path)["quantized weights"]["tables"]
+    assert [row["Weights"] for row in table] == list(quantized.FORMATS)
 
 
 def test_onnx_bert(tmp_path):

@@ -87,6 +87,11 @@ inline u32 ballot(bool vote) {
 
 inline u32 opaque(u32 word) { return word; }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline u32 pick_bytes(u32 low, u32 high, u32 digits) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= u32(u8((u64(high) << 32 | low) >> 8 * (digits >> 4 * i & 7))) << 8 * i;
+  return word;
+}
 inline int lowest_bit(u32 word) { return __builtin_ffs(word) - 1; }
 inline float add(float a, float b) { return a + b; }
 inline double add(double a, double b) { return a + b; }
@@ -108,6 +113,12 @@ template <class T> u32 narrow_pair(float low, float high, T) {
   Vec<T, 2> pair;
   narrow(low, pair[0]), narrow(high, pair[1]);
   return reinterpret<u32>(pair);
+}
+template <class To, class From> To cast(From x);
+template <class T> u32 fma_pair(u32 a, u32 b, u32 c, T) {
+  const auto half = [](u32 word, int i) { return cast<float>(reinterpret<Vec<T, 2>>(word)[i]); };
+  const auto fma = [&](int i) { return __builtin_fmaf(half(a, i), half(b, i), half(c, i)); };
+  return narrow_pair(fma(0), fma(1), T{});
 }
 inline i64 nearest_i64(double x) { return x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p63 ? 1ull << 63 : __builtin_llrint(x); }
 inline int nearest_int(float x) { return x != x ? 0 : x >= 0x1p31 ? ~0u >> 1 : x <= -0x1p31 ? 1u << 31 : nearest_i64(x); }
@@ -160,8 +171,6 @@ inline void await_dsmem_barrier(u32 mbarrier, u32 earlier_uses, u32 bytes) {
 }
 
 // Tensor cores
-
-template <class To, class From> To cast(From x);
 
 template <bool TRANSPOSED> Vec<u32, 4> load_matrices(u32 line) {
   if (line % 16) state.failure = "a matrix was misaligned";

@@ -175,7 +175,10 @@ def test_every_kind_of_node_survives():
     rope = configure(fe.Rope_attributes(), rope_dim=4, trailing=True, interleaved=True, output_scale=0.5)
     silu = fe.Causal_conv1d_attributes().set_activation("silu")
     loss = configure(fe.Linear_cross_entropy_attributes(), reduction="sum", ignore_index=3, label_smoothing=0.25)
+    nibbles = fe.Block_scale_quantize_attributes(data_type=fe.DataType_t.UINT4, block_size=[3], has_zero_point=True)
     outputs += [
+        *(quantized := graph.block_scale_quantize(x, nibbles)),
+        graph.block_scale_dequantize(*quantized),
         *(f(x, x[..., :2], x[..., 4:], rope) for f in (graph.rope, graph.rope_backward)),
         graph.causal_conv1d(rows, taps, None, silu),
         *graph.causal_conv1d_backward(rows, rows, taps, net.random((4,)), silu),

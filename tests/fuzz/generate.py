@@ -1,6 +1,17 @@
 """Draws a case from a seed."""
 
-from tests.fuzz import elementwise, indexing, integers, language, moving, norms, products, vectors, written_attention
+from tests.fuzz import (
+    elementwise,
+    indexing,
+    integers,
+    language,
+    moving,
+    norms,
+    products,
+    quantization,
+    vectors,
+    written_attention,
+)
 from tests.fuzz.case import Case
 
 ELEMENTS = 8192  # in a typical tensor
@@ -19,6 +30,8 @@ HEAVY = {
     products.matmul: 9,
     vectors.vector_products: 3,
     vectors.projections: 3,
+    quantization.weights: 3,
+    quantization.there_and_back: 2,
     products.convolution: 14,
     products.attention: 4,
     written_attention.attention: 3,

@@ -398,6 +398,16 @@ def rope(twins, graph, x, kind):
     return [Twin(getattr(graph, kind)(*tensors(x, cos, sin), attributes), y * 0.5)]
 
 
+@step("block_scale_dequantize")
+def dequantized(twins, graph, x, kind):
+    (_, c, _, w), block = x.shape, twins.pick(2, 3)
+    operands = [twins.leaf(twins.pick(c, 1), 1, -(-w // block)) for _ in range(twins.pick(1, 2))]
+    scale, *zero = (each.value.repeat_interleave(block, 2)[..., :w] for each in operands)
+    attributes = fe.Block_scale_dequantize_attributes().set_block_size(block)
+    y = graph.block_scale_dequantize(*tensors(x, *operands), attributes=attributes)
+    return [Twin(y, (x.value - sum(zero)) * scale)]
+
+
 @step("causal_conv1d", "causal_conv1d_update")
 def causal(twins, graph, x, kind):
     (n, c, h, w), is_silu = x.shape, twins.pick(False, True)

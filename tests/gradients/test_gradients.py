@@ -18,7 +18,10 @@ Type = fe.DataType_t
 
 def test_every_kind_has_a_rule_or_is_listed_as_having_none():
     assert RULES.keys() | WITHOUT_RULE.keys() == KINDS.keys() and not RULES.keys() & WITHOUT_RULE.keys()
-    assert {kind for kind in WITHOUT_RULE if not kind.endswith("_backward")} == {"custom_kernel"}
+    assert {kind for kind in WITHOUT_RULE if not kind.endswith("_backward")} == {
+        "custom_kernel",
+        "block_scale_quantize",
+    }
 
 
 def test_the_gradient_of_an_output_may_be_left_out_or_a_number_or_smaller(real_handle):

@@ -10,6 +10,7 @@ import pytest
 
 import frontend as fe
 from tests.helpers import AVG_INCLUDE, Net, channels_last, column_major, favour_configs, packed, row_major
+from tests.quantization.formats import FORMATS, random_weights
 
 
 class Specimen(NamedTuple):
@@ -62,6 +63,14 @@ def gated_mlp(net):
     x, scale = (net.integers((1, 520)) for _ in range(2))
     y, _ = net.graph.rmsnorm(x, scale, fe.Rmsnorm_attributes())
     return [(y @ net.integers((520, 35), column_major)) * (y @ net.integers((520, 35), column_major))]
+
+
+def quantized(name, rows):
+    def outputs(net):
+        weights = net.graph.block_scale_dequantize(*random_weights(net, FORMATS[name], (35, 4224))[0])
+        return [net.integers((rows, 4224)) @ weights.mT]
+
+    return outputs
 
 
 def keys_and_values(net):
@@ -179,6 +188,8 @@ SPECIMENS = {
     "few rows in clusters": Specimen(matmul(19, 35, 1160), "^matvec .* cluster"),
     "keys and values": Specimen(keys_and_values, "^matvec(?!.*apart)"),
     "streaming matvec": Specimen(gated_mlp, "^matvec"),
+    "4-bit weights": Specimen(quantized("uint4", 5), "^quantized_matmul(?!.*cluster)"),
+    "8-bit weights in clusters": Specimen(quantized("mxfp8", 19), "^quantized_matmul .* cluster"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
     "attention's options": Specimen(attention_options, "^attention_wgmma"),

@@ -7,7 +7,8 @@ from .language import Language
 from .norms import Norms
 from .ordering import Ordering
 from .pointwise import PointwiseMethods
+from .quantization import Quantization
 
 
-class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, AttentionMethods, Differentiation):
+class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, Quantization, AttentionMethods, Differentiation):
     """All the methods that declare a graph. `Graph` adds the stages, inspection and running."""

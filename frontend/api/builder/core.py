@@ -8,13 +8,15 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from frontend.declaration.attributes import NodeAttributes, Ports
-from frontend.declaration.data_type import DataTypeLike
+from frontend.declaration.data_type import DataTypeLike, data_type_of
 from frontend.declaration.declaration import Declaration
+from frontend.declaration.four_bits import unpacked_layout
 from frontend.declaration.gradients import NEEDS_NAMED_SIZES
 from frontend.declaration.kinds import KINDS
 from frontend.declaration.tensor import Tensor_attributes as Tensor
+from frontend.enums import DataType_t
 from frontend.errors import FrontendError, expect, not_set
-from frontend.ir.dtypes import TYPES
+from frontend.ir.dtypes import FOUR_BIT, PACKED_FP4, TYPES
 from frontend.ir.sizes import Size
 from frontend.ops.conv.api import Conv_attributes
 from frontend.ops.custom import Custom_kernel_attributes
@@ -68,14 +70,23 @@ class Core:
         """Declares an input. The graph keeps, and returns, a copy of the attributes."""
         return self.declaration.add_tensor(attributes)
 
-    def tensor_like(self, array: Any, name: str = "") -> Tensor:
-        """Declares an input with an array's shape, strides, type and alignment."""
+    def tensor_like(self, array: Any, name: str = "", packed: DataTypeLike | None = None) -> Tensor:
+        """Declares an input with an array's shape, strides, type and alignment.
+
+        With `packed`, a type of 4 bits, the array is uint8 and the tensor's contiguous axis is twice as long.
+        """
         library, array = adopt(array)
         buffer = library.describe(array)
         alignment = max(TYPES[buffer.dtype].size, gcd(16, buffer.address))
-        return self.tensor(
-            Tensor(name=name, dim=buffer.dims, stride=buffer.strides, data_type=buffer.dtype, alignment=alignment)
-        )
+        dims, strides, dtype = buffer.dims, buffer.strides, buffer.dtype
+        if packed is not None or str(array.dtype) == PACKED_FP4:
+            dtype = data_type_of(array.dtype if packed is None else packed)
+            if dtype not in FOUR_BIT or buffer.dtype is not DataType_t.UINT8:
+                raise FrontendError(
+                    f"UINT8 can be packed with a type of 4 bits, not {buffer.dtype.name} with {dtype.name}"
+                )
+            dims, strides = unpacked_layout(dims, strides)
+        return self.tensor(Tensor(name=name, dim=dims, stride=strides, data_type=dtype, alignment=alignment))
 
     def constant(self, array: Any, name: str = "") -> Tensor:
         """Declares a copy of an array or a number, or a named size. Work on constants alone is done at build."""

@@ -17,6 +17,8 @@ from frontend.ir.group import Group
 from frontend.ops import ragged
 from frontend.ops.custom import Custom
 from frontend.ops.evaluate import evaluate
+from frontend.passes.fold_constants import fold_constants
+from frontend.passes.prune import prune
 from frontend.planner.backend import Backend
 from frontend.planner.candidate import Pick
 from frontend.planner.plan import Plan
@@ -82,8 +84,10 @@ class CpuBackend(Backend[CpuPlan]):
         return f"cpu {platform.machine()}"
 
     def groups(self, nodes: Sequence[Node]) -> list[Group]:
-        """One group for each node that the user declared."""
-        return [_group(list(parts)) for _, parts in groupby(nodes, lambda node: node.origin or node)]
+        """One group for each node that the user declared. Constant weights that are still quantized are expanded."""
+        return [
+            _group(list(parts)) for _, parts in groupby(prune(fold_constants(nodes)), lambda node: node.origin or node)
+        ]
 
     def plan(self, picks: Sequence[Pick]) -> CpuPlan:
         return CpuPlan(tuple(picks))

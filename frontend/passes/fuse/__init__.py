@@ -2,8 +2,8 @@
 
 `drafts.py` gives a draft to each value that may be worth storing, and recomputes the others where they are read.
 `merging.py` then merges drafts, first those that save the most memory traffic, as far as `rules.py` allows.
-Both see through reshapes and transposes, by `views.py`. Last, `feeders.py` and `followers.py` join to a group
-the earlier and later groups that its kernel may also run.
+Both see through reshapes and transposes, by `views.py`. Last, `expansions.py`, `feeders.py` and `followers.py` join
+to a group the earlier and later groups that its kernel may also run.
 """
 
 from collections import Counter
@@ -17,6 +17,7 @@ from frontend.ops.lookup import Lookup
 from frontend.ops.resample.primitive import Pool
 
 from .drafts import Draft, first_drafts
+from .expansions import attach_expansions, split_pairs
 from .feeders import attach_feeders
 from .followers import attach_followers
 from .merging import merged
@@ -25,9 +26,9 @@ from .views import Views
 
 
 def fuse(nodes: Sequence[Node]) -> list[Group]:
-    views = Views(nodes)
-    groups = _groups(merged(first_drafts(nodes, views), views), views)
-    products = thin_products(groups)
+    views = Views(nodes := split_pairs(nodes))
+    groups = attach_expansions(_groups(merged(first_drafts(nodes, views), views), views))
+    products = thin_products([group for group in groups if not group.expansion])
     return attach_followers(_attach_prologues(attach_feeders(groups, products)), products)
 
 
@@ -58,5 +59,5 @@ def _attach_prologues(groups: list[Group]) -> list[Group]:
 
 
 def _takes(group: Group, prologues: dict[Value, Group]) -> bool:
-    anchor = None if group.feeders else group.anchor
+    anchor = None if group.feeders or group.expansion else group.anchor
     return anchor is not None and isinstance(anchor.op, Contraction | Pool | Lookup) and anchor.inputs[0] in prologues

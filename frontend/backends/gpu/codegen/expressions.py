@@ -7,7 +7,7 @@ from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import FLOATING, TYPES
 from frontend.ops.monoid import Monoid, Reduce
-from frontend.ops.pointwise import Pointwise
+from frontend.ops.pointwise import Pointwise, keeps_bits
 from frontend.ops.rng import Random
 
 from .access import struct
@@ -54,7 +54,9 @@ class Statements:
 
     def compute(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            if isinstance(node.op, Pointwise):
+            if keeps_bits(node):
+                self.define(node.outputs[0], self[node.inputs[0]])
+            elif isinstance(node.op, Pointwise):
                 numbers = node.op.typed_parameters(node.arithmetic).tolist()
                 parameters = [f"{TYPES[node.arithmetic].cuda}({literal(number)})" for number in numbers]
                 self.define(node.outputs[0], node.op.function.cuda.format(*self._operands(node), *parameters))

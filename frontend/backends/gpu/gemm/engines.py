@@ -2,8 +2,9 @@
 
 from frontend.backends.gpu.elementwise.kernel import direct_candidates
 from frontend.ops.matmul import Matmul
+from frontend.planner.engines import Engine, register
 
-from . import fma, matvec, mma, wgmma
+from . import fma, matvec, mma, quantized, wgmma
 from .registration import register_contraction
 
 register_contraction(wgmma.NAME, 10, wgmma.candidates, fuses_reductions=True)
@@ -11,3 +12,4 @@ register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_re
 register_contraction(fma.NAME, 30, fma.candidates)
 register_contraction("direct", 90, direct_candidates)
 register_contraction(matvec.NAME, 95, matvec.candidates, fuses_neighbours=True, kind=Matmul)
+register(Engine(quantized.NAME, lambda group: group.expansion is not None, quantized.candidates, 96))

@@ -23,6 +23,10 @@ class FeederRoute(Enum):
     FEEDERS_APART = "feeders apart"
 
 
+class ExpansionRoute(Enum):
+    EXPANDED_FIRST = "weights expanded first"
+
+
 class FollowerRoute(Enum):
     FOLLOWERS_APART = "followers apart"
 
@@ -39,7 +43,17 @@ def register_contraction(
     """Feeders, followers, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
     candidates = _with_followers(_with_feeders(candidates, fuses_neighbours), fuses_neighbours)
-    register(Engine(name, lambda group: group.is_anchored_by(kind), candidates, order))
+    register(Engine(name, lambda group: group.is_anchored_by(kind), _with_expansion(candidates), order))
+
+
+def _with_expansion(engine: Candidates) -> Candidates:
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.expansion:
+            return engine(group, target)
+        before, without = [pointwise(group.expansion, target)], engine(replace(group, expansion=None), target)
+        return [each.via(ExpansionRoute.EXPANDED_FIRST).between(before) for each in without]
+
+    return candidates
 
 
 def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:

@@ -19,6 +19,7 @@ DEVICE float widen(e4m3 x) {
   const int size = x.bits & 0x7F;
   return 256 * widen(f16{u16((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7FFF : size << 7))});
 }
+DEVICE float widen(e8m0 x) { return reinterpret<float>(x.bits << 23 | (u8(x.bits + 1) < 2) << 22); }
 
 // An FP8 number is the leading bits of an f16 whose exponent has been shifted to the same bias.
 template <int MANTISSA, int BIAS> DEVICE u8 to_fp8(float x, float largest) {
@@ -31,6 +32,10 @@ template <int MANTISSA, int BIAS> DEVICE u8 to_fp8(float x, float largest) {
 }
 DEVICE void narrow(float x, e4m3& to) { to.bits = to_fp8<3, 7>(x, 448); }
 DEVICE void narrow(float x, e5m2& to) { to.bits = to_fp8<2, 15>(x, 57344); }
+DEVICE void narrow(float x, e8m0& to) {  // rounds the magnitude up
+  const u32 size = reinterpret<u32>(x) & 0x7FFFFFFF;
+  to.bits = x != x ? 255 : size <= 0x400000 ? 0 : smaller((size + 0x7FFFFF) >> 23, 254u);
+}
 
 template <class To, class From> DEVICE To cast(From x) {
   if constexpr (same<To, From>) {
@@ -58,4 +63,22 @@ template <class To, class From, int N> DEVICE Vec<To, N> cast(const Vec<From, N>
 #pragma unroll
   for (int i = 0; i < N; ++i) to[i] = cast<To>(from[i]);
   return to;
+}
+
+// The number in the low 4 bits, in a type that holds all such numbers.
+template <class Format> DEVICE auto from_nibble(int bits) {
+  if constexpr (same<Format, e2m1>) return e4m3{u8((bits & 8) << 4 | 0x4C4844403C383000ull >> 8 * (bits & 7))};
+  else return same<Format, i4> ? (bits & 15 ^ 8) - 8 : bits & 15;
+}
+
+template <class Format, class From> DEVICE int to_nibble(From x) {
+  if constexpr (same<Format, e2m1>) {
+    const float size = minimum(fabs(x), 6.f);
+    const float rounder = reinterpret<float>((reinterpret<u32>(maximum(size, 1.f)) & 0x7F800000) + (22 << 23));
+    const u32 bits = reinterpret<u32>(multiply(add(add(size, rounder), -rounder), 0x1p-126f)) >> 22;
+    return x != x ? 0 : (reinterpret<u32>(x) >> 28 & 8) | bits;
+  } else {
+    const int least = same<Format, i4> ? -8 : 0;
+    return (x < least ? least : smaller<From>(x, least + 15)) & 15;
+  }
 }

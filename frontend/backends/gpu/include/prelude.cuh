@@ -73,6 +73,7 @@ DEVICE u32 opaque(u32 word) {
 }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
 DEVICE int lowest_bit(u32 word) { return __ffs(word) - 1; }
 
 // Sums and products that are never contracted into an FMA, which would skip the rounding of the tensor between them.
@@ -119,6 +120,22 @@ DEVICE u32 narrow_pair(float low, float high, bf16) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
+DEVICE u32 fma_pair(u32 a, u32 b, u32 c, f16) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+DEVICE u32 fma_pair(u32 a, u32 b, u32 c, bf16) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+#if __CUDA_ARCH__ >= 890
+#define HAS_FP8_CONVERSIONS
+DEVICE u32 widen_e4m3_pair(u16 bytes) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+  return halves;
+}
+#endif
 DEVICE int nearest_int(float x) { return __float2int_rn(x); }
 DEVICE i64 nearest_i64(double x) { return __double2ll_rn(x); }
 DEVICE u32 round_to_tf32(u32 bits) {

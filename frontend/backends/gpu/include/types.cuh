@@ -13,11 +13,17 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
+struct e8m0 { u8 bits; };
+// The types of 4 bits only name a format; their memory is u8.
+struct i4;
+struct u4;
+struct e2m1;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_float = same<T, float> || same<T, double>;
-template <class T> constexpr bool is_narrow_float = same<T, f16> || same<T, bf16> || same<T, e4m3> || same<T, e5m2>;
+template <class T>
+constexpr bool is_narrow_float = same<T, f16> || same<T, bf16> || same<T, e4m3> || same<T, e5m2> || same<T, e8m0>;
 
 template <class T, int N> struct Vec {
   T items[N];

@@ -1,0 +1,67 @@
+// Decodes quantized weights to pairs of 16-bit floats, exactly, and computes on such pairs.
+#pragma once
+
+template <class Format> constexpr int BITS = same<Format, i4> || same<Format, u4> || same<Format, e2m1> ? 4 : 8;
+
+constexpr u32 TWICE = 0x10001;  // times 16 bits, puts them in both halves of a word
+template <class T> constexpr int MANTISSA = same<T, f16> ? 10 : 7;
+template <class T> constexpr int BIAS = same<T, f16> ? 15 : 127;
+template <class T> DEVICE constexpr u32 powers_of_two(int exponent) { return TWICE * (BIAS<T> + exponent << MANTISSA<T>); }
+
+// Each operation rounds once. FLOAT has over twice the digits, so going through it would give the same.
+template <class T> struct Pair {
+  u32 bits;
+
+  template <class From> static DEVICE Pair both(From x) {
+    if constexpr (same<From, T>) return {TWICE * x.bits};
+    else return {narrow_pair(cast<float>(x), cast<float>(x), T{})};
+  }
+  DEVICE float operator[](int i) const {
+    if constexpr (same<T, bf16>) return reinterpret<float>(i ? bits & 0xFFFF0000 : bits << 16);
+    else return widen(reinterpret<Vec<T, 2>>(bits)[i]);
+  }
+  DEVICE Pair operator+(Pair x) const { return {fma_pair(x.bits, powers_of_two<T>(0), bits, T{})}; }
+  DEVICE Pair operator-(Pair x) const { return {fma_pair(x.bits, powers_of_two<T>(0) | TWICE << 15, bits, T{})}; }
+  DEVICE Pair operator*(Pair x) const { return {fma_pair(bits, x.bits, TWICE << 15, T{})}; }
+};
+
+#ifndef HAS_FP8_CONVERSIONS
+DEVICE u32 widen_e4m3_pair(u16 bytes) {
+  const u32 both = pick_bytes(bytes, 0, 0x1404), sizes = both >> 1 & TWICE * 0x3F80;
+  const u32 nans = sizes + TWICE * 0x80 & TWICE * 0x4000;  // Only the greatest size carries that far.
+  return (Pair<f16>{both & TWICE * 0x8000 | sizes | nans} * Pair<f16>{powers_of_two<f16>(8)}).bits;
+}
+#endif
+
+template <class Format, class T> struct Decoder {
+  // Whether pair i of a word is code i of each half, rather than two neighbours.
+  static constexpr bool IS_INTERLEAVED = !is_narrow_float<Format>;
+  // The last bit of these floats is worth 1, so an integer in the mantissa adds to them. Signed codes are first biased.
+  static constexpr u32 BASE = powers_of_two<T>(MANTISSA<T>);
+  static constexpr u32 BIASED = BASE + TWICE * (same<Format, i4> ? 8 : same<Format, i8> && same<T, f16> ? 128 : 0);
+  // An instruction has room for one constant, so this one should stay in a register. That takes a zero that ptxas cannot see.
+  const u32 biased;
+  DEVICE explicit Decoder(u32 zero) : biased(opaque(BIASED + zero)) {}
+
+  DEVICE Pair<T> pair(u32 word, int i) const {
+    if constexpr (is_narrow_float<Format>) {
+      static_assert(same<T, f16>);
+      if constexpr (same<Format, e5m2>) return {pick_bytes(word, 0, i ? 0x3424 : 0x1404)};
+      else return {widen_e4m3_pair(word >> 16 * i)};
+    } else if constexpr (same<Format, e2m1>) {
+      // The code's exponent becomes the low bits of T's, which makes its subnormal number one of T.
+      const u32 code = word >> i / 2 * 8 & TWICE * 15 << i % 2 * 4;
+      const u32 to_sign = 1 << 12 - i % 2 * 4, to_size = 1 << MANTISSA<T> - 1 - i % 2 * 4;
+      const u32 copies = same<T, bf16> ? code * (to_sign + to_size) : code * to_sign | code * to_size;
+      return Pair<T>{copies & TWICE * (0x8000 | 7 << MANTISSA<T> - 1)} * Pair<T>{powers_of_two<T>(BIAS<T> - 1)};
+    } else if constexpr (BITS<Format> <= MANTISSA<T>) {
+      return Pair<T>{word >> BITS<Format> * i & TWICE * ((1 << BITS<Format>) - 1) ^ biased} - Pair<T>{BIASED};
+    } else {
+      // A byte's top bit falls on the exponent of bf16, where it doubles the base: it adds 128 to it.
+      const u32 bytes = word >> 8 * i;
+      const Pair<T> low{bytes & TWICE * 127 | biased};
+      if constexpr (same<Format, i8>) return low - Pair<T>{bytes & TWICE * 128 | biased};
+      else return low - Pair<T>{(~bytes >> 7 & TWICE) * (BASE & 0xFFFF)};
+    }
+  }
+};

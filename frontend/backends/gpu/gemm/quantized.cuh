@@ -1,0 +1,206 @@
+// C = epilogue(A dequantize(Codes)) for an A of few rows, at the speed at which memory gives the codes: weights of 8 or 4
+// bits, contiguous along K. A *line* is a column of them.
+//
+// A tile is ROWS rows by LINES lines. The SPLITS blocks of a cluster share out its K, and so do a block's warps. They add
+// up their sums in a fixed order through shared memory. Codes go from global memory to registers, a round before their
+// use, and are expanded there for mma.sync, whose M is the lines. A sum does not depend on the order of K, so they keep
+// whatever order is cheapest to expand; A comes through shared memory, and is put in that order.
+//
+// Expects from quantized.py, besides the constants above:
+//   THREADS, WARP_LINES, ITEMS        threads per block, a warp's lines, and a lane's loads of a line in each round
+//   BLOCKS_PER_SM, SHARED_BYTES       what a block may take of an SM
+//   SPAN                              so many adjacent codes of a lane share their scale and zero point
+//   p.rows, p.columns, p.k            the sizes
+//   p.row_tiles, p.share              the tiles along the rows, and a block's part of K
+//   A, Codes                          the operands; see access.cuh. Codes counts K in bytes
+//   Format, Decoded                   the type of a code, and the 16-bit type that it is decoded to; see codes.cuh
+//   fetch_scaling(), dequantize()     load a span's scale and zero point, and apply them to a pair of decoded codes
+//   epilogue(), MMA_INSTRUCTION, ACCUMULATOR_REGISTER
+#pragma once
+
+constexpr int PER_BYTE = 8 / BITS<Format>, PAIRS = 2 * PER_BYTE;  // the latter in a word
+constexpr int WIDTH = 16 * PER_BYTE, STEP = 4 * WIDTH;            // codes in a lane's load, and in those of four lanes
+constexpr int WARPS_ACROSS = LINES / WARP_LINES, WARPS_ALONG_K = THREADS / 32 / WARPS_ACROSS;
+constexpr int ROUND = WARPS_ALONG_K * ITEMS * STEP, STAGE_BYTES = 2 * ROWS * ROUND;
+constexpr int SUMS_PITCH = LINES + 4;  // padded against bank conflicts
+constexpr int OWNED = LINES / SPLITS;
+// Shared memory holds two stages of A, and later the warps' sums. Then come a cluster's sums, and their barrier.
+constexpr u32 BARRIER = SHARED_BYTES - 8, INBOX = SPLITS > 1 ? BARRIER - 4 * ROWS * LINES : SHARED_BYTES;
+static_assert(ROWS % 8 == 0 && WARP_LINES % 16 == 0 && LINES % WARP_LINES == 0 && WIDTH % SPAN == 0 && SPAN % 8 == 0);
+static_assert(sizeof(A::Type) == 2 && A::VECTOR == 8 && Codes::VECTOR == 16);
+static_assert(2 * STAGE_BYTES <= INBOX && 4 * WARPS_ALONG_K * ROWS * SUMS_PITCH <= INBOX);
+
+// What a lane loads of one line for one step.
+struct Item {
+  Vec<u32, 4> codes;
+  Vec<Scaling, WIDTH / SPAN> scalings;
+};
+using Items = Vec<Item, WARP_LINES / 8>;
+using Sums = float[WARP_LINES / 16][ROWS / 8][4];
+
+DEVICE int first_line() { return thread_index() / 32 % WARPS_ACROSS * WARP_LINES + thread_index() % 32 / 4; }
+DEVICE int warp_k() { return thread_index() / 32 / WARPS_ACROSS * ITEMS * STEP; }  // within a round
+DEVICE int lane_k() { return warp_k() + thread_index() % 4 * WIDTH; }
+
+// Where a stage holds 8 elements of A. The swizzle spreads two rows of four lanes' loads over all the banks.
+DEVICE u32 staged(int row, int chunk) { return 2 * row * ROUND + 16 * (chunk ^ (chunk >> 2 & 2 * (PER_BYTE - 1)) ^ (row & 1)); }
+
+DEVICE void stage_rows(const Params& p, const Point& origin, Index end, int rows, u32 stage) {
+  constexpr int CHUNKS = ROUND / 8, ACROSS = smaller(CHUNKS, THREADS), DOWN = THREADS / ACROSS;
+  static_assert(CHUNKS % ACROSS == 0 && THREADS % ACROSS == 0);
+#pragma unroll
+  for (int first = 0; first < CHUNKS; first += ACROSS) {
+    const int chunk = first + thread_index() % ACROSS, top = thread_index() / ACROSS;
+    const Index k = origin[K] + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < ROWS; i += DOWN)
+      if (const int row = top + i; row < rows)
+        copy_async<16>(stage + staged(row, chunk), A::address(p, locate<A>(p, {0, origin[ROW] + row, 0, k})), k < end);
+  }
+  commit_copies();
+}
+
+// Starts the loads of one step, if the warp has it. Lines beyond the last repeat that, which needs no predicate.
+DEVICE void fetch(const Params& p, const Point& origin, Index end, int step, Items& items) {
+  if (origin[K] + warp_k() + step * STEP >= end) return;
+  const Index k = Unsigned(origin[K] + lane_k() + step * STEP) / WIDTH * WIDTH;
+  const bool is_inside = Params::k % STEP == 0 || k < end;
+#pragma unroll
+  for (int octet = 0; octet < WARP_LINES / 8; ++octet) {
+    const Index column = smaller<Index>(origin[COLUMN] + first_line() + 8 * octet, p.columns - 1);
+    items[octet].codes = reinterpret<Vec<u32, 4>>(load<Codes, 16>(p, {0, 0, column, quotient(k, PER_BYTE)}, is_inside));
+#pragma unroll
+    for (int span = 0; span < WIDTH / SPAN; ++span)
+      items[octet].scalings[span] = fetch_scaling(Memory<1>{p, {0, 0, column, k + span * SPAN}, is_inside});
+  }
+}
+
+DEVICE void prefetch(const Params& p, const Point& origin, Index end) {
+  constexpr int PER_LINE = ceil_div(ROUND / PER_BYTE, 128);  // lines of L2 for each line of codes
+#pragma unroll
+  for (u32 first = 0; first < LINES * PER_LINE; first += THREADS) {
+    const u32 i = first + thread_index();
+    const Index k = origin[K] + i % PER_LINE * 128 * PER_BYTE;
+    const Point at{0, 0, origin[COLUMN] + Index(i / PER_LINE), quotient(k, PER_BYTE)};
+    if (i < LINES * PER_LINE && at[COLUMN] < p.columns && k < end) prefetch_to_l2(Codes::address(p, locate<Codes>(p, at)));
+  }
+}
+
+// Multiplies 8 codes of each lane's lines, the `chunk`th of its loads, by their elements of A.
+DEVICE void multiply_chunk(const Params& p, const Decoder<Format, Decoded>& decoder, const Items& items, int chunk,
+                           const Vec<Vec<u32, 4>, ROWS / 8>& a, Sums& sums) {
+#pragma unroll
+  for (int first = 0; first < 4; first += 2)
+#pragma unroll
+    for (int m = 0; m < WARP_LINES / 16; ++m) {
+      Vec<u32, 4> weights;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Item& item = items[2 * m + i % 2];
+        const int pair = 4 * chunk + first + i / 2;
+        weights[i] = dequantize(p, decoder.pair(item.codes[pair / PAIRS], pair % PAIRS), item.scalings[8 * chunk / SPAN]);
+      }
+#pragma unroll
+      for (int n = 0; n < ROWS / 8; ++n) mma<A::Type, A::Type>(sums[m][n], weights, a[n][first], a[n][first + 1]);
+    }
+}
+
+// Pairs 8 adjacent elements of A as `Decoder::pair` does the codes.
+DEVICE Vec<u32, 4> paired_like_codes(const Vec<u32, 4>& words) {
+  Vec<u32, 4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int low = i / PAIRS * 2 * PAIRS + i % PAIRS;
+    pairs[i] = pick_bytes(words[low / 2], words[(low + PAIRS) / 2], low % 2 ? 0x7632 : 0x5410);
+  }
+  return Decoder<Format, Decoded>::IS_INTERLEAVED ? pairs : words;
+}
+
+DEVICE char* partial_sum(int warp, int row, int line) { return shared(4 * ((warp * ROWS + row) * SUMS_PITCH + line)); }
+DEVICE u32 inbox(int sender, int row, int line) { return INBOX + 4 * ((sender * ROWS + row) * OWNED + line); }
+
+DEVICE float sum_over_warps(int row, int line) {
+  float sum = 0;
+#pragma unroll
+  for (int warp = 0; warp < WARPS_ALONG_K; ++warp) sum += read<float>(partial_sum(warp, row, line));
+  return sum;
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM) {
+  Index column_tile = block_index();
+  const Index split = take(column_tile, SPLITS), row_tile = take(column_tile, p.row_tiles);
+  Point origin{0, row_tile * ROWS, column_tile * LINES, split * p.share};
+  const Index end = smaller<Index>(origin[K] + p.share, p.k);
+  if (origin[COLUMN] >= p.columns) return;
+  // Memory would idle while the previous kernel ends. L2 is coherent, so a prefetch is safe even if that kernel writes.
+  prefetch(p, origin, end);
+  if constexpr (SPLITS > 1) {
+    if (thread_index() == 0) init_dsmem_barrier(BARRIER);
+    join_cluster();
+  }
+  await_previous_kernel();
+
+  const int rows = smaller<Index>(ROWS, p.rows - origin[ROW]), lane = thread_index() % 32;
+  const Decoder<Format, Decoded> decoder(p.rows < 0);
+  Vec<Items, ITEMS> items;
+#pragma unroll
+  for (int step = 0; step < ITEMS; ++step) fetch(p, origin, end, step, items[step]);
+  stage_rows(p, origin, end, rows, 0);
+  Sums sums{};
+#pragma unroll 1
+  for (u32 stage = 0; origin[K] < end; stage ^= STAGE_BYTES) {
+    const Index k = origin[K] + warp_k();
+    origin[K] += ROUND;
+    // All loads share a scoreboard, so a wait for this round's must come before the next round's start.
+    const auto now = items;
+#pragma unroll
+    for (int step = 0; step < ITEMS; ++step) fetch(p, origin, end, step, items[step]);
+    await_copies<0>();
+    sync_block();  // This stage is full, and the other is free.
+    if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
+#pragma unroll
+    for (int step = 0; step < ITEMS; ++step) {
+      if (k + step * STEP >= end) break;
+#pragma unroll
+      for (int chunk = 0; chunk < WIDTH / 8; ++chunk) {
+        Vec<Vec<u32, 4>, ROWS / 8> a;
+#pragma unroll
+        for (int n = 0; n < ROWS / 8; ++n) {
+          const u32 first = staged(smaller(8 * n + lane / 4, rows - 1), lane_k() / 8) ^ 16 * chunk;
+          a[n] = paired_like_codes(read<Vec<u32, 4>>(shared(stage + first + 2 * step * STEP)));
+        }
+        multiply_chunk(p, decoder, now[step], chunk, a, sums);
+      }
+    }
+  }
+
+  sync_block();  // The sums take the stages' memory.
+#pragma unroll
+  for (int m = 0; m < WARP_LINES / 16; ++m)
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; ++n)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = 8 * n + lane % 4 * 2 + i % 2, line = first_line() + 16 * m + i / 2 * 8;
+        write(partial_sum(thread_index() / 32 / WARPS_ACROSS, row, line), sums[m][n][i]);
+      }
+  sync_block();
+
+  // Each block of a cluster finishes some of the lines.
+  if constexpr (SPLITS > 1) {
+    for (int i = thread_index(); i < rows * LINES; i += THREADS) {
+      const int row = i / LINES, line = i % LINES;
+      store_dsmem(line / OWNED, BARRIER, inbox(split, row, line % OWNED), reinterpret<u32>(sum_over_warps(row, line)));
+    }
+    await_dsmem_barrier(BARRIER, 0, 4 * rows * LINES);
+  }
+  for (int i = thread_index(); i < rows * OWNED; i += THREADS) {
+    const int row = i / OWNED, line = i % OWNED;
+    Vec<float, 1> total{};
+#pragma unroll
+    for (int sender = 0; sender < SPLITS; ++sender)
+      total[0] += SPLITS > 1 ? read<float>(shared(inbox(sender, row, line))) : sum_over_warps(row, line);
+    const Point at{0, origin[ROW] + row, origin[COLUMN] + split * OWNED + line, 0};
+    if (at[COLUMN] < p.columns) epilogue(Memory<1>{p, at}, total);
+  }
+}
