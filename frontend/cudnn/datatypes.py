@@ -18,7 +18,6 @@ class _TorchType(Protocol):
 DataType = data_type | _TorchType | None
 
 _TORCH_NAMES = {data_type[dtype.name]: info.name for dtype, info in TYPES.items()} | {
-    data_type.FP8_E8M0: "float8_e8m0fnu",
     data_type.FP4_E2M1: "float4_e2m1fn_x2",
 }
 _BY_TORCH_NAME = {f"torch.{name}": dtype for dtype, name in _TORCH_NAMES.items()}

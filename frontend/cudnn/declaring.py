@@ -15,8 +15,10 @@ import numpy as np
 from frontend.api.graph import Graph
 from frontend.api.handle import Handle
 from frontend.declaration.attributes import NodeAttributes
+from frontend.declaration.four_bits import unpacked_layout
 from frontend.declaration.tensor import Tensor_attributes
 from frontend.ir import layout
+from frontend.ir.dtypes import PACKED_FP4
 from frontend.runtime.arrays import adopt
 
 from . import enums, handles
@@ -136,6 +138,8 @@ class Declaring:
         library, array = adopt(template)
         buffer = library.describe(array)
         by_value = buffer.gpu is None and prod(buffer.dims) == 1 and self._handle.device != "cpu"
+        if str(array.dtype) == PACKED_FP4:
+            return self.tensor(*unpacked_layout(buffer.dims, buffer.strides), array.dtype, is_virtual, name=name)
         dtype = enums.data_type[buffer.dtype.name]
         return self.tensor(buffer.dims or (1,), buffer.strides or (1,), dtype, is_virtual, by_value, name=name)
 

@@ -56,6 +56,15 @@ def apply_defaults(graph: Declaration, strides: Strides) -> None:
                 tensor.set_stride(_writable(shapes[tensor], strides[tensor]))
             if tensor.data_type is DataType_t.NOT_SET is not io_type and port not in ("Index", "Stats"):
                 tensor.set_data_type(io_type)
+        if node.kind == "block_scale_quantize":  # cuDNN takes the format from the results
+            codes, scale = (_type_of(graph, tensor) for tensor in node.outputs)
+            node.attributes.data_type, node.attributes.scale_data_type = codes, scale
+            for tensor, dtype in zip(node.outputs, (codes, scale), strict=True):
+                tensor.set_data_type(dtype)
+
+
+def _type_of(graph: Declaration, tensor: Tensor) -> DataType_t:
+    return graph.attributes.intermediate_data_type if tensor.data_type is DataType_t.NOT_SET else tensor.data_type
 
 
 def _default_strides(
@@ -79,7 +88,9 @@ def _default_strides(
             if full_size := [tensor for tensor in node.inputs if graph.known_dims(tensor) == dims]:
                 return strides[full_size[-1]]
             return _in_order_of(strides[first], dims) if output.is_virtual else like(first)
-        case kind, "Y" if kind in _NORMS:
+        case "block_scale_quantize", "SCALE":
+            return _in_order_of(strides[first], dims)
+        case kind, "Y" if kind in _NORMS or kind.startswith("block_scale"):
             return strides[first]
         case "rope" | "rope_backward", _:
             return strides[first]

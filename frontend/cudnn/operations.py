@@ -273,7 +273,7 @@ _LINEAR_ATTENTION = [
 ]
 REFUSED = [
     *("sdpa_fp8", "sdpa_fp8_backward", "sdpa_mxfp8", "sdpa_mxfp8_backward"),
-    *("block_scale_quantize", "block_scale_dequantize", "moe_grouped_matmul", "moe_grouped_matmul_bwd"),
+    *("moe_grouped_matmul", "moe_grouped_matmul_bwd"),
     "custom_reduction",
     *_LINEAR_ATTENTION,
 ]

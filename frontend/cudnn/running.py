@@ -20,13 +20,14 @@ from .norms import Norms
 from .operations import Operations
 from .plans import Plans, Shapes, Uids, overrides
 from .pointwise import Pointwise
+from .quantization import Quantization
 from .tensors import tensor
 
 _Pack = Mapping[tensor | int | str | None, Any]
 
 
 @with_translated_errors
-class pygraph(Pointwise, Operations, Norms, Attention, Plans, Inspecting):
+class pygraph(Pointwise, Operations, Norms, Attention, Quantization, Plans, Inspecting):
     """A graph, with the methods of cuDNN's."""
 
     def __repr__(self) -> str:

@@ -1,14 +1,18 @@
 """The operators that quantizers write."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
+from frontend.api.graph import Graph
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import ReductionMode_t as Mode
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_shape
-from frontend.ir.dtypes import TYPES, promote
+from frontend.ir.dtypes import SIXTEEN_BIT, TYPES, promote
 from frontend.ir.layout import ceil_div, resized
+from frontend.passes.fuse.expansions import MAX_ROWS
 
 from .dtypes import FLOAT32, INT32, UINT8, DType, held_as, integer_range
 from .layers import matmul, matrices
@@ -108,24 +112,47 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> ModelTensor:
-    """Constant weights are unpacked once, to A's type. `accuracy_level` only permits less accuracy than that has."""
+    """For a few 16-bit rows, constant weights stay quantized. Otherwise they are expanded once, to A's type.
+
+    `accuracy_level` only permits less accuracy than that type has.
+    """
     if bits not in (2, 4, 8) or groups or weight_prepacked:
         raise GraphNotSupportedError("g_idx, weight_prepacked and other widths than 2, 4 or 8 bits are not supported")
     blocks = ceil_div(K, block_size)
     if b.dtype != UINT8 or b.size * 8 != N * blocks * block_size * bits or scales.size != N * blocks:
         raise bad_shape(f"B {b.shape} and the scales {scales.shape} are not {N} rows of {blocks} block(s), in uint8")
 
+    def zero() -> ModelTensor:
+        if not zeros:
+            return a.scope.constant(np.int32(2 ** (bits - 1)))
+        rows = zeros.reshaped([N, zeros.size // N])
+        return rows if rows.is_floating else _unpacked(rows, bits).sliced(1, 0, blocks).held_in(DataType_t.UINT8)
+
+    def codes() -> ModelTensor:
+        return _unpacked(b.reshaped([N, b.size // N]), bits).held_in(DataType_t.UINT8)
+
     def weights() -> ModelTensor:
-        zero = zeros or a.scope.constant(np.int32(2 ** (bits - 1)))
-        if zeros:
-            zero = zeros.reshaped([N, zeros.size // N])
-            zero = (zero if zero.is_floating else _unpacked(zero, bits).sliced(1, 0, blocks)).reshaped([N, blocks, 1])
-        values = _unpacked(b.reshaped([N, b.size // N]), bits).reshaped([N, blocks, block_size])
-        rows = _dequantized(Quantized(values, scales.reshaped([N, blocks, 1]), zero)).retyped(a.dtype).stored()
+        parts = (
+            each.reshaped([N, blocks, each.size // (N * blocks)]) if each.rank else each
+            for each in (codes(), scales, zero())
+        )
+        rows = _dequantized(Quantized(*parts)).retyped(a.dtype).stored()
         return rows.reshaped([N, blocks * block_size]).sliced(1, 0, K)
 
-    rows = a.scope.once(("unpacked", K, N, bits, block_size), a.dtype, weights, b, scales, *filter(None, [zeros]))
-    y = matmul(a, rows.transposed([1, 0]))
+    label, held = (K, N, bits, block_size), a.scope.stored_as(a.dtype)
+    may_stream = held in SIXTEEN_BIT and bits > 2 and blocks * block_size == K and a.inputs and not b.inputs
+    if may_stream and a.rank > 1 and a.shape[-1] == K and 0 < prod(a.shape[:-1]) <= MAX_ROWS:
+
+        def declare(graph: Graph, a: Tensor, codes: Tensor, *scaling: Any) -> Tensor:
+            codes.set_data_type(DataType_t.UINT4 if bits == 4 else DataType_t.UINT8)
+            return a @ graph.block_scale_dequantize(codes, *scaling).set_data_type(held).mT
+
+        y = a.stored().through(
+            declare, a.scope.once(("codes", *label), UINT8, codes, b), scales.reshaped([N, blocks]), zero()
+        )
+    else:
+        rows = a.scope.once(("unpacked", *label), a.dtype, weights, b, scales, *filter(None, [zeros]))
+        y = matmul(a, rows.transposed([1, 0]))
     return y + bias.reshaped([N]) if bias else y
 
 

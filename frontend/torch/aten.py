@@ -21,7 +21,7 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed, mapped
 
-from . import attention, dropout, flex_translation, indexing, norms, pointwise, reductions, windows
+from . import attention, dropout, flex_translation, float8, indexing, norms, pointwise, reductions, windows
 from .pointwise import converted, numpy_type
 
 MAX_FOLDED = 2**16  # elements; kernels compute a larger constant, so that no plan holds a copy
@@ -151,12 +151,15 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     "max_pool2d_with_indices_backward": windows.OPERATORS["max_pool2d_with_indices_backward"],
     **attention.PAIR,  # for their seeds
 }
+# These also take and give float8.
+WITH_FLOAT8 = {*VIEWS, "clone", "_to_copy", "convert_element_type", *float8.OPERATORS}
 ATEN: dict[str, Callable[..., Any]] = {
     **ANY_TYPE,
     **pointwise.FLOATING,
     **windows.OPERATORS,
     **norms.OPERATORS,
     **attention.OPERATORS,
+    **float8.OPERATORS,
     **dict.fromkeys(["mm", "bmm"], layers.matmul),
     **dict.fromkeys(["addmm", "baddbmm"], _addmm),
     "_softmax": partial(_softmax, "softmax"),

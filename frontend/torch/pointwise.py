@@ -15,6 +15,8 @@ from frontend.importing.model_tensor import ModelTensor
 from frontend.ir.dtypes import TYPES, from_library, to_numpy
 from frontend.ir.sizes import Size
 
+from . import float8
+
 _Operand = ModelTensor | float
 
 
@@ -31,7 +33,9 @@ def number(value: float, dtype: torch.dtype) -> Any:
 def converted(x: ModelTensor, *, dtype: torch.dtype) -> ModelTensor:
     if x.is_floating and not (dtype.is_floating_point or dtype == torch.bool):
         raise GraphNotSupportedError("PyTorch's devices differ on floats that do not fit an integer")
-    return x if x.dtype == numpy_type(dtype) else x.cast(numpy_type(dtype))
+    if x.dtype == numpy_type(dtype):
+        return x
+    return (float8.with_overflow(x, dtype) if dtype in float8.TYPES else x).cast(numpy_type(dtype))
 
 
 def cast(x: ModelTensor, *, dtype: torch.dtype, is_cpu: bool, **placement: Any) -> ModelTensor:

@@ -10,11 +10,10 @@ from torch._ops import OpOverload
 
 from frontend.ir.layout import Dims, packed, same_strides
 
-from . import flex, indexing
-from .aten import ANY_TYPE, ATEN, RESHAPES, VIEWS
+from . import flex, float8, indexing
+from .aten import ANY_TYPE, ATEN, RESHAPES, VIEWS, WITH_FLOAT8
 from .symbols import TensorMeta, has_meta, meta_of
 
-# No float8: our casts saturate, and PyTorch's do not.
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -36,7 +35,8 @@ def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
         return "a tensor is empty"
     if name in RESHAPES and given[0].size != made[0].size:
         return "it splits a size that changes between calls, and is not known to divide it"
-    if unknown := [x.dtype for x in given + made if x.dtype not in _INTEGERS + _FLOATS]:
+    known = _INTEGERS + _FLOATS + float8.TYPES * (name in WITH_FLOAT8)
+    if unknown := [x.dtype for x in given + made if x.dtype not in known]:
         return f"the type {unknown[0]} is not supported"
     if name not in ANY_TYPE and any(x.dtype in _INTEGERS for x in given):
         return "an operand is not floating-point"

@@ -265,7 +265,7 @@ def test_the_graph_wrapper(device):
         graph.set_io_tuples([x], ["out"])
 
 
-@pytest.mark.parametrize("name", ["sdpa_fp8", "block_scale_quantize", "moe_grouped_matmul", "gdn", "mamba2_bwd"])
+@pytest.mark.parametrize("name", ["sdpa_fp8", "moe_grouped_matmul", "gdn", "mamba2_bwd"])
 def test_what_we_lack_is_refused_by_name(name):
     with pytest.raises(cudnn.cudnnGraphNotSupportedError, match=name):
         getattr(new_graph(), name)(None)
@@ -275,8 +275,8 @@ def test_errors_have_cudnns_types(device):
     graph, feeds, C, _ = product()
     with pytest.raises(RuntimeError, match="there is no plan 0"):
         graph.check_support()
-    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="FP4_E2M1"):
-        C.set_data_type(cudnn.data_type.FP4_E2M1)
+    with pytest.raises(cudnn.cudnnGraphNotSupportedError, match="FP8_E5M3"):
+        C.set_data_type(cudnn.data_type.FP8_E5M3)
     graph.build(A)
     with pytest.raises(ValueError, match="missing a buffer"):
         graph.execute(feeds, 0)

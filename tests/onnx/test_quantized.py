@@ -70,7 +70,10 @@ def test_tensor_cores_multiply_the_integers(offline, name):
 def n_bits(bits, zeros, rows=5, K=72, N=24, block_size=16):
     blocks = -(-K // block_size)
     arrays = {"b": RNG.integers(0, 256, (N, blocks, block_size * bits // 8), np.uint8)}
-    arrays |= {"scales": RNG.uniform(1, 2, (N, blocks)).astype(np.float32) / 2**bits, "bias": CONSTANTS["bias"][:N]}
+    arrays |= {
+        "scales": RNG.uniform(1, 2, (N, blocks)).astype(np.float32) / 2**bits,
+        "bias": np.resize(CONSTANTS["bias"], N),
+    }
     if zeros == "packed":
         arrays["zeros"] = RNG.integers(0, 256, (N, -(-blocks * bits // 8)), np.uint8)
     elif zeros:
@@ -90,6 +93,17 @@ def test_matmul_n_bits(real_handle, bits, zeros):
     np.testing.assert_allclose(
         load(model, handle=real_handle).execute(feeds)["y"], onnx_runtime(model, feeds)[0], atol=1e-4
     )
+
+
+@pytest.mark.usefixtures("only_own_class")
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "floats"), (8, "packed")])
+def test_weights_stay_quantized_for_a_few_rows(real_handle, offline, bits, zeros):
+    model, feeds = n_bits(bits, zeros, K=512, N=256, block_size=32)
+    np.testing.assert_allclose(
+        load(model, fe.DataType_t.HALF, real_handle).execute(feeds)["y"], onnx_runtime(model, feeds)[0], atol=0.06
+    )
+    network = load(model, fe.DataType_t.HALF, offline).set_input_shape("x", feeds["x"].shape).optimize()
+    assert "matmul_quantized" in network._latest.plan.compilation.plan().launched
 
 
 @pytest.mark.usefixtures("only_own_class")
