@@ -1,13 +1,14 @@
 """The ways to run a convolution that the heuristics take only at larger sizes. Small integers keep answers exact."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from frontend.planner.selection import Selection
-from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
+from tests.helpers import Net, assert_equal, bfloat16, channels_last, column_major, conv_reference, gapped, row_major
 
 FEW_CHANNELS = {
     "stem": ((2, 3, 37, 45), (64, 3, 7, 7), dict(stride=[2, 2], padding=[3, 3]), channels_last),
@@ -113,3 +114,21 @@ def test_wgrad_with_groups_merged(check, pattern, groups, channels, filters):
     DY = net.integers(y.shape, channels_last)
     DW = net.wgrad(DY, X, **settings).set_dim(w.shape)
     check(net, pattern, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]))
+
+
+@pytest.mark.parametrize(("tile", "layout"), [("128x128x64 ping", column_major), ("128x192x64 coop", row_major)])
+def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout):
+    """One block of the last cluster has no rows, and the last tile of columns is cut short."""
+
+    def multicasting(tiles, *_):
+        return [replace(each, multicasts=True) for each in tiles if each.name.startswith(tile)]
+
+    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma._multicasting", multicasting)
+    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma.MIN_RING_K", 0)
+    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+    net, columns = Net(np.float16), 248 if layout is column_major else 376
+    A, B = net.integers((280, 120)), net.integers((120, columns), layout)
+    Residual, Mask = (net.integers((280, columns)) for _ in range(2))
+    a, b, residual, mask = net.exact(A, B, Residual, Mask)
+    check(net, f"{tile}.*multicast$", (A @ B + Residual) * Mask, (a @ b + residual) * mask)
+    assert ("INPUT_BUFFERS = 2" in net.graph.get_cuda_source(0)) is ("ping" in tile)

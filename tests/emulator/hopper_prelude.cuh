@@ -47,6 +47,16 @@ template <int RANK> void tma_load(u32 to, const TensorMap& opaque, u32 barrier, 
   update(barrier, 0, -map.rows * map.length * map.size);
 }
 
+// Runs an instruction on the shared memory of another block of the cluster.
+inline void in_block(u32 rank, auto instruction) {
+  const int own = state.thread;
+  state.thread = rank * state.threads + thread_index(), instruction(), state.thread = own;
+}
+inline void mbarrier_arrive_at(u32 rank, u32 barrier) { in_block(rank, [&] { mbarrier_arrive(barrier); }); }
+template <int BLOCKS, int RANK> void tma_multicast(u32 to, const TensorMap& map, u32 barrier, Vec<int, RANK> at) {
+  for (int rank = 0; rank < BLOCKS; ++rank) in_block(rank, [&] { tma_load(to, map, barrier, at); });
+}
+
 template <int RANK>
 void tma_load_im2col(u32 to, const TensorMap& opaque, u32 barrier, Vec<int, RANK> at, const Vec<u16, RANK - 2>& tap) {
   const Map& map = (const Map&)opaque;

@@ -8,19 +8,23 @@
 // An operand's KIND says how it is accessed:
 //   PER_COLUMN  is the same in every row. It is held in registers, spread over the lanes, from word WORD on.
 //   STAGED      is 16 bits wide, and passes through shared memory, so that global accesses coalesce. An input has
-//               buffer SLOT. An output waits in the registers of its SLOT, and the outputs take turns in buffer 0.
+//               buffers of its SLOT. An output waits in the registers of its SLOT, and they take turns in those of slot 0.
 //   DIRECT      is accessed in global memory, in the accumulators' layout.
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
 //   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
+//   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
+//                                     buffers are a ring, which leaves more shared memory to the mainloop.
 //   Result                            the bounds of the output
 //   epilogue(), each_input(), each_output()    the fused operations and their operands
 //   HAS_TOTALS, Totals, put_totals()  the state of the fused reductions, and its store
 #pragma once
 
 constexpr int SUBTILES = ceil_div(WARP_COLUMNS, 64), SUBTILE_BYTES = 16 * 128;
-// Staged inputs are loaded whole, and the staged outputs overwrite the first. Without any, one subtile is reused.
-constexpr int INPUT_BYTES = MMA_M * SUBTILES * SUBTILE_BYTES;
+constexpr int TURNS = SUBTILES * MMA_M;  // turn t is for subtile t / MMA_M of MMA tile t % MMA_M
+constexpr bool HAS_RING = STAGED_INPUTS && INPUT_BUFFERS < TURNS;
+// The staged outputs overwrite the first staged input. Without any, one buffer is reused.
+constexpr int INPUT_BYTES = INPUT_BUFFERS * SUBTILE_BYTES;
 constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : SUBTILE_BYTES;
 
 static_assert(WARP_COLUMNS % 16 == 0 && MMA_M_STRIDE % 16 == 0, "ldmatrix and stmatrix move 16x16 tiles");
@@ -76,7 +80,8 @@ struct WarpEpilogue {
 
   // The offset of 8 staged columns. These 16-byte units are swizzled, so neither rows nor columns have bank conflicts.
   DEVICE u32 staged_at(int m, int subtile, int row, int n8) const {
-    return staging + (STAGED_INPUTS ? m * SUBTILES + subtile : 0) * SUBTILE_BYTES + row * 128 + (n8 ^ row % 8) * 16;
+    const int buffer = STAGED_INPUTS ? (subtile * MMA_M + m) % INPUT_BUFFERS : 0;
+    return staging + buffer * SUBTILE_BYTES + row * 128 + (n8 ^ row % 8) * 16;
   }
 
   DEVICE bool contains(const Point& at) const {
@@ -119,45 +124,65 @@ struct WarpEpilogue {
         if constexpr (T::KIND == PER_COLUMN) {
           const auto pair = column_pair<T>(first_column + subtile * 64 + 2 * lane);
           memcpy(&columns[subtile][T::WORD], &pair, sizeof(pair));
-        } else if constexpr (T::KIND == STAGED) {
-#pragma unroll
-          for (int m = 0; m < MMA_M; ++m)
-            each_vector<T>(m, subtile, [](u32 offset, const void* from, bool is_inside) {
-              const u32 to = offset + T::SLOT * INPUT_BYTES;
-              if constexpr (T::VECTOR > 1) copy_async<2 * T::VECTOR>(to, from, is_inside);
-              else write(shared(to), read_if<u16, 1>(from, is_inside));  // too narrow for cp.async
-            });
         }
       }
     });
-    if (STAGED_INPUTS) commit_copies();
+#pragma unroll
+    for (int turn = 0; STAGED_INPUTS && turn < TURNS; ++turn) {
+      if (turn < INPUT_BUFFERS) stage(turn);
+      else each_input_vector(turn, [](auto, u32, const void* from, bool is_inside) { if (is_inside) prefetch_to_l2(from); });
+    }
+  }
+
+  template <class Visit> DEVICE void each_input_vector(int turn, Visit visit) const {
+    each_input([&]<class T>(T input) {
+      if constexpr (T::KIND == STAGED)
+        each_vector<T>(turn % MMA_M, turn / MMA_M, [&](u32 offset, const void* from, bool is_inside) {
+          visit(input, offset + T::SLOT * INPUT_BYTES, from, is_inside);
+        });
+    });
+  }
+
+  // Starts the copies of one turn's inputs, as one group. A turn past the last is an empty group.
+  DEVICE void stage(int turn) const {
+    if (turn < TURNS)
+      each_input_vector(turn, []<class T>(T, u32 to, const void* from, bool is_inside) {
+        if constexpr (T::VECTOR > 1) copy_async<2 * T::VECTOR>(to, from, is_inside);
+        else write(shared(to), read_if<u16, 1>(from, is_inside));  // too narrow for cp.async
+      });
+    commit_copies();
   }
 
   DEVICE void finish(const Accumulator (&acc)[MMA_M][WARP_COLUMNS / 2]) const {
-    if (STAGED_INPUTS) await_copies<0>(), sync_warp();
+    if (STAGED_INPUTS && !HAS_RING) await_copies<0>(), sync_warp();
 #pragma unroll
     for (int subtile = 0; subtile < SUBTILES; ++subtile) {
       Vec<Totals, 2> totals[8];
 #pragma unroll
       for (int m = 0; m < MMA_M; ++m) {
+        if (HAS_RING) await_copies<INPUT_BUFFERS - 1>(), sync_warp();
         // This branch also keeps ptxas from interleaving the MMA tiles until it runs out of registers.
-        if (first_row + m * MMA_M_STRIDE >= p.rows) continue;
-        StagedFragment staged[4];
-        each_matrix_tile(m, subtile, [&](int n, u32 address) {
-#pragma unroll
-          for (int slot = 0; slot < STAGED_INPUTS; ++slot)
-            staged[n][slot] = load_matrices<false>(address + slot * INPUT_BYTES);
-        });
-#pragma unroll
-        for (int n8 = 0; n8 < smaller(8, WARP_COLUMNS / 8 - 8 * subtile); ++n8)
-          finish_fragment(m, subtile, n8, &acc[m][subtile * 32 + n8 * 4], staged[n8 / 2], totals[n8]);
-        each_output([&]<class T>(T) {
-          if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
-        });
+        if (first_row + m * MMA_M_STRIDE < p.rows) finish_subtile(m, subtile, acc[m], totals);
+        if (HAS_RING) sync_warp(), stage(subtile * MMA_M + m + INPUT_BUFFERS);
       }
       if (HAS_TOTALS) store_partials(subtile, totals);
     }
     sync_warp();
+  }
+
+  DEVICE void finish_subtile(int m, int subtile, const Accumulator* acc, Vec<Totals, 2> (&totals)[8]) const {
+    StagedFragment staged[4];
+    each_matrix_tile(m, subtile, [&](int n, u32 address) {
+#pragma unroll
+      for (int slot = 0; slot < STAGED_INPUTS; ++slot)
+        staged[n][slot] = load_matrices<false>(address + slot * INPUT_BYTES);
+    });
+#pragma unroll
+    for (int n8 = 0; n8 < smaller(8, WARP_COLUMNS / 8 - 8 * subtile); ++n8)
+      finish_fragment(m, subtile, n8, &acc[subtile * 32 + n8 * 4], staged[n8 / 2], totals[n8]);
+    each_output([&]<class T>(T) {
+      if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
+    });
   }
 
   // A butterfly reduction: each step halves a lane's columns, until it has two, reduced over all the warp's rows.

@@ -19,9 +19,15 @@ DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-u
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 
 
-def staging_bytes(staged_inputs: int, mma_m: int, columns: int) -> int:
+def staging_bytes(staged_inputs: int, mma_m: int, columns: int, ring: int = 0) -> int:
     """The shared memory that one warp's epilogue needs, for `mma_m` MMA tiles of 16 rows by `columns`."""
-    return SUBTILE_BYTES * max(1, staged_inputs * mma_m * ceil_div(columns, SUBTILE_COLUMNS))
+    return SUBTILE_BYTES * max(1, staged_inputs * _input_buffers(mma_m, columns, ring))
+
+
+def _input_buffers(mma_m: int, columns: int, ring: int) -> int:
+    """Without a `ring` of so many buffers, a staged input has one for each subtile."""
+    subtiles = mma_m * ceil_div(columns, SUBTILE_COLUMNS)
+    return min(ring or subtiles, subtiles)
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ class Epilogue:
         staging = sum(0.5 + STAGED_ACCESS_INSTRUCTIONS / access.vector(Side.COLUMN) for access in staged)
         return len(self.per_column) + staging + DIRECT_ACCESS_INSTRUCTIONS * direct
 
-    def define(self, source: Source, mma_m: int, mma_m_stride: int, columns: int) -> None:
+    def define(self, source: Source, mma_m: int, mma_m_stride: int, columns: int, ring: int = 0) -> None:
         assert self.group.anchor
         kinds = dict.fromkeys([*self.group.loads, *self.group.stores], _kind("DIRECT"))
         for slot, access in (*enumerate(self.staged_inputs), *enumerate(self.staged_outputs)):
@@ -105,6 +111,7 @@ class Epilogue:
         source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
         source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
+        source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_partials, Side.COLUMN)
         define_epilogue(source, self.group, self.walk, kinds)

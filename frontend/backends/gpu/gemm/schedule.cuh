@@ -1,7 +1,7 @@
 // The tile scheduler: maps a tile's number to its place in the GEMM.
 //
-// Expects TILE_ROWS, TILE_COLUMNS, TILE_K and RASTER_GROUP, and in Params: row_tiles, raster_groups, batches, k_tiles
-// and k_tiles_per_split.
+// Expects TILE_ROWS, TILE_COLUMNS, TILE_K, RASTER_GROUP and CLUSTER, and in Params: row_clusters, raster_groups, batches,
+// k_tiles and k_tiles_per_split.
 #pragma once
 
 struct WorkTile {
@@ -10,9 +10,11 @@ struct WorkTile {
   int k_tiles;         // in this split
 };
 
-// Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2.
+// Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2. The
+// CLUSTER blocks of a cluster take tiles that lie one below the other.
 DEVICE WorkTile work_tile_at(const Params& p, Index tile) {
-  const Index in_group = take(tile, RASTER_GROUP), row = take(tile, p.row_tiles), group = take(tile, p.raster_groups);
+  const Index rank = take(tile, CLUSTER), in_group = take(tile, RASTER_GROUP);
+  const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches), first = tile * p.k_tiles_per_split;
   const Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * TILE_COLUMNS, first * TILE_K};
   return {origin, output_batch, int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split))};

@@ -134,6 +134,11 @@ class Tile(ABC):
     def name(self) -> str:
         return f"{self.rows}x{self.columns}x{self.k}"
 
+    @property
+    def cluster(self) -> int:
+        """How many thread blocks run in step, on tiles that lie one below the other."""
+        return 1
+
     def part_rows(self) -> int:
         """The rows that a fused reduction combines into one partial result."""
         return self.rows
@@ -141,7 +146,7 @@ class Tile(ABC):
     def raster_group(self, schedule: Schedule) -> int:
         """How many column tiles are rasterized together; see schedule.cuh."""
         divisible = gcd(schedule.column_tiles)
-        return max(n for n in range(1, RASTER_GROUP_COLUMNS // self.columns + 1) if divisible % n == 0)
+        return max(n for n in range(1, ceil_div(RASTER_GROUP_COLUMNS, self.columns) + 1) if divisible % n == 0)
 
     @abstractmethod
     def resident(self, work: Work, target: Target) -> int:
@@ -214,7 +219,8 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
     k_tiles = ceil_div(k, tile.k)
     each = ceil_div(k_tiles, splits)
     splits = 1 if splits == 1 else ceil_div(k_tiles, each)  # so that none is empty
-    return Schedule(batches, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns), k_tiles, each, splits)
+    row_tiles = ceil_div(rows, tile.rows * tile.cluster) * tile.cluster
+    return Schedule(batches, row_tiles, ceil_div(columns, tile.columns), k_tiles, each, splits)
 
 
 def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
@@ -258,10 +264,11 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
     source = Source(f"{gemm.anchor.op.label}_{engine.removeprefix('implicit_gemm_')}")
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
+    source.constants(CLUSTER=tile.cluster)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])
-    source.divisor("row_tiles", schedule.row_tiles)
+    source.divisor("row_clusters", schedule.row_tiles // tile.cluster)
     for name, size in (("raster_groups", schedule.column_tiles // raster_group), ("batches", schedule.batches)):
         source.divisor(name, size, is_dynamic=typical(size) > 1)
     for name in ("tiles", "k_tiles", "k_tiles_per_split"):

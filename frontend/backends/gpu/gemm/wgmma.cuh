@@ -13,6 +13,8 @@
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
 //                           rows further down. The swizzle depends only on the address, so any row can be the first.
 //   RESIDENT_B_TILES        if not 0, all of a thread block's tiles have the same B, which is loaded only once
+//   CLUSTER                 the blocks of a cluster have the same B. Each loads a share of its boxes, and multicasts them.
+//                           So a stage is empty once the consumers of all these blocks have released it.
 //   PROMOTE                 each K tile's accumulators are added to the total on the CUDA cores
 //   SKIPS_TAPS, TAP_PERIOD, Filter    see is_skipped
 #include "epilogue.cuh"
@@ -43,6 +45,7 @@ static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLU
 static_assert(MMA_M_STRIDE == 64);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
 static_assert(TILE_COLUMNS <= 256 && TILE_COLUMNS % B::BOX == 0);
+static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
 
 using Accumulators = Accumulator[MMA_M][TILE_COLUMNS / 2];
 
@@ -77,7 +80,10 @@ DEVICE void each_box(const Params& p, const Point& origin, Visit visit) {
 template <class T, Side OUTER, int SIZE>
 DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin) {
   each_box<T, OUTER, SIZE>(p, origin, [&](int outer, const Point& at, const auto& coordinates) {
-    if constexpr (same<typename T::Taps, void>) {
+    if constexpr (CLUSTER > 1 && OUTER == COLUMN) {
+      if (outer / T::BOX % CLUSTER == block_index() % CLUSTER)
+        tma_multicast<CLUSTER>(to + outer * ROW_BYTES, T::map(p), barrier, coordinates);
+    } else if constexpr (same<typename T::Taps, void>) {
       tma_load(to + outer * ROW_BYTES, T::map(p), barrier, coordinates);
     } else {
       const auto offsets = locate<typename T::Taps>(p, at);
@@ -133,6 +139,9 @@ DEVICE void produce(const Params& p, int warp) {
       pipe.next();
     }
   }
+  // The block must outlive the other blocks' arrivals on its mbarriers.
+  for (int stage = 0; CLUSTER > 1 && stage < STAGES; ++stage, pipe.next())
+    if (pipe.stage % 4 == warp) mbarrier_wait(EMPTY + 8 * pipe.stage, pipe.phase ^ 1);
 }
 
 // The wgmma matrix descriptor of one instruction's part of a swizzled tile in shared memory.
@@ -167,6 +176,11 @@ DEVICE void warp_arrive(u32 barrier) {
   if (thread_index() % 32 == 0) mbarrier_arrive(barrier);
 }
 
+DEVICE void release(u32 stage) {
+  if constexpr (CLUSTER == 1) warp_arrive(EMPTY + 8 * stage);
+  else if (thread_index() % 32 < CLUSTER) mbarrier_arrive_at(thread_index() % 32, EMPTY + 8 * stage);
+}
+
 // Accumulates a tile over its K tiles. Returns the last stage, whose wgmmas may still be in flight.
 DEVICE u32 mainloop(Accumulators& acc, PipelineState& pipe, int k_tiles, int first_row) {
   u32 previous = 0;
@@ -181,13 +195,13 @@ DEVICE u32 mainloop(Accumulators& acc, PipelineState& pipe, int k_tiles, int fir
     if constexpr (PROMOTE) {  // FP8 wgmma accumulates with too few bits, so each K tile starts from zero
       Accumulators partial;
       issue_wgmmas(partial, a, b, false);
-      if (k_tile) warp_arrive(EMPTY + 8 * previous);
+      if (k_tile) release(previous);
       wgmma_wait<0>();
       each_accumulator([&](int m, int i) { fence_operand(partial[m][i]), acc[m][i] += partial[m][i]; });
     } else {
       issue_wgmmas(acc, a, b, k_tile);
       wgmma_wait<1>();
-      if (k_tile) warp_arrive(EMPTY + 8 * previous);
+      if (k_tile) release(previous);
     }
     previous = pipe.stage, pipe.next();
   } while (++k_tile < k_tiles);
@@ -215,7 +229,7 @@ DEVICE void consume(const Params& p, int warp) {
     if (PING_PONG) warp_arrive(ORDER + 8 * (warpgroup ^ 1));
     wgmma_wait<0>();
     each_accumulator([&](int m, int i) { fence_operand(acc[m][i]); });
-    if (!SKIPS_TAPS || k_tiles) warp_arrive(EMPTY + 8 * last);
+    if (!SKIPS_TAPS || k_tiles) release(last);
     warp_epilogue.finish(acc);
   }
 }
@@ -224,11 +238,12 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
   if (thread_index() < STAGES) {
     mbarrier_init(FULL + 8 * thread_index(), 1);
-    mbarrier_init(EMPTY + 8 * thread_index(), PING_PONG ? 4 : 4 * CONSUMERS);
+    mbarrier_init(EMPTY + 8 * thread_index(), (PING_PONG ? 4 : 4 * CONSUMERS) * CLUSTER);
   }
   if (thread_index() == 32) mbarrier_init(ORDER, 4), mbarrier_init(ORDER + 8, 4);
   if (thread_index() == 64) prefetch_tensor_map(A::map(p)), prefetch_tensor_map(B::map(p));
   sync_block();
+  if constexpr (CLUSTER > 1) join_cluster();
   if (warp == 4) prefetch_b(p, thread_index() % 32);
   await_previous_kernel();
 

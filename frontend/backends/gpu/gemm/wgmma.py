@@ -17,6 +17,7 @@ from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Nest, Side, count
 from frontend.ir.sizes import is_multiple, minimum, typical
 from frontend.ops.conv.primitive import Dgrad, Fprop
+from frontend.ops.matmul import Matmul
 from frontend.planner.candidate import Candidate, Declined
 
 from . import tensor_cores, tiling
@@ -41,6 +42,8 @@ NAME = "implicit_gemm_wgmma"
 WIDTHS = range(16, 257, 16)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 MAX_HALO = 32
+RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
+MIN_MULTICAST_TILE = 128 * 128
 
 
 class Model:
@@ -56,12 +59,14 @@ class Model:
     HALF_SECTOR = 1.56  # more, if rows start on odd multiples of 16 bytes
     SHARED_BANDWIDTH = 165.0  # bytes of shared memory in a cycle
     LATENCY = 1100.0
+    CLUSTER = 200.0  # more, as a stage waits for both blocks
     K_TILE = 10.5
     TILE = 74.4
     INSTRUCTION = 1.03  # of the epilogue, for 64 rows of one column
     REDUCTION = 3.31  # further instructions for each word of a fused reduction's state
     SHARED_EPILOGUE = 0.555  # how much of the warpgroups' epilogues adds up when they run side by side
     START = 2820.0
+    L2_BYTES = 30e6  # a larger A is read from memory again for each raster group
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
@@ -114,7 +119,8 @@ def _prepare(
             for operand in _tma_operands(gemm) if gemm.nest.sizes[Side.K] else ():
                 operand.check()
         _, rows, width, _ = map(typical, nests[0].sizes)
-        return gemms, _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width)
+        tiles = _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width)
+        return gemms, [*tiles, *_multicasting(tiles, rows, width, target)] if isinstance(op, Matmul) else tiles
 
     if isinstance(op, Dgrad) and len(batch) > 1:
         yield (
@@ -164,10 +170,17 @@ def _tiles(k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, columns
     return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
 
 
+def _multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Target) -> list["WgmmaTile"]:
+    """The large tiles again, in clusters of two. That pays only over several waves."""
+    large = (tile for tile in tiles if tile.rows * tile.columns >= MIN_MULTICAST_TILE and tile.rows < rows)
+    return [replace(t, multicasts=True) for t in large if rows * columns > target.sms * t.rows * t.columns]
+
+
 class _SharedLayout(NamedTuple):
     stages: int
     resident_b_tiles: int
     shared_bytes: int
+    ring: int  # see `staging_bytes`
 
 
 @dataclass(frozen=True)
@@ -176,10 +189,16 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
+    multicasts: bool = False  # two blocks form a cluster, and each loads half of their common B
 
     @property
     def name(self) -> str:
-        return f"{super().name} {'ping-pong' if self.warpgroups == 1 else f'cooperative by {self.warpgroups}'}"
+        consumers = "ping-pong" if self.warpgroups == 1 else f"cooperative by {self.warpgroups}"
+        return f"{super().name} {consumers}{', multicast' * self.multicasts}"
+
+    @property
+    def cluster(self) -> int:
+        return 1 + self.multicasts
 
     @property
     def consumers(self) -> int:
@@ -201,16 +220,24 @@ class WgmmaTile(Tile):
         return round_up(self.rows + self.reuse.halo, self._row_box), self.reuse.taps * self.columns
 
     def _layout(self, work: Work, target: Target, resident_b_tiles: int = 0) -> _SharedLayout:
+        """In ping-pong, a large matmul's mainloop hides the other epilogue's loads, and needs their space."""
+        whole = self._layout_with(0, work, target, resident_b_tiles)
+        is_large = self.multicasts and work.sizes[Side.K] >= MIN_RING_K
+        if self.warpgroups > 1 or not is_large or whole.stages >= ENOUGH_STAGES:
+            return whole
+        return max(whole, self._layout_with(RING, work, target, resident_b_tiles), key=lambda layout: layout.stages)
+
+    def _layout_with(self, ring: int, work: Work, target: Target, resident_b_tiles: int) -> _SharedLayout:
         a, b = (round_up(rows * self.k // self.reuse.taps * work.element_bytes, 1024) for rows in self._smem_rows)
-        rest = 4 * self.consumers * staging_bytes(work.staged_inputs, self.mma_m, self.columns) + BARRIER_BYTES
+        rest = 4 * self.consumers * staging_bytes(work.staged_inputs, self.mma_m, self.columns, ring) + BARRIER_BYTES
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
-        return _SharedLayout(stages, resident_b_tiles, stages * stage + rest)
+        return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
 
     def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
         """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""
         streamed = self._layout(work, target)
-        if not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
+        if self.multicasts or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
             return streamed
         if target.sms % schedule.column_tiles or self.raster_group(schedule) != schedule.column_tiles:
             return streamed
@@ -227,7 +254,7 @@ class WgmmaTile(Tile):
         return int(self._layout(work, target).stages >= MIN_STAGES)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
-        stages, resident_b_tiles, _ = self._best_layout(work, schedule, target)
+        stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
         swizzle, rounds = self.k // self.reuse.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
         instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
         smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
@@ -236,9 +263,10 @@ class WgmmaTile(Tile):
         traffic = (operand_bytes + sum(smem_rows) * swizzle) / Model.SHARED_BANDWIDTH
         lengths = swizzle, self.column_box * work.element_bytes or swizzle
         active_share = min(1, schedule.tiles / target.sms)
-        operands = zip(smem_rows, lengths, work.runs, strict=True)
+        operands = zip((smem_rows[0], smem_rows[1] / self.cluster), lengths, work.runs, strict=True)
         copies = sum(n * swizzle / length * _tma_row_cycles(length, run, active_share) for n, length, run in operands)
         k_tile = max(soft_maximum(max(mma_cycles, traffic) + Model.K_TILE, copies), Model.LATENCY / (stages - 1))
+        k_tile += self.multicasts * Model.CLUSTER / (stages - 1)
         main = schedule.k_tiles_per_split * work.density * k_tile
         each = work.epilogue + 2 + Model.REDUCTION * work.total_words
         epilogue = self.mma_m * self.columns * each * Model.INSTRUCTION + Model.TILE
@@ -246,12 +274,15 @@ class WgmmaTile(Tile):
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * Model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
             cycles = rounds * (main + epilogue * self.warpgroups * Model.SHARED_EPILOGUE)
-        busy = soft_maximum(cycles / target.megahertz, work.memory_microseconds)
+        a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
+        passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > Model.L2_BYTES else 1
+        memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
+        busy = soft_maximum(cycles / target.megahertz, memory)
         return LAUNCH_MICROSECONDS + Model.START / target.megahertz + busy
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         size = gemm.operands[0].size
-        stages, resident_b_tiles, shared_bytes = self._best_layout(gemm.work(target), schedule, target)
+        stages, resident_b_tiles, shared_bytes, ring = self._best_layout(gemm.work(target), schedule, target)
         k_loops, swizzle = gemm.nest.sides[Side.K], self.k // self.reuse.taps
         source.constants(
             STAGES=stages, RESIDENT_B_TILES=resident_b_tiles, TAPS=self.reuse.taps, TAP_STEP=self.reuse.step
@@ -264,6 +295,9 @@ class WgmmaTile(Tile):
         tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)
         a, b = _tma_operands(gemm)
         a.define(source, "A", self._row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
-        b.define(source, "B", self.column_box or self.columns, swizzle)
-        gemm.epilogue.define(source, self.mma_m, 64, self.columns)
-        return source.kernel("wgmma.cuh", minimum(schedule.tiles, target.sms), 128 * (1 + self.consumers), shared_bytes)
+        b.define(source, "B", self.column_box or self.columns // self.cluster, swizzle)
+        gemm.epilogue.define(source, self.mma_m, 64, self.columns, ring)
+        if self.multicasts:
+            source.macro("CLUSTER_SIZE", str(self.cluster))
+        blocks = minimum(schedule.tiles, target.sms - target.sms % self.cluster)
+        return source.kernel("wgmma.cuh", blocks, 128 * (1 + self.consumers), shared_bytes)

@@ -24,6 +24,11 @@ DEVICE void mbarrier_init(u32 barrier, int arrivals) {
 DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
+// Arrives on the mbarrier of that block of the cluster.
+DEVICE void mbarrier_arrive_at(u32 rank, u32 barrier) {
+  asm volatile("{.reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}"
+               ::"r"(shared_address(barrier)), "r"(rank) : "memory");
+}
 DEVICE void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
@@ -63,6 +68,24 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, const Vec
 }
 
 #undef COPY
+
+#define MULTICAST(rank, coordinates, ...)                                                                        \
+  if constexpr (RANK == rank)                                                                                    \
+  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"             \
+               ".multicast::cluster [%0], [%1, {" coordinates "}], [%2], %3;"                                    \
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(u16((1 << BLOCKS) - 1)),  \
+               __VA_ARGS__ : "memory")
+
+// Loads a box into each of a cluster's BLOCKS, at the same offset, and counts it on each one's mbarrier.
+template <int BLOCKS, int RANK>
+DEVICE void tma_multicast(u32 to, const TensorMap& map, u32 barrier, const Vec<int, RANK>& at) {
+  MULTICAST(2, "%4, %5", "r"(at[0]), "r"(at[1]));
+  MULTICAST(3, "%4, %5, %6", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  MULTICAST(4, "%4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  MULTICAST(5, "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+#undef MULTICAST
 
 #define PREFETCH_BOX(rank, coordinates, ...) \
   if constexpr (RANK == rank)                \
