@@ -9,6 +9,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from frontend.enums import DataType_t
 
 from . import layout
@@ -76,6 +78,18 @@ class Value:
     def is_scalar(self) -> bool:
         """Whether the tensor is one number that a kernel gets without reading memory."""
         return self.is_by_value or (self.data is not None and layout.span(self.dims, self.strides) == 1)
+
+    @cached_property
+    def counts_from(self) -> int | None:
+        """The first element of a constant whose memory holds consecutive integers, which kernels need not load."""
+        if self.base:
+            first = self.base.counts_from if is_fixed(self.offset) else None
+            return None if first is None else first + self.offset // TYPES[self.dtype].size
+        if self.data is None or self.data.dtype.kind != "i" or not 1 < self.data.size == max(self.dims):
+            return None
+        first, size = int(self.data.flat[0]), self.data.size
+        is_dense = self.nbytes == size * TYPES[self.dtype].size and 0 <= first < 2**31 - size
+        return first if is_dense and np.array_equal(self.data.ravel(), np.arange(first, first + size)) else None
 
     def at(self, sizes: Mapping[str, int]) -> Value:
         """This input or output, with these values substituted for the named sizes."""

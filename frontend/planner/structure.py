@@ -20,7 +20,7 @@ def structure_of(group: Group) -> tuple[Hashable, list[Value]]:
             scalar = (
                 value.data.flat[0].tobytes()
                 if value.is_scalar and value.data is not None
-                else (value.is_by_value, value.number)
+                else (value.is_by_value, value.number, value.counts_from)
             )
             numbers[value] = len(numbers)
             place = value.dims, value.strides, value.offset, value.alignment, value.ragged_multiplier

@@ -93,6 +93,7 @@ def _power(x: _Operand, exponent: _Operand, *, dtype: torch.dtype) -> ModelTenso
         raise GraphNotSupportedError("an integer's exponent may be negative")
     base, power = promoted(dtype, x, exponent)
     special: dict[_Operand, Callable[[], ModelTensor]] = {
+        1: lambda: base,
         2: lambda: base * base,
         3: lambda: base * base * base,
         0.5: lambda: base.map("sqrt"),

@@ -198,6 +198,10 @@ class Access:
         ]
         if pointer:
             members.append(f"static DEVICE auto address{signature} {{ return {' + '.join(terms)}; }}")
+        if pointer and len(terms) == 1 and (first := self.value.counts_from) is not None:
+            element = f"{source.integer(f'{name.lower()}_first', first)} + at.offset"
+            source.reaches(first + self.value.nbytes)
+            members.append(f"static DEVICE Type counted{signature} {{ return {element}; }}")
         source.define(struct(name, members))
 
     def define_bounds(self, source: Source, name: str) -> None:

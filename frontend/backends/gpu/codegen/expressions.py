@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from math import isinf, isnan
 
+from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import FLOATING, TYPES
@@ -36,6 +37,7 @@ class Statements:
     def __init__(self, source: Source, names: Mapping[Value, str], generators: Mapping[Node, str] = {}) -> None:
         """The `generators` are those of `define_generators`, which draw for the elements of `site`."""
         self._source, self._names, self._generators = source, dict(names), generators
+        self._widened: dict[Value, str] = {}  # the same numbers as floats
         self._before_loop: list[str] = []
         self.lines: list[str] = []
 
@@ -50,6 +52,11 @@ class Statements:
     def define(self, value: Value, expression: str) -> None:
         """Names an expression, rounded to the value's type even if the value is never stored."""
         self._names[value], dtype = f"t{len(self.lines)}", TYPES[value.dtype].cuda
+        if value.dtype is DataType_t.BFLOAT16:  # a store and a later computation each have a faster way to round
+            self._widened[value], exact = f"wide{len(self.lines)}", f"exact{len(self.lines)}"
+            self.lines.append(f"const auto {exact} = {expression};")
+            self.lines.append(f"const float {self._widened[value]} = round_to_bf16({exact});")
+            expression = exact
         self.lines.append(f"const {dtype} {self[value]} = cast<{dtype}>({expression});")
 
     def compute(self, nodes: Iterable[Node]) -> None:
@@ -84,7 +91,7 @@ class Statements:
         return [*self._before_loop, "#pragma unroll", head, *indented(self.lines), "}"]
 
     def _operands(self, node: Node) -> list[str]:
-        return [f"cast<{TYPES[node.arithmetic].cuda}>({self[value]})" for value in node.inputs]
+        return [f"cast<{TYPES[node.arithmetic].cuda}>({self._widened.get(v) or self[v]})" for v in node.inputs]
 
 
 def define_totals(source: Source, name: str, reductions: Sequence[Node]) -> None:

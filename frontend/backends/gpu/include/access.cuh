@@ -6,6 +6,7 @@
 //   origin, batch, row, column, k      Places that add up to the element's, so a kernel can hoist the invariant ones
 //   step                               the Place of one step along ALONG
 //   contains, address                  the bounds check and the address of a Place
+//   counted                            only for a constant of consecutive integers: the element at a Place
 
 #include "convert.cuh"
 #include "functions.cuh"
@@ -95,13 +96,33 @@ template <class Type, int N> DEVICE auto read_if(const void* address, bool is_wa
   return kept_packed<Type>(bits);
 }
 
+// The elements of a constant that counts, such as the classes that a label is compared with, follow from their offsets.
+template <class T, int N> DEVICE auto counted(const Params& p, Point at, bool is_wanted) {
+  constexpr int RUN = smaller(N, T::RUN);
+  Vec<typename T::Type, N> values;
+#pragma unroll
+  for (int run = 0; run < N; run += RUN, at[T::ALONG] += RUN) {
+    const auto start = locate<T>(p, at);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      const auto place = start.plus(T::step(p), i);
+      values[run + i] = is_wanted && T::contains(p, place) ? T::counted(p, place) : 0;
+    }
+  }
+  return values;
+}
+
 // Loads N elements along T::ALONG. Those outside the tensor read as zero.
 template <class T, int N> DEVICE auto load(const Params& p, const Point& at, bool is_wanted = true) {
-  Pieces<T, N> pieces;
-  each_piece<T, N>(p, at, [&](int piece, const void* address, bool is_inside) {
-    pieces[piece] = read_if<typename T::Type, smaller(N, T::VECTOR)>(address, is_wanted && is_inside);
-  });
-  return reinterpret<Vec<typename T::Type, N>>(pieces);
+  if constexpr (requires { &T::counted; }) {
+    return counted<T, N>(p, at, is_wanted);
+  } else {
+    Pieces<T, N> pieces;
+    each_piece<T, N>(p, at, [&](int piece, const void* address, bool is_inside) {
+      pieces[piece] = read_if<typename T::Type, smaller(N, T::VECTOR)>(address, is_wanted && is_inside);
+    });
+    return reinterpret<Vec<typename T::Type, N>>(pieces);
+  }
 }
 
 template <class T, int N>

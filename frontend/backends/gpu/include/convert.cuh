@@ -58,6 +58,12 @@ template <class To, class From> DEVICE To cast(From x) {
   }
 }
 
+// Gives cast<float>(cast<bf16>(x)). A pair converts at four times the rate of one number, and its high half is that float.
+template <class From> DEVICE float round_to_bf16(From x) {
+  if constexpr (same<From, bf16>) return widen(x);
+  else return reinterpret<float>(narrow_pair(0, cast<float>(x), bf16{}));
+}
+
 template <class To, class From, int N> DEVICE Vec<To, N> cast(const Vec<From, N>& from) {
   Vec<To, N> to;
 #pragma unroll

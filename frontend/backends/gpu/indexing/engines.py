@@ -18,6 +18,7 @@ from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, axis_loops
 from frontend.ir.sizes import typical
 from frontend.ops.gather import Select, SumByRow
 from frontend.ops.lookup import Lookup
+from frontend.ops.nested import temporary
 from frontend.ops.pointwise import Iota
 from frontend.ops.resample.primitive import Pool, Unpool
 from frontend.ops.scan import Scan
@@ -100,13 +101,23 @@ def _define_lookup(source: Source, work: Work, tables: int, sharing: str, fill: 
 
 def sum_by_row(group: Group, target: Target) -> Candidate:
     assert group.anchor and isinstance(op := group.anchor.op, SumByRow)
-    (dy, keys, _), free = group.anchor.inputs, axis_loops(op.dims)
+    (dy, keys, order), free = group.anchor.inputs, axis_loops(op.dims)
     positions = axis_loops(dy.dims[op.axis :][: len(dy.dims) - len(op.dims) + 1], "position")
     key = axis_loops(keys.dims, "key")
-    walks = walk(free, positions, [*free[: op.axis], *positions, *free[op.axis + 1 :]]), *[walk(free, key, key)] * 2
-    work = Work("sum_by_row", group, Nest(walks, walk(free, (), free)), follows_input=True)
-    rows = resized((0,) * len(free), op.axis, 1)
-    return work.candidate(target, lambda source: _counter(work, rows).define(source, "Counter", Side.COLUMN, 1, None))
+    starts = temporary((op.dims[op.axis] + 1,), DataType_t.INT32)
+    row = axis_loops(starts.dims, "row")
+    searching = Group.of(replace(group.anchor, op=replace(op, dims=starts.dims), inputs=(keys,), outputs=(starts,)))
+    search = Work("row_starts", searching, Nest((walk(row, key, key),), walk(row, (), row)), steps=key, widest=1)
+    read = walk(free, positions, [*free[: op.axis], *positions, *free[op.axis + 1 :]])
+    nest = Nest((read, walk(free, row, row), walk(free, key, key)), walk(free, (), free))
+    summing = replace(group, anchor=replace(group.anchor, inputs=(dy, starts, order)))
+    work = Work("sum_by_row", summing, nest, follows_input=True)
+
+    def counting(work: Work, steps: Dims) -> Candidate:
+        return work.candidate(target, lambda s: _counter(work, steps).define(s, "Counter", Side.COLUMN, 1, None))
+
+    searched = replace(counting(search, (1,)), microseconds=2 * LAUNCH_MICROSECONDS)  # its steps are not a loop over K
+    return counting(work, resized((0,) * len(free), op.axis, 1)).between([searched])
 
 
 def iota(group: Group, target: Target) -> Candidate:

@@ -174,7 +174,7 @@ class Rows:
             aligned_width=self._widths[0],
             unaligned_width=self._widths[1],
             streamed=tuple(access.size for access in self.streamed),
-            cached=tuple(access.size for access in self.cached),
+            cached=tuple(access.size for access in self.cached if access.value.counts_from is None),
             stageable=sum(access.size for access in self.stageable),
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
             sweeps=len(sweeps),
