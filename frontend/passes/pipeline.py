@@ -7,6 +7,7 @@ from frontend.ir.group import Group
 
 from .align_rows import share_padded_copies
 from .choose_layouts import choose_layouts
+from .chunk_operands import chunk_operands
 from .decompose import decompose
 from .drop_empty import drop_empty
 from .fold_constants import fold_constants
@@ -33,5 +34,6 @@ def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
 def kernel_groups(nodes: Sequence[Node]) -> list[Group]:
     """The further passes for a GPU, which choose layouts and fuse the nodes into groups."""
     nodes = transpose_weights(nodes)
-    rearranged = share_padded_copies(split_at_concatenations(split_gates(gather_first(simplify_reshapes(nodes)))))
+    simplified = chunk_operands(gather_first(simplify_reshapes(nodes)))
+    rearranged = share_padded_copies(split_at_concatenations(split_gates(simplified)))
     return order_writes(fuse(summarize_masks(choose_layouts(rearranged))))

@@ -104,9 +104,11 @@ def linear_cross_entropy(case):
     if dloss:
         dlogits, *expected = torch.autograd.grad(loss, [logits, *values], dloss.bound.value)
         is_narrow = x.dtype is weight.dtype and x.dtype in (Type.HALF, Type.BFLOAT16)
-        errors = dlogits.abs() * (torch.finfo(TORCH_TYPES[x.dtype]).eps if is_narrow else 0) + 2 * noise
+        rounding = dlogits.abs() * (torch.finfo(TORCH_TYPES[x.dtype]).eps if is_narrow else 0)
         sizes = [value.detach().abs().requires_grad_() for value in values]
-        spread = torch.autograd.grad(torch.nn.functional.linear(*sizes), sizes, errors)
+        spread = [*torch.autograd.grad(torch.nn.functional.linear(*sizes), sizes, rounding + 2 * noise)]
+        if attributes.stored_bytes < 2**30:  # the weight's gradient is also rounded after each of up to 3 early chunks
+            spread[1] += torch.autograd.grad(torch.nn.functional.linear(*sizes), sizes[1], rounding)[0]
         for tensor, value, error in zip(results[1:], expected, spread, strict=False):
             case.result(tensor, Bound.around(value, error), arithmetic)
 

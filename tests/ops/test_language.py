@@ -88,7 +88,7 @@ def test_bad_labels_give_nan_and_ignored_rows_nothing(handle):
 
 
 @pytest.mark.parametrize("settings", [{}, SMOOTHED, dict(reduction="none")])
-@pytest.mark.parametrize("stored_bytes", [0, 2000, 2**20], ids=["no chunks stored", "some", "all"])
+@pytest.mark.parametrize("stored_bytes", [0, 2**20], ids=["in chunks", "whole"])
 def test_linear_cross_entropy(cpu_handle, settings, stored_bytes):
     check_linear(cpu_handle, np.float32, 45, stored_bytes=stored_bytes, **settings)
 
@@ -101,7 +101,7 @@ def check_linear(handle, dtype, classes, stored_bytes, **settings):
     net, attributes = Net(dtype), fe.Linear_cross_entropy_attributes(**settings, stored_bytes=stored_bytes)
     inputs = net.integers((2, 8, 8)), net.integers((classes, 8)), net.integers((classes,))
     if not attributes.label_smoothing:
-        net.feeds[inputs[2]][:8] = -np.inf  # masks a whole chunk
+        net.feeds[inputs[2]][:8] = -np.inf
     given = np.where(np.eye(2, 8), attributes.ignore_index, net.rng.integers(8, classes, (2, 8)))
     labels, dloss = net.input(given, dtype=np.int32), net.random((2, 8) if attributes.reduction == "none" else (1,))
     results = net.run(handle, *net.graph.linear_cross_entropy(*inputs, labels, attributes, dloss))

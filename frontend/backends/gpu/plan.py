@@ -19,6 +19,7 @@ from .arch.target import Target
 from .driver.device import binaries
 from .elementwise import kernel as elementwise
 from .kernel import Kernel, Number
+from .overwriting import overwriting
 from .sharing import joined, shared_launches
 
 
@@ -34,7 +35,8 @@ class CudaPlan(Plan):
     @cached_property
     def kernels(self) -> list[Kernel]:
         """One for each launch."""
-        return [joined([self._members[position] for position in launch]) for launch in self._launches]
+        kernels = [joined([self._members[position] for position in launch]) for launch in self._launches]
+        return overwriting(kernels, lambda output: not _Uses(kernels).may_overwrite_input(output))
 
     @cached_property
     def _launches(self) -> list[list[int]]:
@@ -162,6 +164,10 @@ class SavedPlan(CudaPlan):
         return self.saved_kernels
 
     @cached_property
+    def kernels(self) -> list[Kernel]:
+        return self._members
+
+    @cached_property
     def _launches(self) -> list[list[int]]:
         return [[position] for position in range(len(self._members))]
 
@@ -179,6 +185,11 @@ class _Uses:
             for values, is_aligned in ((kernel.reads, False), (kernel.aligned_reads, True)):
                 for value in values:
                     self._reads[value.storage].append((time, value, is_aligned))
+
+    def may_overwrite_input(self, output: Value) -> bool:
+        """Whether the caller may bind this output to the memory of an input."""
+        inputs = (source for source in self._reads if source.role is Role.INPUT and source.lies_like(output))
+        return bool(output.in_place_of) or any(self.are_safe(source, output) for source in inputs)
 
     def are_safe(self, source: Value, output: Value) -> bool:
         # In a shared launch, only a declared pair is known to belong to one member.

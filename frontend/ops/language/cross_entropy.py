@@ -1,13 +1,13 @@
-"""Cross entropy of logits and labels. Its formulas take the classes in chunks, which `linear_cross_entropy` needs."""
+"""Cross entropy of logits and labels. `linear_cross_entropy` shares its formulas."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from math import nan, prod
 from typing import Annotated, Literal, NamedTuple
 
-import numpy as np
 from pydantic import Field
 
 from frontend.declaration.attributes import Integer, NodeAttributes, Real, Same
@@ -18,9 +18,8 @@ from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import FrontendError, bad_shape
 from frontend.ir import Operation, Typing
-from frontend.ir.dtypes import to_numpy
 from frontend.ir.layout import Dims
-from frontend.ops.composite import Composite, Term, concatenated
+from frontend.ops.composite import Composite, Term
 from frontend.ops.monoid import Monoid
 from frontend.ops.reduction import Odds
 
@@ -49,7 +48,7 @@ class Cross_entropy_attributes(NodeAttributes):
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
         def formula(logits: Term, labels: Term) -> list[Term]:
             targets = Targets(self, logits.dims, labels)
-            return [targets.loss(targets.statistics(logits))]
+            return [targets.reduced(targets.losses(targets.statistics(logits)))]
 
         return replace(Composite.of("cross_entropy", formula, inputs), rules=Typing(unrounded=(0,)), like=None)
 
@@ -68,22 +67,12 @@ class Statistics(NamedTuple):
     odds: Term  # the sum of exp(logit - peak)
     expected: Term  # the sum of logit * target
 
-    @staticmethod
-    def merged(chunks: Sequence[Statistics]) -> Statistics:
-        """Those of whole rows, from those of chunks of the classes."""
-        if len(chunks) == 1:
-            return chunks[0]
-        peaks, odds, expected = map(concatenated, zip(*chunks, strict=True))
-        axes = [len(peaks.dims) - 1]
-        peak = peaks.reduce(Monoid.MAX, axes)
-        return Statistics(peak, (odds * _exp(peaks - peak)).sum(axes), expected.sum(axes))
-
 
 class Targets:
-    """The formulas that need the labels. `start` is the first class of a chunk of the logits."""
+    """The formulas that need the labels."""
 
     def __init__(self, attributes: Cross_entropy_attributes, logits: Dims, labels: Term, is_flat: bool = False) -> None:
-        """With `is_flat`, the chunks are matrices: all their leading axes are merged."""
+        """With `is_flat`, the formulas take the logits as a matrix: all their leading axes are merged."""
         column = (*logits[:-1], 1)
         if labels.dims not in (logits[:-1], column):
             raise bad_shape(f"the labels are {labels.dims}, but the logits {logits} need one for each row: {column}")
@@ -95,20 +84,27 @@ class Targets:
         self._loss_dims = labels.dims if attributes.reduction == "none" else (1,)
         self._labels = labels.reshaped((prod(column), 1) if is_flat else column).computed_in(DataType_t.INT64)
 
-    def statistics(self, logits: Term, start: int = 0) -> Statistics:
+    def part(self, start: int, size: int) -> Targets:
+        """Those of a range of rows."""
+        part = copy(self)
+        part._labels = self._labels.part(start, size, 0)
+        return part
+
+    def statistics(self, logits: Term) -> Statistics:
         axes, smoothing = [len(logits.dims) - 1], self._attributes.label_smoothing
-        # A chunk's peak stays finite, so that one in which every class is masked with -inf adds nothing.
-        lowest, is_whole = float(np.finfo(to_numpy(self._compute)).min), logits.dims[-1] == self._classes
-        peak = (logits if is_whole else logits.map(Mode.MAX, lowest)).reduce(Monoid.MAX, axes)
-        odds, is_label = _exp(logits - peak), self._is_label(logits, start)
+        peak = logits.reduce(Monoid.MAX, axes)
+        odds, is_label = _exp(logits - peak), self._is_label(logits)
         if smoothing:
             even = logits.lift(smoothing) / self._classes
             return Statistics(peak, odds.sum(axes), (logits * (even + (1 - smoothing)).where(is_label, even)).sum(axes))
         return Statistics(peak, odds.sum(axes), logits.where(is_label).sum(axes))
 
-    def loss(self, rows: Statistics) -> Term:
+    def losses(self, rows: Statistics) -> Term:
+        """One for each row."""
         counts, is_class = self._tests(rows)
-        losses = (rows.peak - rows.expected + rows.odds.map(Mode.LOG)).where(is_class, nan).where(counts)
+        return (rows.peak - rows.expected + rows.odds.map(Mode.LOG)).where(is_class, nan).where(counts)
+
+    def reduced(self, losses: Term) -> Term:
         if self._attributes.reduction == "none":
             return losses.as_output(0).reshaped(self._loss_dims)
         total = losses.sum(range(len(losses.dims)))
@@ -121,17 +117,17 @@ class Targets:
         weights = dloss.reshaped((1,) if prod(dloss.dims) == 1 else self._labels.dims)
         return weights / self._count().map(Mode.MAX, 1) if self._attributes.reduction == "mean" else weights
 
-    def gradient(self, logits: Term, rows: Statistics, weights: Term | None, start: int = 0) -> Term:
+    def gradient(self, logits: Term, rows: Statistics, weights: Term | None) -> Term:
         (counts, is_class), smoothing = self._tests(rows), self._attributes.label_smoothing
         excess = _exp(logits - rows.peak) * rows.odds.map(Mode.RECIPROCAL).where(is_class, nan)
         if smoothing:
             excess = excess - logits.lift(smoothing) / self._classes
-        excess = (excess - (1 - smoothing)).where(self._is_label(logits, start), excess)
+        excess = (excess - (1 - smoothing)).where(self._is_label(logits), excess)
         return (excess * weights if weights else excess).where(counts)
 
-    def _is_label(self, logits: Term, start: int) -> Term:
+    def _is_label(self, logits: Term) -> Term:
         columns = logits.computed_in(DataType_t.INT32).counting(logits.dims[-1:])
-        return (columns + start if start else columns).map(Mode.CMP_EQ, self._labels)
+        return columns.map(Mode.CMP_EQ, self._labels)
 
     def _tests(self, rows: Statistics) -> tuple[Term, Term]:
         """Whether each label counts, and whether it is a class. A kernel cannot raise, so a bad label gives NaN."""

@@ -1,11 +1,12 @@
-"""A linear layer and its cross entropy, by chunks of the classes, so that the logits are never all stored.
+"""A linear layer and its cross entropy, by chunks of rows, so that the logits are never all stored.
 
-The first sweep over the chunks finds each row's statistics, and the second the gradients. Each row of the weight's
-gradient is one whole matmul, and so is rounded once. Chunks of rows would have to sum it in a FLOAT copy of the weight.
+A chunk's logits give its losses and their own gradient. That gives its rows of dx and its term of
+the weight's gradient. So the loss and both gradients take three matmuls, as they would with all the logits stored.
 """
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 from typing import Self
 
@@ -19,13 +20,16 @@ from frontend.enums import DataType_t, PointwiseMode_t
 from frontend.errors import FrontendError, GraphNotSupportedError, bad_shape
 from frontend.ir import Operation, Typing
 from frontend.ir.dtypes import SIXTEEN_BIT, TYPES
-from frontend.ir.layout import Dims
+from frontend.ir.layout import Dims, ceil_div, round_up
+from frontend.ir.sizes import typical
 from frontend.ops.composite import Composite, Term, concatenated
 from frontend.ops.matmul import Matmul
 
-from .cross_entropy import Cross_entropy_attributes, Statistics, Targets
+from .cross_entropy import Cross_entropy_attributes, Targets
 
-MIN_STORED_CHUNKS = 12  # so that the work on one chunk needs little memory beside those that are stored
+# With up to so many chunks, the weight's gradient is summed in its own 16 bits, which spares a wider copy.
+MAX_ROUNDINGS = 4
+MIN_ROWS, TILE_ROWS = 8, 256
 MAX_CHUNKS = 64  # each adds about five kernels
 
 
@@ -35,7 +39,7 @@ class Linear_cross_entropy_attributes(Cross_entropy_attributes):
     stored_bytes: NonNegative = 768 * 2**20
 
     def set_stored_bytes(self, size: int) -> Self:
-        """Sets how many bytes of logits are kept for the gradients. The others are computed a second time."""
+        """Sets how many bytes of logits exist at once, which decides the size of a chunk."""
         return self._set(stored_bytes=size)
 
     def _fused(self, inputs: Sequence[Dims], output: Dims | None, ports: Ports) -> Operation:
@@ -57,57 +61,51 @@ class Linear_cross_entropy_attributes(Cross_entropy_attributes):
         targets = Targets(self, (*x.dims[:-1], weight.dims[0]), labels, is_flat=True)
         matrix, dtype = x.reshaped((prod(x.dims[:-1]), x.dims[-1])), _logits_type(x, weight)
 
-        def logits(start: int, size: int, kind: type[Matmul] = Matmul) -> Term:
-            product = _product(matrix, weight.part(start, size, 0).transposed(), kind)
-            return (product + bias.part(start, size) if bias else product).rounded(dtype)
-
-        column_bytes = matrix.dims[0] * TYPES[dtype].size
-        chunks = [(0, weight.dims[0])] if x.is_trial else self._chunks(weight.dims[0], column_bytes)
-        stored, found = dict[int, Term](), list[Statistics]()
-        for start, size in chunks:
-            found.append(targets.statistics(chunk := logits(start, size), start))
-            if len(chunks) == 1 or (weight.dims[0] - start) * column_bytes <= self.stored_bytes:
-                stored[start] = chunk
-        loss = targets.loss(rows := Statistics.merged(found))
-        if dloss is None:
-            return [loss]
-
+        chunks = (
+            [(0, matrix.dims[0])] if x.is_trial else self._chunks(matrix.dims[0], weight.dims[0] * TYPES[dtype].size)
+        )
         # A factor that all rows share is applied after the matmuls, as it could make HALF gradients underflow.
-        weights = targets.weights(dloss)
-        by_row, shared = (weights, 1.0) if self.reduction == "none" else (None, weights)
-        dx, dweight, dbias = None, list[Term](), list[Term]()
-        for start, size in reversed(chunks):  # the stored chunks come first, which frees their memory
-            gradient = targets.gradient(stored.get(start) or logits(start, size, Recomputed), rows, by_row, start)
-            dlogits = gradient.rounded(dtype)
-            if bias:
-                dbias.insert(0, (gradient.sum([0]) * shared).as_output(3))
-            dweight.insert(0, (_product(dlogits.transposed(), matrix) * shared).as_output(2))
-            product = _product(dlogits, weight.part(start, size, 0))
-            dx = product + dx if dx else product
-        assert dx
-        gradients = [(dx * shared).as_output(1).reshaped(x.dims), concatenated(dweight, 0)]
-        return [loss, *gradients, *([concatenated(dbias).reshaped(bias.dims)] if bias else [])]
+        weights = dloss and targets.weights(dloss)
+        by_row = weights if weights and prod(weights.dims) != 1 else None
+        shared = 1.0 if by_row or not weights else weights
+        losses, dx, dweight, dbias = list[Term](), list[Term](), None, None
+        for start, size in chunks:
+            rows, part = matrix.part(start, size, 0), targets.part(start, size)
+            product = _product(rows, weight.transposed())
+            logits = (product + bias if bias else product).rounded(dtype)
+            losses.append(part.losses(statistics := part.statistics(logits)))
+            if dloss:
+                dlogits = part.gradient(logits, statistics, by_row and by_row.part(start, size, 0)).rounded(dtype)
+                if dweight and len(chunks) <= MAX_ROUNDINGS and x.output_types[2] is dtype:
+                    dweight = dweight.rounded(dtype)
+                dweight = _added(_product(dlogits.transposed(), rows) * shared, dweight)
+                dx.append((_product(dlogits, weight) * shared).as_output(1))
+                if bias:  # A reduction would join the kernel above, which cannot hold a sum for each of many classes.
+                    dbias = _added(_product(x.lift(1).broadcast((1, size)).rounded(dtype), dlogits) * shared, dbias)
+        loss = targets.reduced(concatenated(losses, 0))
+        if not dweight:
+            return [loss]
+        gradients = [concatenated(dx, 0).reshaped(x.dims), dweight]
+        return [loss, *gradients, *([dbias.as_output(3).reshaped(weight.dims[:1])] if dbias else [])]
 
-    def _chunks(self, classes: int, column_bytes: int) -> list[tuple[int, int]]:
-        """The first class and the size of each chunk. Widths are powers of two, which suit a matmul's tiles."""
-        if 2 * classes * column_bytes <= self.stored_bytes:  # the logits and their gradient
-            return [(0, classes)]
-        classes = int(classes)
-        width = 1 << (classes - 1).bit_length()
-        while width > 8 and 2 * classes <= MAX_CHUNKS * width:
-            if MIN_STORED_CHUNKS * width * column_bytes <= self.stored_bytes:
-                break
-            width //= 2
-        return [(start, min(width, classes - start)) for start in range(0, classes, width)]
+    def _chunks(self, rows: int, row_bytes: int) -> list[tuple[int, int]]:
+        """The first row and the size of each chunk. They are few, of about one size, and suit a matmul's tiles."""
+        if rows * row_bytes <= self.stored_bytes:
+            return [(0, rows)]
+        most = max(self.stored_bytes // typical(row_bytes), ceil_div(typical(rows), MAX_CHUNKS), MIN_ROWS)
+        step = min(TILE_ROWS, 1 << most.bit_length() - 1)
+        count = ceil_div(typical(rows), most // step * step)
+        size = round_up(ceil_div(typical(rows), count), step)
+        *starts, last = 0, *itertools.takewhile(lambda start: start < rows, itertools.count(size, size))
+        return [*((start, size) for start in starts), (last, rows - last)]
 
 
-@dataclass(frozen=True)
-class Recomputed(Matmul):
-    """A matmul that repeats an earlier one to save memory. Its own type keeps the two from being merged as equal."""
+def _product(a: Term, b: Term) -> Term:
+    return a.apply(Matmul((a.dims[0], b.dims[1]), a.dims, b.dims), b)[0]
 
 
-def _product(a: Term, b: Term, kind: type[Matmul] = Matmul) -> Term:
-    return a.apply(kind((a.dims[0], b.dims[1]), a.dims, b.dims), b)[0]
+def _added(term: Term, total: Term | None) -> Term:
+    return term + total if total else term
 
 
 def _logits_type(x: Term, weight: Term) -> DataType_t:

@@ -14,6 +14,8 @@ from .rules import has_random, is_one_kernel, loads_of
 from .views import Region, Views, fills
 
 MAX_PARAMETER_ELEMENTS = 2**14
+MAX_UNRELATED_ELEMENTS = 2**25  # larger drafts that share only a launch would hold each other's memory for no gain
+MAX_HELD_BYTES = 2**27  # see _held_bytes
 SIBLINGS = 3  # a draft is paired with so many earlier users of a tensor, which keeps the pairs linear in number
 
 
@@ -71,10 +73,13 @@ class _Merger:
         is_reader, saved = not first.results.isdisjoint(second.loads), self._saved_bytes(first, second)
         if has_anchor and not is_reader and (reduces or not saved):
             return
+        if not (is_reader or saved) and typical(prod(second.domain)) > MAX_UNRELATED_ELEMENTS:
+            return
         # The work on a reduction's results saves little, but stands between the reduction and what uses it.
         is_following = is_reader and second.domain in first.reduced
+        holds_much = _is_delayed(first, second) and _held_bytes([first]) > MAX_HELD_BYTES
         # Of equal savings, pointwise work is cheapest in an epilogue, and a reduction anywhere else.
-        rank = not is_following, -saved, has_anchor is reduces, first.time, second.time, next(self._clock)
+        rank = not is_following, -saved, has_anchor is reduces, holds_much, first.time, second.time, next(self._clock)
         heappush(self._offers, (rank, first, second))
 
     def _saved_bytes(self, first: Draft, second: Draft) -> int:
@@ -93,6 +98,8 @@ class _Merger:
 
     def _try(self, first: Draft, second: Draft) -> None:
         if (displaced := _displaced(first, second)) is None:
+            return
+        if displaced and _held_bytes(displaced) > MAX_HELD_BYTES + self._saved_bytes(first, second):
             return
         results = first.results | second.results
         for ours, theirs in self._aligned(first, second):
@@ -121,7 +128,7 @@ class _Merger:
 
     def _replace(self, first: Draft, second: Draft, draft: Draft, displaced: list[Draft]) -> None:
         pair = {first, second}
-        if any(source.time > first.time for source in second.earlier):
+        if _is_delayed(first, second):
             draft.time, turn = second.time, -next(self._clock)  # those displaced come before any displaced earlier
             for number, each in enumerate(displaced):
                 each.time = (*second.time, turn, number)
@@ -149,10 +156,21 @@ def _time(draft: Draft) -> tuple[int, ...]:
     return draft.time
 
 
+def _is_delayed(first: Draft, second: Draft) -> bool:
+    """Whether their merger must run at the time of the second."""
+    return any(source.time > first.time for source in second.earlier)
+
+
+def _held_bytes(drafts: Sequence[Draft]) -> int:
+    """The workspace that stays in use for as long as these drafts are delayed."""
+    held = {region for draft in drafts for region in draft.awaited if region.storage.role is Role.VIRTUAL}
+    return sum(region.nbytes for region in held)
+
+
 def _displaced(first: Draft, second: Draft) -> list[Draft] | None:
     """The drafts between the two that must run after their merger; None if one of those must also run before it."""
     found, pending = set[Draft](), [first]
-    while pending and any(source.time > first.time for source in second.earlier):
+    while pending and _is_delayed(first, second):
         for draft in pending.pop().later:
             if draft.time < second.time and draft not in found:
                 if draft in second.earlier:
