@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import typer
 
 import frontend as fe
+import frontend.torch
 from benchmarks import options, records
 
 SIZES, SMALL_SIZES = (8192, 2048, 128256), (32, 16, 100)  # rows, width and classes
@@ -95,6 +96,7 @@ def main(
     attributes = fe.Linear_cross_entropy_attributes
     makers = {
         "ours": lambda: ours(attributes(), *inputs),
+        "compiled": lambda: pytorch(torch.compile(loss_of, backend=frontend.torch.backend), *inputs),
         "inductor": lambda: pytorch(torch.compile(loss_of), *inputs),
         "eager": lambda: pytorch(loss_of, *inputs),
     }

@@ -30,6 +30,7 @@ from .plan_cache import CachingPlanner
 from .settings import Settings, wants_autotuning
 from .support import name_of
 from .symbols import SymbolicGraph
+from .tangents import Tangents, sparing_zeros, with_zeros
 from .training import split_step, use_own_operators
 
 MANY_OBJECTS = 50_000  # fewer new objects are not worth a search of the whole heap
@@ -46,7 +47,7 @@ def backend(
     """What the name "frontend" stands for. The "max-autotune" modes, or the option "max_autotune", autotune."""
     autotune = wants_autotuning(mode, options or {})
     with _without_collections(), graphs_cached(module, example_inputs, Settings.current(autotune)):
-        compiled = lowered(module, example_inputs, partial(_compiled, autotune=autotune))
+        compiled = sparing_zeros(partial(lowered, module, example_inputs, partial(_compiled, autotune=autotune)))
     return guarded_against_aliases(compiled, module, example_inputs)
 
 
@@ -100,24 +101,36 @@ def is_translated(node: fx.Node) -> bool:
 
 def _compiled(module: fx.GraphModule, symbolic: SymbolicGraph, *, autotune: bool) -> _Function:
     is_cached = not torch.compiler.config.force_disable_caches  # read now, as the backward pass has its own thread
-    dispatcher_for = cache(partial(_dispatcher, module, symbolic, Captured(), is_cached))
+    tangents = Tangents(module.graph, symbolic)
+
+    def eagerly(arguments: list[Any]) -> Any:
+        return module(*tangents.filled(arguments))
+
+    dispatcher_for = cache(partial(_dispatcher, module, symbolic, eagerly, Captured(), is_cached))
 
     def run(arguments: list[Any]) -> Any:
         if any(map(_intercepts_operators, set(map(type, arguments)))):
-            return module(*arguments)
-        return dispatcher_for(Settings.current(autotune)).at(symbolic.point_of(arguments))(arguments)
+            return eagerly(arguments)
+        point = symbolic.point_of(arguments)
+        return dispatcher_for(Settings.current(autotune), tangents.missing(arguments, point)).at(point)(arguments)
 
     return run
 
 
 def _dispatcher(
-    module: fx.GraphModule, symbolic: SymbolicGraph, captured: Captured, is_cached: bool, settings: Settings
+    module: fx.GraphModule,
+    symbolic: SymbolicGraph,
+    eagerly: _Function,
+    captured: Captured,
+    is_cached: bool,
+    settings: Settings,
+    missing: tuple[int, ...],
 ) -> Dispatcher[Partition | None, _Function]:
-    """No tensor of a call is passed in, so a plan depends on nothing but the sizes and the settings."""
+    """No tensor of a call is passed in, so a plan depends only on the sizes, the settings and the missing tangents."""
 
     def partition(sizes: Mapping[str, int]) -> tuple[Partition, CachingPlanner]:
         planner = CachingPlanner(sizes, settings, captured, is_cached)
-        return Partition(symbolic.with_sizes(sizes, is_read=is_translated), planner), planner
+        return Partition(with_zeros(symbolic.with_sizes(sizes, is_read=is_translated), missing), planner), planner
 
     @_without_collections(settles=bool(symbolic.bounds))
     def plan_near(point: Point) -> list[Variant[Partition | None, _Function]]:
@@ -133,7 +146,7 @@ def _dispatcher(
             raise
         except Exception as error:  # PyTorch can run whatever we fail to plan or build
             report({str(node.target): reason_of(error) for node in module.graph.nodes if is_translated(node)})
-            return [Variant(region, None, lambda _: lambda arguments: module(*arguments))]
+            return [Variant(region, None, lambda _: eagerly)]
         for each in traced:
             each.result[1].save(each.trace.guards)
         return [_variant(module, each.result[0], each.region) for each in traced]

@@ -53,5 +53,13 @@ def is_plain(node: fx.Node) -> bool:
     return isinstance(value, FakeTensor) and value.layout == torch.strided and statically_known_true(value.numel() > 0)
 
 
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def is_same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dim() == b.dim() and all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+
+
 def value_of(node: fx.Node) -> Any:
     return node.meta["val"]

@@ -3,7 +3,8 @@
 A graph holds its inputs, its outputs and its workspace for as long as it runs. Between two graphs, PyTorch frees what
 is dead. So a backward pass in a few pieces drops saved tensors while its gradients grow.
 
-A *step* is a GEMM or an attention with the nodes up to the next one. Cuts lie between steps, so epilogues stay fused.
+A *step* is a GEMM or an attention with the nodes up to the next one. GEMMs in a row that share an operand, as a layer's
+two gradients do, are one step. Cuts lie between steps, so epilogues stay fused.
 """
 
 import re
@@ -17,9 +18,11 @@ import numpy as np
 from torch import fx
 
 from frontend.ir.sizes import typical
+from frontend.passes import chunk_operands
 
 from . import attention, flex_translation
-from .support import is_mutation, name_of
+from .aten import BROADCASTING
+from .support import is_mutation, is_view, name_of
 from .symbols import has_meta, meta_of
 from .translation import dependencies
 
@@ -27,7 +30,7 @@ from .translation import dependencies
 SLACK, SLACK_BYTES = 0.03, 2**25
 # AOTAutograd's names for a graph's inputs, other than the results that a forward pass saved.
 _HELD_BY_CALLER = re.compile(r"(primals|tangents|arg\d+)_\d+")
-_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
+_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "linear_loss")
 _ANCHORS = {*_GEMMS, *attention.PAIR, *attention.OPERATORS, *flex_translation.OPERATORS}
 
 
@@ -80,15 +83,52 @@ class _Memory:
 
 def _steps(run: Sequence[fx.Node], inlined: Collection[fx.Node]) -> dict[fx.Node, int]:
     """An update of an input moves up to the last step that it waits for, as only within a graph is it in place."""
-    steps, step = dict[fx.Node, int](), 0
+    steps, step, latest = dict[fx.Node, int](), 0, set[fx.Node]()
     for position, node in enumerate(run):
-        step += position > 0 and name_of(node) in _ANCHORS
+        if name_of(node) in _ANCHORS:
+            operands = {_source(operand) for operand in node.all_input_nodes} & steps.keys()
+            step += position > 0 and latest.isdisjoint(operands) and not _reads_chunks(node)
+            latest = operands
         steps[node] = steps[node.args[0]] if node.target is getitem else step
+    if not any(map(is_mutation, run)):
+        _move_pointwise(steps, inlined)
     for copy in filter(is_mutation, run):
         destination, source = copy.args[:2]
         earlier = {*_readers(destination, inlined), *_readers(source, inlined), source} - {copy}
         steps[copy] = min(steps[copy], max(steps.get(node, step) for node in earlier))
     return steps
+
+
+def _move_pointwise(steps: dict[fx.Node, int], inlined: Collection[fx.Node]) -> None:
+    """Pointwise work joins the step that gives its operands. Work on the run's inputs alone joins its first reader."""
+    recomputed = dict[fx.Node, None]()
+    for node in steps:
+        if name_of(node) in BROADCASTING:
+            sources = [x for x in map(_source, node.all_input_nodes) if x in steps and x not in recomputed]
+            if not sources:
+                recomputed[node] = None
+            elif any(typical(meta_of(x).size) == typical(meta_of(node).size) for x in sources):
+                steps[node] = max(map(steps.__getitem__, sources))
+    for node in reversed(recomputed):
+        steps[node] = min((steps[reader] for reader in _readers(node, inlined) if reader in steps), default=steps[node])
+
+
+def _source(node: fx.Node) -> fx.Node:
+    """What a tensor is a view of, or else itself."""
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _reads_chunks(gemm: fx.Node) -> bool:
+    """Whether an operand is a huge pointwise function of inputs. A graph that also computes it takes it in chunks."""
+    huge, pending = set[fx.Node](), gemm.all_input_nodes if name_of(gemm) == "mm" else []
+    while pending:
+        if (node := pending.pop()) not in huge and has_meta(node) and _nbytes(node) >= chunk_operands.MIN_BYTES:
+            huge.add(node)
+            pending += node.all_input_nodes if is_view(node) or name_of(node) in BROADCASTING else []
+    computed = [node for node in huge if node.op != "placeholder" and not is_view(node)]
+    return bool(computed) and all(name_of(node) in BROADCASTING for node in computed)
 
 
 def _lifetimes(steps: dict[fx.Node, int], count: int, inlined: Collection[fx.Node]) -> Iterator[_Lifetime]:

@@ -1,4 +1,4 @@
-"""PyTorch's reductions, cumulative sums and sorts, and the negative log likelihood."""
+"""PyTorch's reductions, cumulative sums and sorts, and the losses over classes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,18 +7,23 @@ from typing import Any
 
 import torch
 
+from frontend.api.graph import Graph
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t
 from frontend.enums import ReductionMode_t as Mode
 from frontend.errors import GraphNotSupportedError
 from frontend.importing import statistics
 from frontend.importing.dtypes import INT64
 from frontend.importing.model_tensor import ModelTensor
+from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import typical
+from frontend.ops.language.cross_entropy import Reduction
+from frontend.ops.language.linear_cross_entropy import Linear_cross_entropy_attributes
 from frontend.ops.scan import Cumsum_attributes
 from frontend.ops.sort import Argmax_attributes, Sort_attributes, Topk_attributes
 
-from .indexing import gather, with_an_axis
+from .indexing import gather, require_inside, with_an_axis
 from .pointwise import cast, converted, promoted
 
 _Axes = Sequence[int] | int | None
@@ -126,6 +131,31 @@ def _nll_loss_backward(
     return every.map("cmp_eq", classes).select(counts.select(dy.map("neg") * weights, 0), 0)
 
 
+def _linear_loss(
+    x: ModelTensor,
+    weight: ModelTensor,
+    bias: ModelTensor | None,
+    labels: ModelTensor,
+    reduction: Reduction,
+    ignored: int,
+    has_gradients: bool,
+) -> list[ModelTensor]:
+    """See linear_loss.py."""
+    require_inside(labels.map("cmp_neq", ignored).select(labels, 0), weight.shape[0])
+    attributes = Linear_cross_entropy_attributes().set_reduction(reduction).set_ignore_index(ignored)
+
+    def declare(graph: Graph, x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+        results = graph.linear_cross_entropy(x, weight, bias, labels, attributes, 1.0 if has_gradients else None)
+        return [result for result in results if result is not None]
+
+    x, *others = (each.stored() for each in (x, weight, labels, bias) if each)
+    wide = TYPES[x.held].arithmetic
+    loss, *gradients = x.through_several(
+        declare, *others, held=[wide, wide, x.held if x.held is DataType_t.BFLOAT16 else wide]
+    )
+    return [loss.reshaped(()), *gradients]
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "sum": partial(_reduce, Mode.ADD),
     "mean": partial(_reduce, Mode.AVG),
@@ -139,6 +169,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "argmin": partial(_position, Mode.MIN),
     "cumsum": _cumsum,
     "histc": _histc,
+    "linear_loss": _linear_loss,
     "sort": _sort,
     "topk": _topk,
     **dict.fromkeys(["nll_loss_forward", "nll_loss2d_forward"], _nll_loss),

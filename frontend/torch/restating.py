@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .editing import ALIASES, CASTS, Add, adding_after, is_plain, picked, replace, value_of
+from .editing import ALIASES, CASTS, Add, adding_after, is_backward, is_plain, is_same_shape, picked, replace, value_of
 from .support import is_alias
 
 _aten = torch.ops.aten
@@ -114,9 +114,32 @@ def _log_softmax(add: Add, node: fx.Node, x: fx.Node, axis: int, half_to_float: 
     total = add(_aten.sum.dim_IntList, add(_aten.exp.default, shifted), [axis], True)
     y = add(_aten.sub.Tensor, shifted, add(_aten.log.default, total))
     rounded = add(_aten._to_copy.default, y, dtype=value_of(node).dtype)
-    for each in (shifted, y, rounded):
-        each.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": -1}
+    _recompute([shifted, y, rounded])
     replace(node, rounded)
+
+
+def _gate(add: Add, node: fx.Node, *factors: Any) -> None:
+    """A gated MLP's product is not saved. The kernel that gives its factors' gradients stores it again."""
+    if is_backward(node) or not all(_is_read_by_backward(factor, node) for factor in factors):
+        return
+    views = [node]
+    for view in views:
+        views += [user for user in view.users if is_alias(user)]
+    readers = {user for view in views for user in view.users if user not in views}
+    if all(reader.target in (_aten.mm.default, _aten.addmm.default) for reader in readers):
+        _recompute([view for view in views if not is_backward(view)])
+
+
+def _is_read_by_backward(factor: Any, product: fx.Node) -> bool:
+    """Whether it is a computed tensor with the product's shape, which the backward pass needs in any case."""
+    if not (isinstance(factor, fx.Node) and factor.op != "placeholder" and is_plain(factor)):
+        return False
+    return is_same_shape(value_of(factor), value_of(product)) and any(map(is_backward, factor.users))
+
+
+def _recompute(nodes: list[fx.Node]) -> None:
+    for node in nodes:
+        node.meta |= {"recompute": CheckpointPolicy.PREFER_RECOMPUTE, "ac_graph_id": -1}
 
 
 def _nll_loss_backward(
@@ -226,6 +249,7 @@ _RULES: dict[Any, Callable[..., None]] = {
     _aten.native_batch_norm_backward.default: _batch_norm_backward,
     _aten.native_group_norm.default: _group_norm,
     _aten.native_layer_norm.default: _layer_norm,
+    _aten.mul.Tensor: _gate,
     _aten.hardswish.default: _hardswish,
     _aten.hardtanh_backward.default: _hardtanh_backward,
     _aten.detach.default: _detach,

@@ -102,6 +102,19 @@ class SymbolicGraph:
         sizes = [_evaluated(expression, symbols, may_pin=True) for expression in self._sources]
         return tuple(b.example() if size is None else size for size, b in zip(sizes, self.bounds.values(), strict=True))
 
+    def is_implied(self, position: int, name: str) -> bool:
+        """Whether an argument is a plain tensor whose sizes follow from the other arguments."""
+        meta, known = self._tensors.get(name), dict.fromkeys(self._sources, 2)
+        if not meta or any(position == source[0] for source in self._sources.values()):
+            return False
+        return all(_evaluated(size, known, True) is not None for size in meta.shape + meta.strides)
+
+    def meta_at(self, name: str, point: Point) -> TensorMeta:
+        """A tensor's layout in a call."""
+        meta, known = self._tensors[name], dict(zip(self._sources, point, strict=True))
+        shape, strides = (tuple(_evaluated(size, known, True) for size in part) for part in meta[:2])
+        return meta._replace(shape=shape, strides=strides)
+
     def with_sizes(self, sizes: Mapping[str, int], is_read: Callable[[fx.Node], bool]) -> fx.Graph:
         """A copy in which numbers are literal ints or Sizes, and tensors have a `TensorMeta`.
 
@@ -136,6 +149,7 @@ class SymbolicGraph:
         found += [
             (self._numbers[node.name], (position, "", 0)) for position, node in arguments if node.name in self._numbers
         ]
+        found.sort(key=lambda each: arguments[each[1][0]][1].name.startswith("tangents"))  # these may be missing
         # Inputs are copied if their strides are not those traced, so only a stride with its own symbol is a source.
         strides = [(step, (position, "stride", axis)) for position, x in tensors for axis, step in enumerate(x.strides)]
         used = [size for x in self._tensors.values() for size in (*x.shape, *x.strides)]

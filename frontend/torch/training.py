@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from .dropout import check_seeds_are_saved, share_seeds
 from .flex import replace_flex_attention
 from .grouped_heads import group_heads
+from .linear_loss import fuse_linear_losses
 from .mutation import save_old_values
 from .paired_attention import pair_attention, restore_boolean_masks
 from .restating import restate
@@ -20,6 +21,7 @@ def use_own_operators(module: fx.GraphModule) -> None:
     replace_flex_attention(module)
     restore_boolean_masks(module.graph)
     pair_attention(module.graph)
+    fuse_linear_losses(module.graph)
     share_seeds(module.graph)
     module.recompile()
 

@@ -66,6 +66,11 @@ def test_cross_entropy_saves_only_statistics(device, shape, options):
     assert sum(saved) < x.nbytes / 4
 
 
+def test_a_gated_mlp_does_not_save_its_product(device):
+    inputs = leaves(device, (2, 8, 4), (4, 32), (4, 32), (32, 4))
+    assert sum(saved_by(lambda x, gate, up, down: (F.silu(x @ gate) * (x @ up)) @ down, *inputs)) == 2 * 4 * 16 * 32
+
+
 def test_repeated_heads_are_not_saved(device):
     def attend(q, k, v):
         k = k[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
