@@ -20,6 +20,7 @@ from frontend.ops.views import Reshape, Transpose
 from .prune import prune
 
 MIN_BYTES, CHUNKS = 2**29, 4
+MAX_SUMS = 1 / 8  # of the operand's elements; larger partial sums would cost what the chunks save
 TILE_COLUMNS = 256  # a chunk is a multiple of these
 
 
@@ -84,7 +85,8 @@ class _Operand:
         if sum(value in self._views for value in user.inputs) > 1:
             return False
         if isinstance(user.op, Matmul):
-            return len(user.op.dims) == 2
+            has_small_sums = typical(prod(user.op.dims)) <= MAX_SUMS * typical(prod(self._value.dims))
+            return len(user.op.dims) == 2 and (has_small_sums or self._kept_axis(user) is not None)
         return isinstance(user.op, Reduce) and len(user.inputs) == 1 and self._kept_axis(user) not in user.op.axes
 
     def _kept_axis(self, user: Node) -> int | None:

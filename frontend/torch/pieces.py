@@ -51,7 +51,8 @@ def pieces_of(run: Sequence[fx.Node], inlined: Collection[fx.Node]) -> list[list
         ends = [end for end, peak in enumerate(memory.peaks_from(start), start + 1) if peak <= limit]
         far = [end for end in ends if 2 * end > start + ends[-1]]
         cuts.append(count if count in ends else min(reversed(far), key=memory.crossing.__getitem__))
-    return [[node for node in run if start <= steps[node] < end] for start, end in pairwise(cuts)]
+    pieces = ([node for node in run if start <= steps[node] < end] for start, end in pairwise(cuts))
+    return list(filter(None, pieces))  # all the work before the first GEMM may have moved
 
 
 class _Memory:
@@ -86,7 +87,7 @@ def _steps(run: Sequence[fx.Node], inlined: Collection[fx.Node]) -> dict[fx.Node
     steps, step, latest = dict[fx.Node, int](), 0, set[fx.Node]()
     for position, node in enumerate(run):
         if name_of(node) in _ANCHORS:
-            operands = {_source(operand) for operand in node.all_input_nodes} & steps.keys()
+            operands = {_source(operand, inlined) for operand in node.all_input_nodes} & steps.keys()
             step += position > 0 and latest.isdisjoint(operands) and not _reads_chunks(node)
             latest = operands
         steps[node] = steps[node.args[0]] if node.target is getitem else step
@@ -104,7 +105,8 @@ def _move_pointwise(steps: dict[fx.Node, int], inlined: Collection[fx.Node]) -> 
     recomputed = dict[fx.Node, None]()
     for node in steps:
         if name_of(node) in BROADCASTING:
-            sources = [x for x in map(_source, node.all_input_nodes) if x in steps and x not in recomputed]
+            operands = (_source(operand, inlined) for operand in node.all_input_nodes)
+            sources = [x for x in operands if x in steps and x not in recomputed]
             if not sources:
                 recomputed[node] = None
             elif any(typical(meta_of(x).size) == typical(meta_of(node).size) for x in sources):
@@ -113,10 +115,10 @@ def _move_pointwise(steps: dict[fx.Node, int], inlined: Collection[fx.Node]) -> 
         steps[node] = min((steps[reader] for reader in _readers(node, inlined) if reader in steps), default=steps[node])
 
 
-def _source(node: fx.Node) -> fx.Node:
+def _source(node: fx.Node, inlined: Collection[fx.Node]) -> fx.Node:
     """What a tensor is a view of, or else itself."""
-    while is_view(node):
-        node = node.args[0]
+    while node in inlined and node.all_input_nodes:
+        node = node.all_input_nodes[0]
     return node
 
 

@@ -45,10 +45,17 @@ def test_a_huge_operand_is_never_stored_whole():
     assert planned(graph, gradients(graph, *inputs)).workspace_size < 0.35 * LOGITS_BYTES
 
 
+def test_an_operand_stays_whole_if_the_partial_sums_would_be_large():
+    graph, (x, weight) = declared((ROWS, 4096), (CLASSES, 4096))
+    transposed = graph.transpose(weight * 2, fe.Transpose_attributes().set_permutation([1, 0]))
+    assert sum(bool(pick.group.anchor) for pick in planned(graph, [x @ transposed]).picks) == 1
+
+
 def test_chunks_of_an_operand_give_the_same_products(device_handle, monkeypatch):
     monkeypatch.setattr(chunk_operands, "MIN_BYTES", 0)
     monkeypatch.setattr(chunk_operands, "TILE_COLUMNS", 16)
     monkeypatch.setattr(chunk_operands, "CHUNKS", 2)
+    monkeypatch.setattr(chunk_operands, "MAX_SUMS", 1)
     net = Net(np.float16)
     inputs = [net.integers(shape) for shape in [(2, 12, 56), (56,), (24, 8), (56, 8)]]
     logits, scale, x, weight = net.exact(*inputs)

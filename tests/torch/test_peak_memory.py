@@ -145,3 +145,15 @@ def test_gradients_take_the_place_of_saved_tensors():
         before = torch.cuda.memory_allocated()
         ours(x).sum().backward()
     assert torch.cuda.max_memory_allocated() - before < 1.6 * count * x.nbytes  # all of both would be twice
+
+
+def test_pointwise_work_stays_after_a_product_that_it_reads_through_a_split(monkeypatch, graphs):
+    def step(x, wide, narrow, last):
+        early = (x * 2) @ narrow[:4]
+        late, _ = ((x @ wide).relu() @ narrow @ last).chunk(2, 1)
+        return (early + late) @ wide
+
+    monkeypatch.setattr(pieces._Memory, "peaks_from", lambda *_: iter([0]))  # a piece for each step
+    inputs = [torch.randn(shape) for shape in [(32, 4), (4, 256), (256, 4), (4, 8)]]
+    close_to(torch.compile(step, backend="frontend")(*inputs), step(*inputs), 1e-5)
+    assert len(graphs) > 1 and fallbacks() == {}
