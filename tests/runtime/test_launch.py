@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import frontend as fe
@@ -28,7 +29,7 @@ def prepared(is_dependent, n):
     launches = launch.Launches(KERNELS, functions)
     device = SimpleNamespace(
         attributes=lambda kernel: launch.attributes_of(kernel, is_dependent),
-        launcher=lambda _: lambda packed, _: partial(launches.launch, packed),
+        launcher=lambda _: lambda packed, stream: partial(launches.launch, packed, stream),
     )
     return Packer(device, KERNELS, {}).prepare({X: ADDRESS}, 0, STREAM, sizes={"n": n})
 
@@ -72,3 +73,40 @@ def test_a_refused_launch_raises_and_is_the_last(monkeypatch, error, message):
     with pytest.raises(fe.FrontendError, match=message):
         prepared(True, 3)()
     assert len(seen) == 1
+
+
+def test_nodes_are_laid_out_as_the_driver_reads_them():
+    from frontend.backends.gpu.driver.patched_graph import _NODE
+
+    node = np.array([(2**40, range(1, 8), 2**41, [0] * 3)], _NODE)
+    seen = driver.CUDA_KERNEL_NODE_PARAMS(_ptr=node.ctypes.data)
+    assert [getattr(seen, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"] == [1, 2, 3, 4, 5, 6]
+    assert (int(seen.func), seen.sharedMemBytes, int(seen.kernelParams), int(seen.ctx)) == (2**40, 7, 2**41, 0)
+
+
+@pytest.mark.parametrize("is_own_stream", [False, True])
+def test_a_patched_graph_keeps_each_queued_launch_apart(gpu_handle, monkeypatch, is_own_stream):
+    """The GPU is held back, so that every launch is still queued when the next one patches the graph."""
+    import torch
+
+    from frontend.backends.gpu.driver.cuda_graph import CudaGraph
+
+    graph, w = fe.Graph().set_io_data_type(fe.DataType_t.HALF), torch.eye(64).roll(1, 1).half().cuda()
+    y = X = graph.tensor(fe.Tensor_attributes(dim=(fe.Dim("n", min=257, max=1024), 64)))
+    W = graph.tensor_like(w)
+    for _ in range(10):
+        y = y @ W
+    y.set_output(True)
+    graph.build(gpu_handle)
+    replays, replay = [], CudaGraph.launch
+    monkeypatch.setattr(CudaGraph, "launch", lambda *given: replays.append(replay(*given)))
+    inputs = [torch.randn(n, 64).half().cuda() for n in range(300, 1000, 14)]
+    outputs = [torch.full_like(x, torch.nan) for x in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if is_own_stream else None):
+        torch.cuda._sleep(200_000_000)
+        for x, result in zip(inputs, outputs, strict=True):
+            graph.execute({X: x, W: w, y: result})
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, x.roll(10, 1)) for x, result in zip(inputs, outputs, strict=True))
+    assert len(replays) > len(inputs) // 2

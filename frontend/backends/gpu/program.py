@@ -13,10 +13,9 @@ from frontend.runtime.executable import NO_CAPACITIES, NO_SIZES, Capacities, Exe
 from .arguments import ABSOLUTE, WORKSPACE, Packer
 from .constants import place_constants
 from .driver import nvtx
-from .driver.device import Device
+from .driver.device import MIN_GRAPH_KERNELS, Device
 from .plan import CudaPlan
 
-MIN_REPLAYED_KERNELS = 8
 HEAD_SHARE = 8  # a plan's head is one in so many of its kernels
 
 
@@ -25,7 +24,7 @@ class Program(Executable):
 
     def __init__(self, device: Device, plan: CudaPlan, part: slice = slice(None)) -> None:
         self._device, self._plan, self._loaded = device, plan, device.load(plan.all_kernels)
-        self._part, self._kernels = part, plan.kernels[part]
+        self._part, self._kernels, self._has_ranges = part, plan.kernels[part], nvtx.is_on()
         self._constants = place_constants(device, plan)
         self._places = {value: (WORKSPACE, offset) for value, offset in plan.workspace[0].items()}
         self._places |= {value: (ABSOLUTE, allocation.address) for value, allocation in self._constants.items()}
@@ -44,7 +43,7 @@ class Program(Executable):
 
     @property
     def repays_recording(self) -> bool:
-        return len(self._kernels) >= MIN_REPLAYED_KERNELS
+        return len(self._kernels) >= MIN_GRAPH_KERNELS
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         return self._device.capture_query(stream)
@@ -53,7 +52,7 @@ class Program(Executable):
         return self._plan.may_share(source, output)
 
     def split(self) -> tuple[Executable, set[Value], Executable] | None:
-        if (count := len(self._plan.kernels) // HEAD_SHARE) < MIN_REPLAYED_KERNELS:
+        if (count := len(self._plan.kernels) // HEAD_SHARE) < MIN_GRAPH_KERNELS:
             return None
         head, tail = (Program(self._device, self._plan, part) for part in (slice(count), slice(count, None)))
         return head, {value for kernel in head._kernels for value in kernel.tensors}, tail
@@ -62,7 +61,7 @@ class Program(Executable):
         _ = self._packer
 
     def recorded(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
-        is_worth_it = len(self._kernels) > 1 and not nvtx.is_on()  # a CUDA graph would replay no ranges
+        is_worth_it = len(self._kernels) > 1 and not self._has_ranges  # a CUDA graph would replay no ranges
         return self._device.record(prepare, stream) if is_worth_it else prepare(stream)
 
     def prepare(
@@ -73,7 +72,7 @@ class Program(Executable):
         capacities: Capacities = NO_CAPACITIES,
         sizes: NamedSizes = NO_SIZES,
     ) -> Launch:
-        if not nvtx.is_on():
+        if not self._has_ranges:
             return self._packer.prepare(addresses, workspace, stream, capacities, sizes)
         launches = (each.prepare(addresses, workspace, stream, capacities, sizes) for each in self._single_packers)
         return nvtx.in_ranges(list(zip(self._plan.titles[self._part], launches, strict=True)))

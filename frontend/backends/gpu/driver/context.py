@@ -15,6 +15,7 @@ from frontend.errors import FrontendError, error_code_t
 from frontend.runtime.capture import relaxed_capture_mode
 
 T = TypeVar("T")
+LEGACY_STREAMS = (0, 1)  # the null stream and CU_STREAM_LEGACY, which cannot be captured
 _LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 
 
@@ -35,6 +36,15 @@ def direct(name: str) -> Callable[..., int]:
 
 
 pointer = ctypes.c_void_p.from_param
+
+
+def is_capturing(stream: int) -> bool:
+    """It needs a current context."""
+    if stream in LEGACY_STREAMS:
+        return False
+    if error := direct("cuStreamIsCapturing")(pointer(stream), ctypes.byref(status := ctypes.c_int())):
+        checked((driver.CUresult(error),))
+    return bool(status)
 
 
 class Context:

@@ -1,32 +1,32 @@
 """Captures launches into a CUDA graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from cuda.bindings import driver
 
 from frontend.runtime.executable import Launch
 
-from .context import Context, checked
+from .context import Context, checked, direct, pointer
 
 
 class CudaGraph:
     """The launches that some functions prepare for a stream, ready to be replayed on any stream."""
 
     def __init__(self, context: Context, launchers: Sequence[Callable[[int], Launch]]) -> None:
+        self.nodes = list[int]()  # the last of each launch
         with context.private_stream() as stream:
             launches = [prepare(stream) for prepare in launchers]
             checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 for launch in launches:
                     launch()
+                    self.nodes += map(int, driver.cuStreamGetCaptureInfo(stream)[4])
             finally:
                 ended = driver.cuStreamEndCapture(stream)
-            graph = checked(ended)
-            instantiated = driver.cuGraphInstantiate(graph, 0)
-            driver.cuGraphDestroy(graph)
-            self._handle = checked(instantiated)
-        context.release_with(self, driver.cuGraphExecDestroy, self._handle)
+            context.release_with(self, driver.cuGraphDestroy, graph := checked(ended))  # it owns the nodes
+            self.handle = int(checked(driver.cuGraphInstantiate(graph, 0)))
+        context.release_with(self, driver.cuGraphExecDestroy, self.handle)
 
-    def launch(self, stream: Any) -> None:
-        checked(driver.cuGraphLaunch(self._handle, stream))
+    def launch(self, stream: int) -> None:
+        if error := direct("cuGraphLaunch")(pointer(self.handle), pointer(stream)):
+            checked((driver.CUresult(error),))

@@ -14,6 +14,7 @@ from frontend.ir.layout import Dims
 from frontend.runtime.executable import Launch
 
 T = TypeVar("T")
+MIN_GRAPH_KERNELS = 8  # fewer are launched one by one
 # The fields of a CUlaunchConfig: the grid, the block, shared bytes, the stream, and the attributes with their count.
 CONFIG_FORMATS = (*"IIIIII", "I4x", "Q", "Q", "I4x")
 CONFIG = struct.Struct("<" + "".join(CONFIG_FORMATS))

@@ -19,14 +19,14 @@ from frontend.runtime.arrays import CUPY
 from frontend.runtime.executable import Launch
 
 from . import tensor_maps
-from .context import Context, checked
+from .context import LEGACY_STREAMS, Context, checked, is_capturing
 from .cuda_graph import CudaGraph
-from .device import Allocation, Device, Encoder, Launcher, T, binaries
+from .device import MIN_GRAPH_KERNELS, Allocation, Device, Encoder, Launcher, T, binaries
 from .launch import Function, Launches, attributes_of, blocks_of, too_few_sms
+from .patched_graph import PatchingLaunches
 
 _NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # the mask keeps noise small and finite in every floating type
 _REPLAYS = 5
-_LEGACY_STREAMS = (0, 1)  # the null stream and CU_STREAM_LEGACY, which cannot be captured
 # The first driver versions whose CUDA graphs have edges for programmatic dependent launch, and with green contexts.
 _GRAPH_EDGE_DATA, _GREEN_CONTEXTS = 12030, 12040
 KEPT_KERNELS = 4096  # the latest stay loaded without a plan, as the next plan may need them
@@ -67,6 +67,7 @@ class Gpu(Device):
         self.ordinal, self._current = ordinal, Context(device)
         self._attribute = attribute = partial(_attribute, device)
         typical = typical_target(10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"))
+        self._is_capturing = self._current.around(is_capturing)
         with self._current:  # under MPS, the count is that of the current context's share
             sms = attribute("MULTIPROCESSOR_COUNT")
         self.target = replace(typical, sms=sms, shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
@@ -113,14 +114,16 @@ class Gpu(Device):
         return attributes_of(kernel, self.target.architecture >= 90 and self._driver_version >= _GRAPH_EDGE_DATA)
 
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
-        launch = self.within(Launches(kernels, [self._functions[kernel.source] for kernel in kernels]).launch)
+        functions, is_long = [self._functions[kernel.source] for kernel in kernels], len(kernels) >= MIN_GRAPH_KERNELS
+        launches = PatchingLaunches(kernels, functions, self._current) if is_long else Launches(kernels, functions)
+        launch = self.within(launches.launch)
         cooperative = [number for number, kernel in enumerate(kernels) if kernel.is_cooperative]
 
         def prepare(packed: bytes, stream: int) -> Launch:
             for number in cooperative:
                 if (blocks := blocks_of(packed, number)) > (sms := self._sms_of(stream)):
                     raise too_few_sms(kernels[number], blocks, sms)
-            return partial(launch, packed)
+            return partial(launch, packed, stream)
 
         return prepare
 
@@ -129,27 +132,15 @@ class Gpu(Device):
             prepare(stream)()
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
-        if stream in _LEGACY_STREAMS:
-            return None
-        handle = driver.CUstream(stream)
-
-        def is_capturing() -> bool:
-            error, status = driver.cuStreamIsCapturing(handle)
-            if error:  # this thread may have no context yet
-                with self._current:
-                    status = checked(driver.cuStreamIsCapturing(handle))
-            return bool(status)
-
-        return is_capturing
+        return None if stream in LEGACY_STREAMS else partial(self._is_capturing, stream)
 
     def record(self, prepare: Callable[[int], Launch], stream: int) -> Launch:
-        one_by_one, is_capturing, handle = prepare(stream), self.capture_query(stream), driver.CUstream(stream)
-        graph = cache(lambda: CudaGraph(self._current, [prepare]))
+        one_by_one, graph = prepare(stream), cache(lambda: CudaGraph(self._current, [prepare]))
 
         def launch() -> None:
-            if is_capturing and is_capturing():  # a graph cannot be launched into a capture
+            if is_capturing(stream):  # a graph cannot be launched into a capture
                 return one_by_one()
-            graph().launch(handle)
+            graph().launch(stream)
 
         return self._current.around(launch)
 
@@ -172,9 +163,8 @@ class Gpu(Device):
 
     def _sms_of(self, stream: int) -> int:
         """The SMs that work on a stream can use: only some if the stream belongs to a green context."""
-        is_capturing = self.capture_query(stream)
         # A query that the driver refuses would end a capture. The launch itself checks the size too.
-        if self._driver_version < _GREEN_CONTEXTS or not is_capturing or is_capturing():
+        if self._driver_version < _GREEN_CONTEXTS or stream in LEGACY_STREAMS or self._is_capturing(stream):
             return self.target.sms
         with self._current:
             error, green = driver.cuStreamGetGreenCtx(stream)

@@ -49,12 +49,14 @@ class Launches(threading.local):
         buffer = (ctypes.c_uint64 * ((end + _TAIL_PADDING) // 8 + 1))()
         self._kernels, self._buffer, first = kernels, memoryview(buffer).cast("B")[:end], ctypes.addressof(buffer)
         # Each kernel has one parameter, so a pointer to its address is a whole list of parameters.
+        self._parameters = [ctypes.c_void_p(first + start) for start in starts]
         self._calls = [
-            (pointer(first + n * CONFIG.size), pointer(function.handle), byref(ctypes.c_void_p(first + start)), None)
-            for n, (function, start) in enumerate(zip(functions, starts, strict=True))
+            (pointer(first + n * CONFIG.size), pointer(function.handle), byref(parameter), None)
+            for n, (function, parameter) in enumerate(zip(functions, self._parameters, strict=True))
         ]
 
-    def launch(self, packed: bytes) -> None:
+    def launch(self, packed: bytes, stream: int) -> None:
+        """The packed configs name the stream."""
         self._buffer[:] = packed
         for error in filter(None, starmap(direct("cuLaunchKernelEx"), self._calls)):
             if error == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
