@@ -13,6 +13,7 @@ from .enums import (
     DataType_t,
     DiagonalAlignment_t,
     HeurMode_t,
+    MoeGroupedMatmulMode_t,
     NormFwdPhase_t,
     NumericalNote_t,
     PaddingMode_t,
@@ -28,6 +29,7 @@ from .ops.attention.api import SDPA_attributes, SDPA_backward_attributes
 from .ops.broadcast import Broadcast_attributes
 from .ops.conv.api import Conv_attributes
 from .ops.custom import Custom_kernel_attributes
+from .ops.experts import Moe_grouped_matmul_attributes
 from .ops.gather import Gather_attributes, Index_attributes
 from .ops.language.causal_conv1d import Causal_conv1d_attributes
 from .ops.language.cross_entropy import Cross_entropy_attributes
@@ -116,6 +118,8 @@ __all__ = [
     "Linear_cross_entropy_attributes",
     "Matmul_attributes",
     "Network",
+    "MoeGroupedMatmulMode_t",
+    "Moe_grouped_matmul_attributes",
     "NormFwdPhase_t",
     "NumericalNote_t",
     "Pad_attributes",

@@ -114,6 +114,15 @@ class DiagonalAlignment_t(_Named):
     BOTTOM_RIGHT = auto()
 
 
+class MoeGroupedMatmulMode_t(_Named):
+    """GATHER picks the rows before the product. SCATTER puts them in token order after it; COMBINE also adds them."""
+
+    NONE = auto()
+    GATHER = auto()
+    SCATTER = auto()
+    COMBINE = auto()
+
+
 class NormFwdPhase_t(_Named):
     """In INFERENCE a norm returns None for its statistics."""
 

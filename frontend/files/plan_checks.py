@@ -62,7 +62,9 @@ def _fits(tensor_map: TensorMap) -> bool:
     value, rank, size = tensor_map.value, len(tensor_map.dims), TYPES[tensor_map.value.dtype].size
     if not 2 <= rank <= 5 or len(tensor_map.byte_strides) != rank - 1 or size > 4 or not tensor_map.box:
         return False
-    last = layout.span(tensor_map.dims, (size, *tensor_map.byte_strides)) - 1
+    # Two equal axes are a segment's start and the position in it, whose sum stays within one of them.
+    dims, strides = zip(*set(zip(tensor_map.dims, (size, *tensor_map.byte_strides), strict=True)), strict=True)
+    last = layout.span(dims, strides) - 1
     # A ragged tensor's end is not known.
     is_inside = value.offset + last < value.storage.nbytes or bool(value.ragged_offset)
     return is_inside and tensor_map.box[0] * size in (32, 64, 128)

@@ -58,6 +58,7 @@ class LoopKind(Enum):
     FIXED = auto()  # channels and taps: the extent is compiled into the kernel
     DYNAMIC = auto()  # a batch or a number of rows: the extent is a launch argument, so that layers share kernels
     PIXEL = auto()  # a spatial axis of a convolution's image, whose extent is also a launch argument
+    SEGMENT = auto()  # where a grouped matmul's segment of K starts; nothing before that start may be read
 
 
 @dataclass(frozen=True)

@@ -103,18 +103,21 @@ class Scatter(Operation):
         return [result.reshape(self.dims)]
 
 
+def scattered(data: Term, selection: Selection, indices: Sequence[Term], updates: Term, accumulates: bool) -> Term:
+    check_indices(term.value for term in indices)
+    if 0 in selection.dims:
+        return data
+    is_sorted = prod(selection.dims[axis] for axis in selection.slot_axes) > MAX_UNSORTED
+    order = [_sorted_slots(selection, data.dims, indices)] if is_sorted else []
+    return data.apply(Scatter(data.dims, selection, accumulates, is_sorted), updates, *indices, *order)[0]
+
+
 def _scatter(name: str, selection: Selection, accumulates: bool, inputs: Sequence[Dims]) -> Operation:
     if broadcast_dims(inputs[-1], selection.dims) != selection.dims:
         raise bad_shape(f"the updates {inputs[-1]} do not broadcast to the selected elements, {selection.dims}")
 
     def formula(data: Term, *others: Term) -> list[Term]:
-        *indices, updates = others
-        check_indices(term.value for term in indices)
-        if 0 in selection.dims:
-            return [data]
-        is_sorted = prod(selection.dims[axis] for axis in selection.slot_axes) > MAX_UNSORTED
-        order = [_sorted_slots(selection, data.dims, indices)] if is_sorted else []
-        return data.apply(Scatter(data.dims, selection, accumulates, is_sorted), updates, *indices, *order)
+        return [scattered(data, selection, others[:-1], others[-1], accumulates)]
 
     return replace(Composite.of(name, formula, inputs), rules=Typing(repeats=1))
 

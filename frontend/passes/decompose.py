@@ -10,6 +10,7 @@ from frontend.ir.sizes import is_fixed
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Composite, Term
 from frontend.ops.contraction import Contraction
+from frontend.ops.experts import GroupedMatmul
 from frontend.ops.monoid import Monoid
 from frontend.ops.nibbles import as_composite
 from frontend.ops.pointwise import Iota, Pointwise, copy_node
@@ -18,6 +19,7 @@ from frontend.ops.resample.primitive import Pool
 from frontend.ops.rng import Random
 
 MAX_WALKED_CELLS = 64
+_PRODUCTS = Attention | Contraction | GroupedMatmul
 
 
 def decompose(nodes: Sequence[Node]) -> list[Node]:
@@ -50,7 +52,7 @@ def _parts(node: Node) -> list[Node]:
     with memory.room_for(node.outputs[0], None):  # a formula's tables are as long as the node's axes
         parts, results = node.op.expand(node)
     parts = [
-        replace(p, allows_tf32=node.allows_tf32) if isinstance(p.op, Attention | Contraction) else p for p in parts
+        replace(p, allows_tf32=node.allows_tf32) if isinstance(p.op, _PRODUCTS) else p for p in parts
     ]
     # A result that the formula uses again must stay unrounded, so its output is a copy.
     unread = {value for part in parts for value in part.outputs} - {value for part in parts for value in part.inputs}

@@ -12,6 +12,7 @@ from math import prod
 from frontend.ir import Node, Operation, Role, Value
 from frontend.ir.group import Group
 from frontend.ir.sizes import is_fixed, typical
+from frontend.ops.experts import GroupedMatmul
 from frontend.ops.matmul import Matmul
 from frontend.ops.pointwise import Pointwise, copy_node
 from frontend.ops.views import Concatenate, Reshape, Slice, View
@@ -53,7 +54,7 @@ class _Graph:
         """A matmul, and the nodes that lead from it to this value, column by column. Nothing else reads those."""
         if value.role is not Role.VIRTUAL or not depth or (node := self._makers.get(value)) is None:
             return []
-        if isinstance(node.op, Matmul):
+        if isinstance(node.op, Matmul | GroupedMatmul):
             return [node]
         for source in node.inputs if isinstance(node.op, Pointwise | Reshape) else ():
             is_whole = source.dims[-1] == value.dims[-1] and prod(source.dims) == prod(value.dims)
@@ -114,6 +115,8 @@ def _for_part(chain: list[Node], part: Node) -> list[Node]:
         if isinstance(node.op, Matmul):
             inputs: tuple[Value, ...] = node.inputs[0], cut(node.inputs[1])
             op: Operation = Matmul(result.dims, inputs[0].dims, inputs[1].dims)
+        elif isinstance(node.op, GroupedMatmul):
+            inputs, op = (node.inputs[0], cut(node.inputs[1]), node.inputs[2]), replace(node.op, dims=result.dims)
         else:
             inputs, op = tuple(map(cut, node.inputs)), replace(node.op, dims=result.dims)
         nodes.append(replace(node, op=op, inputs=inputs, outputs=(result,)))

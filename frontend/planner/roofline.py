@@ -12,6 +12,7 @@ from frontend.ir.loops import Side
 from frontend.ir.sizes import actual
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.contraction import Contraction
+from frontend.ops.experts import GroupedMatmul
 from frontend.ops.gather import Select
 from frontend.ops.lookup import Lookup
 
@@ -20,6 +21,8 @@ def flops(node: Node) -> int:
     """A node's FLOPs: two for each multiply-add of a GEMM or of attention. Other arithmetic is not counted."""
     if isinstance(op := node.op, Contraction):
         return 2 * sum(actual(prod(nest.sizes)) for nest in op.phases)
+    if isinstance(op, GroupedMatmul):
+        return 2 * actual(prod(node.inputs[0].dims) * op.dims[-1])
     if not isinstance(op, Attention):
         return 0
     keys, values = (actual(op.named(node.inputs)[name].dims[3]) for name in "kv")

@@ -1,6 +1,7 @@
 """The methods with which a user declares a graph, a family in each file."""
 
 from .attention import AttentionMethods
+from .experts import Experts
 from .gradients import Differentiation
 from .indexing import Indexing
 from .language import Language
@@ -10,5 +11,5 @@ from .pointwise import PointwiseMethods
 from .quantization import Quantization
 
 
-class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, Quantization, AttentionMethods, Differentiation):
+class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, Experts, Quantization, AttentionMethods, Differentiation):
     """All the methods that declare a graph. `Graph` adds the stages, inspection and running."""

@@ -75,6 +75,7 @@ struct WarpEpilogue {
   const Params& p;
   Index batch, first_row, first_column;
   u32 staging;
+  Index row_end = p.rows;
   int lane = opaque(thread_index()) % 32;
   ColumnWords columns[SUBTILES];
 
@@ -85,7 +86,7 @@ struct WarpEpilogue {
   }
 
   DEVICE bool contains(const Point& at) const {
-    return at[ROW] < p.rows && at[COLUMN] < p.columns && Result::contains(p, locate<Result>(p, at));
+    return at[ROW] < row_end && at[COLUMN] < p.columns && Result::contains(p, locate<Result>(p, at));
   }
 
   // Visits this lane's vectors of a subtile. Neighbouring lanes follow a row, however narrow the vectors are.
@@ -162,7 +163,7 @@ struct WarpEpilogue {
       for (int m = 0; m < MMA_M; ++m) {
         if (HAS_RING) await_copies<INPUT_BUFFERS - 1>(), sync_warp();
         // This branch also keeps ptxas from interleaving the MMA tiles until it runs out of registers.
-        if (first_row + m * MMA_M_STRIDE < p.rows) finish_subtile(m, subtile, acc[m], totals);
+        if (first_row + m * MMA_M_STRIDE < row_end) finish_subtile(m, subtile, acc[m], totals);
         if (HAS_RING) sync_warp(), stage(subtile * MMA_M + m + INPUT_BUFFERS);
       }
       if (HAS_TOTALS) store_partials(subtile, totals);

@@ -25,6 +25,7 @@ template <class T, int RUN, int COUNT, int SPACING> DEVICE Vec<Accumulator, COUN
 }
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
+  if (is_spare_block(p)) return;
   const int row = thread_index() / THREADS_N * HEIGHT, column = thread_index() % THREADS_N * WIDTH;
   Vec<Accumulator, WIDTH> acc[THREAD_ROWS][THREAD_COLUMNS / WIDTH]{};
   mainloop<1>(p, work_tile_at(p, block_index()), [&](u32 a_tile, u32 b_tile, int k) {
@@ -43,6 +44,6 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     for (int i = 0; i < THREAD_ROWS; ++i) {
       const Index down = row + i / HEIGHT * THREADS_M * HEIGHT + i % HEIGHT, across = column + j * THREADS_N * WIDTH;
       const Point at{work.output_batch, work.origin[ROW] + down, work.origin[COLUMN] + across, 0};
-      epilogue(Memory<WIDTH>{p, at, at[ROW] < p.rows && at[COLUMN] < p.columns}, acc[i][j]);
+      epilogue(Memory<WIDTH>{p, at, at[ROW] < work.row_end && at[COLUMN] < p.columns}, acc[i][j]);
     }
 }

@@ -29,7 +29,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     gemms = [Gemm(route.group, nest, route.along, route.anchor.arithmetic) for nest in route.nests]
     store = Access(group.stores[0], route.nests[0].output)
     # Neighbouring threads hold neighbouring columns, so stores coalesce only if N is the output's contiguous side.
-    if min(_strides(store, Side.ROW)) < min(_strides(store, Side.COLUMN)):
+    if min(_strides(store, Side.ROW)) < min(_strides(store, Side.COLUMN)) and not gemms[0].segmented:
         gemms = list(map(_transposed, gemms))
     loads = multistage.load_instructions(gemms[0], OUTER_SIDES)
     widest = max(TYPES[dtype].size for dtype in (route.anchor.arithmetic, *(v.dtype for v in route.anchor.inputs)))

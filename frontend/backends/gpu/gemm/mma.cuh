@@ -30,6 +30,7 @@ template <class T, class Loader> DEVICE Vec<u32, 4> load_fragments(u32 tile, int
 }
 
 KERNEL(THREADS, 1) {
+  if (is_spare_block(p)) return;
   const WorkTile work = work_tile_at(p, block_index());
   const int warp = thread_index() / 32, warps_across = TILE_COLUMNS / WARP_COLUMNS;
   const int row = warp / warps_across * MMA_M * 16, column = warp % warps_across * WARP_COLUMNS;
@@ -52,7 +53,7 @@ KERNEL(THREADS, 1) {
 
   await_copies<0>(), sync_block();  // the epilogue's staging buffers alias the pipeline's stages
   WarpEpilogue warp_epilogue{p, work.output_batch, work.origin[ROW] + row, work.origin[COLUMN] + column,
-                             u32(warp * WARP_STAGING_BYTES)};
+                             u32(warp * WARP_STAGING_BYTES), work.row_end};
   warp_epilogue.fetch();
   warp_epilogue.finish(acc);
 }

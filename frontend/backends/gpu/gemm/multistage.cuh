@@ -54,7 +54,7 @@ template <class T, Side OUTER, int SIZE> struct Loader {
       for (int i = 0; i < OUTER_COPIES; ++i) {
         if (SIZE % OUTER_STEP && outer + i * OUTER_STEP >= SIZE) break;
         const Place place = places[i].plus(k_place);
-        const bool is_valid = k < end && i * OUTER_STEP < outer_left && T::contains(p, place);
+        const bool is_valid = k < end && (SEGMENTED != K || k >= 0) && i * OUTER_STEP < outer_left && T::contains(p, place);
         const u32 cell = to + offset(outer, k_offset) + offset(i * OUTER_STEP, d);
         if constexpr (T::IS_COMPUTED) {
           const Values values = prologue(Memory<T::VECTOR>{p, {origin[BATCH], outer_index(i), 0, k}, is_valid});

@@ -11,8 +11,11 @@ from frontend.backends.gpu.indexing.scatter import scatter
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
 from frontend.ops.contraction import Contraction
+from frontend.ops.experts import GroupedMatmul
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
+
+from .segments import Segmented
 
 
 class ReductionRoute(Enum):
@@ -66,6 +69,17 @@ def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:
         return [*apart, *(engine(group, target) if can_fuse else ())]
 
     return candidates
+
+
+def register_grouped(name: str, order: int, engine: Candidates) -> None:
+    """Offers a tiled engine for grouped matmuls too."""
+
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        assert group.anchor
+        found = engine(replace(group, anchor=Segmented.anchor_for(group.anchor)), target)
+        return [replace(each, engines=tuple(dict.fromkeys([name, *each.engines]))) for each in found]
+
+    register(Engine(name, lambda group: group.is_anchored_by(GroupedMatmul), candidates, order))
 
 
 def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:

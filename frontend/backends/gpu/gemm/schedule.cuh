@@ -2,20 +2,53 @@
 //
 // Expects TILE_ROWS, TILE_COLUMNS, TILE_K, RASTER_GROUP and CLUSTER, and in Params: row_clusters, raster_groups, batches,
 // k_tiles and k_tiles_per_split.
+//
+// In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
+//   ROW  an entry is a tile of rows, and its expert is B's batch. Rows in no group have no K tiles.
+//   K    an entry is an output matrix, and its start is the operands' batch. The K tiles end where the segment does, so
+//        the first may start at a negative K, where the operands read as zero.
 #pragma once
+
+#include "segment.cuh"
 
 struct WorkTile {
   Point origin;        // the tile's first element, with the K at which its split starts
   Index output_batch;  // counts splits too, as each split of K stores its own partial sums
   int k_tiles;         // in this split
+  Index row_end;       // rows from here on are not stored
 };
+
+static_assert(CLUSTER == 1 || !SEGMENTED, "neighbouring tiles may have different experts");
+
+DEVICE Index tile_count(const auto& p) {
+  if constexpr (SEGMENTED == ROW) return Index(p.segments[0]) * p.raster_groups * RASTER_GROUP;
+  else return p.tiles;
+}
 
 // Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2. The
 // CLUSTER blocks of a cluster take tiles that lie one below the other.
-DEVICE WorkTile work_tile_at(const Params& p, Index tile) {
+DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
   const Index rank = take(tile, CLUSTER), in_group = take(tile, RASTER_GROUP);
+  if constexpr (SEGMENTED == ROW) {
+    const Segment rows = entry(p.segments, take(tile, Index(p.segments[0])));
+    const Point origin{Index(rows.expert), Index(rows.start), (tile * RASTER_GROUP + in_group) * TILE_COLUMNS, 0};
+    return {origin, 0, rows.expert < 0 ? 0 : int(p.k_tiles), Index(rows.end)};
+  }
   const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches), first = tile * p.k_tiles_per_split;
-  const Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * TILE_COLUMNS, first * TILE_K};
-  return {origin, output_batch, int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split))};
+  Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * TILE_COLUMNS, first * TILE_K};
+  int k_tiles = int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split));
+  if constexpr (SEGMENTED == K) {
+    const Segment summed = entry(p.segments, batch);
+    const Index length = Index(summed.end - summed.start);
+    k_tiles = int((length + TILE_K - 1) / TILE_K);
+    origin[BATCH] = Index(summed.start), origin[K] = length - Index(k_tiles) * TILE_K;
+  }
+  return {origin, output_batch, k_tiles, p.rows};
+}
+
+// For a kernel with a thread block for each tile that there may be. It waits for the table of segments.
+DEVICE bool is_spare_block(const Params& p) {
+  if (SEGMENTED) await_previous_kernel();
+  return SEGMENTED && block_index() >= tile_count(p);
 }

@@ -28,6 +28,7 @@ from frontend.planner.candidate import Candidate, Declined
 
 from .epilogue import Epilogue
 from .operand_layouts import ContiguousRun, Route
+from .segments import Segmented
 
 RASTER_GROUP_COLUMNS = 2048
 MIN_K_TILES_PER_SPLIT, MAX_SPLITS = 4, 256
@@ -59,6 +60,7 @@ class Work(NamedTuple):
     density: float  # the fraction of K tiles that are not skipped
     runs: tuple[ContiguousRun, ...]  # of each operand
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
+    is_segmented: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,14 @@ class Gemm:
         assert self.group.anchor
         return self.group.anchor
 
+    @property
+    def segmented(self) -> Segmented | None:
+        return self.anchor.op if isinstance(self.anchor.op, Segmented) else None
+
     @cached_property
     def operands(self) -> list[Access]:
-        return list(map(Access, self.anchor.inputs, self.nest.inputs))
+        accesses = map(Access, self.anchor.inputs, self.nest.inputs)
+        return list(map(self.segmented.operand, accesses) if self.segmented else accesses)
 
     @cached_property
     def epilogue(self) -> Epilogue:
@@ -91,7 +98,7 @@ class Gemm:
         epilogue += self.epilogue.access_instructions
         batches, rows, columns, _ = self.nest.sizes
         is_padded = columns != count(self.nest.output.sides[Side.COLUMN])
-        return Work(
+        work = Work(
             tuple(map(typical, self.nest.sizes)),
             interval(rows)[0],
             self.operands[0].size,
@@ -105,6 +112,9 @@ class Gemm:
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
         )
+        if self.segmented:
+            return work._replace(sizes=self.segmented.as_batch(work.sizes), is_b_fixed=False, is_segmented=True)
+        return work
 
 
 class Schedule(NamedTuple):
@@ -226,7 +236,7 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
 def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
     """The unsplit schedule, then the split-K factors that come closest to filling a few whole waves."""
     unsplit = _schedule(tile, work.sizes, 1)
-    if work.total_words or work.density < 1:
+    if work.total_words or work.density < 1 or work.is_segmented:
         return [unsplit]
     wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * unsplit.tiles)) for waves in (1, 2, 4, 6, 8)}
@@ -256,12 +266,17 @@ def sum_of_splits(group: Group, partials: Value, adding: Nest, target: Target) -
 
 
 def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule, target: Target) -> list[Kernel]:
-    after: list[Kernel] = []
+    before, after = list[Kernel](), list[Kernel]()
     if schedule.splits > 1 or work.needs_partials:
         gemm, after = _through_partials(gemm, schedule.splits, target)
     elif work.total_words:
         gemm, after = _with_reductions_in_parts(gemm, schedule.row_tiles * tile.rows // tile.part_rows(), target)
     source = Source(f"{gemm.anchor.op.label}_{engine.removeprefix('implicit_gemm_')}")
+    source.constants(SEGMENTED=gemm.segmented.side if gemm.segmented else Side.BATCH)
+    if gemm.segmented:
+        table, filling = gemm.segmented.table(tile.rows)
+        before, schedule = [filling], schedule._replace(row_tiles=gemm.segmented.most_row_tiles(schedule.row_tiles))
+        source.pointer("segments", table)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
     source.constants(CLUSTER=tile.cluster)
@@ -273,7 +288,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.divisor(name, size, is_dynamic=typical(size) > 1)
     for name in ("tiles", "k_tiles", "k_tiles_per_split"):
         source.integer(name, getattr(schedule, name))
-    return [tile.kernel(source, gemm, schedule, target), *after]
+    return [*before, tile.kernel(source, gemm, schedule, target), *after]
 
 
 def _with_reductions_in_parts(gemm: Gemm, parts: int, target: Target) -> tuple[Gemm, list[Kernel]]:

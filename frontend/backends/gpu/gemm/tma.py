@@ -8,7 +8,7 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import TensorMap
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims, round_up
-from frontend.ir.loops import Affine, Loops, Side
+from frontend.ir.loops import Affine, LoopKind, Loops, Side
 from frontend.ir.sizes import is_multiple
 from frontend.planner.candidate import Declined
 
@@ -38,6 +38,8 @@ class TmaOperand:
         starts = (inner.step(loop) for loop in walk.loops if loop.extent > 1 and loop != walk.sides[self.along][-1])
         if not all(is_multiple(start * self.access.size, VECTOR_BYTES) for start in starts):
             raise Declined("it needs each group's channels to start on 16 bytes")
+        if self._segment_start and self.along is Side.K:
+            raise Declined("it cannot start a segment in the middle of 16 bytes")
         if len(self._axes) > MAX_RANK or any(dim > MAX_DIM for dim in value.dims):
             raise Declined(f"it addresses at most {MAX_RANK} axes of at most {MAX_DIM:,} elements")
         if not is_pixels(self.strided_loops):
@@ -72,6 +74,8 @@ class TmaOperand:
             ]
             source.define(struct(taps, place_functions(source, taps, walk, [Affine(), *self._taps], self.along)))
         else:
+            for start in self._segment_start:  # On an axis of its own, so that TMA takes a negative K as out of range.
+                coordinates[1:] = coordinates[1].substitute({start: 0}), start * 1
             tensor_map = replace(tensor_map, box=shape + (1,) * (len(self._axes) - 2))
         pointer = source.tensor_map(f"{name.lower()}_map", tensor_map)
         members = [
@@ -84,6 +88,10 @@ class TmaOperand:
         ]
         source.define(struct(name, members))
 
+    @property
+    def _segment_start(self) -> Loops:
+        return tuple(loop for loop in self.access.walk.sides[Side.BATCH] if loop.kind is LoopKind.SEGMENT)
+
     @cached_property
     def _axes(self) -> list[int]:
         """The tensor's axes in the order of the map."""
@@ -93,7 +101,7 @@ class TmaOperand:
             return [inner, *(axis for loop in self.strided_loops[::-1] for axis in walk.axes(loop))]
         (stacked,) = walk.axes(self.strided_loops[-1])
         moving = [axis for axis in value.order[::-1] if value.dims[axis] > 1 and value.strides[axis]]
-        return list(dict.fromkeys([inner, stacked, *moving]))
+        return [*dict.fromkeys([inner, stacked, *moving]), *(stacked for _ in self._segment_start)]
 
     @cached_property
     def _window(self) -> tuple[Dims, Dims, Dims]:

@@ -25,6 +25,7 @@ constexpr int TAP_K = TILE_K / TAPS, ROW_BYTES = TAP_K * sizeof(A::Type), MMA_K 
 constexpr int HALO = (TAPS - 1) * TAP_STEP, A_ROWS = ceil_div(TILE_ROWS + HALO, A::BOX) * A::BOX;
 constexpr int A_BYTES = A_ROWS * ROW_BYTES, B_BYTES = TILE_COLUMNS * ROW_BYTES;
 constexpr u32 A_PITCH = ceil_div(A_BYTES, 1024) * 1024, B_PITCH = ceil_div(TAPS * B_BYTES, 1024) * 1024;
+constexpr bool MAY_BE_EMPTY = SKIPS_TAPS || SEGMENTED;  // a tile may have no K tiles
 
 // The layout of shared memory, which the kernel addresses by offset. Tiles start on 1024 bytes, the swizzle's period.
 struct SharedStorage {
@@ -120,7 +121,7 @@ DEVICE int unskipped_k_tiles(const Params& p, WorkTile work) {
 // Each of the four producer warps fills every fourth stage, as one thread cannot keep up with small tiles.
 DEVICE void produce(const Params& p, int warp) {
   PipelineState pipe;
-  for (Index tile = block_index(); tile < p.tiles; tile += block_count()) {
+  for (Index tile = block_index(); tile < tile_count(p); tile += block_count()) {
     WorkTile work = work_tile_at(p, tile);
     const bool is_b_resident = RESIDENT_B_TILES && tile != block_index();
 #pragma unroll 1
@@ -184,9 +185,9 @@ DEVICE void release(u32 stage) {
 // Accumulates a tile over its K tiles. Returns the last stage, whose wgmmas may still be in flight.
 DEVICE u32 mainloop(Accumulators& acc, PipelineState& pipe, int k_tiles, int first_row) {
   u32 previous = 0;
-  if (PROMOTE || SKIPS_TAPS || MUST_INITIALIZE_ACCUMULATORS)
+  if (PROMOTE || MAY_BE_EMPTY || MUST_INITIALIZE_ACCUMULATORS)
     each_accumulator([&](int m, int i) { acc[m][i] = 0, fence_operand(acc[m][i]); });
-  if (SKIPS_TAPS && !k_tiles) return 0;
+  if (MAY_BE_EMPTY && !k_tiles) return 0;
   int k_tile = 0;
 #pragma unroll 1
   do {
@@ -212,7 +213,7 @@ DEVICE void consume(const Params& p, int warp) {
   const int warpgroup = warp / 4, first_row = PING_PONG ? 0 : warpgroup * MMA_M * 64;
   PipelineState pipe;
   int round = 0;
-  for (Index tile = block_index(); tile < p.tiles; tile += block_count(), ++round) {
+  for (Index tile = block_index(); tile < tile_count(p); tile += block_count(), ++round) {
     const WorkTile work = work_tile_at(p, tile);
     const int k_tiles = unskipped_k_tiles(p, work);
     if (PING_PONG && round % 2 != warpgroup) {
@@ -220,7 +221,8 @@ DEVICE void consume(const Params& p, int warp) {
       continue;
     }
     const Index row = work.origin[ROW] + first_row + warp % 4 * 16;
-    WarpEpilogue warp_epilogue{p, work.output_batch, row, work.origin[COLUMN], STAGING + warp * WARP_STAGING_BYTES};
+    WarpEpilogue warp_epilogue{p, work.output_batch, row, work.origin[COLUMN], STAGING + warp * WARP_STAGING_BYTES,
+                               work.row_end};
     warp_epilogue.fetch();
 
     if (PING_PONG && round) mbarrier_wait(ORDER + 8 * warpgroup, (round - 1) / 2 % 2);
@@ -229,7 +231,7 @@ DEVICE void consume(const Params& p, int warp) {
     if (PING_PONG) warp_arrive(ORDER + 8 * (warpgroup ^ 1));
     wgmma_wait<0>();
     each_accumulator([&](int m, int i) { fence_operand(acc[m][i]); });
-    if (!SKIPS_TAPS || k_tiles) release(last);
+    if (!MAY_BE_EMPTY || k_tiles) release(last);
     warp_epilogue.finish(acc);
   }
 }
@@ -244,7 +246,7 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   if (thread_index() == 64) prefetch_tensor_map(A::map(p)), prefetch_tensor_map(B::map(p));
   sync_block();
   if constexpr (CLUSTER > 1) join_cluster();
-  if (warp == 4) prefetch_b(p, thread_index() % 32);
+  if (warp == 4 && !SEGMENTED) prefetch_b(p, thread_index() % 32);
   await_previous_kernel();
 
   if (warp < 4) {

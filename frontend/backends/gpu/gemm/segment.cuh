@@ -1,0 +1,11 @@
+// An entry of a grouped matmul's table; see segment_table.cuh.
+#pragma once
+
+struct alignas(16) Segment {
+  i64 expert;  // or -1, for rows that are in no group
+  i64 start, end;
+};
+static_assert(sizeof(Segment) == 32, "segments.py sizes the table");
+
+// The table's first word is the count of the entries, which start one Segment later.
+DEVICE Segment& entry(const i64* table, Index number) { return ((Segment*)table)[number + 1]; }
