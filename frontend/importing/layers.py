@@ -58,7 +58,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> ModelTensor:
-    y = matmul(_swapped(a) if transA else a, _swapped(b) if transB else b)
+    y = matmul(swapped(a) if transA else a, swapped(b) if transB else b)
     if c and broadcast_dims(y.shape, c.shape) != y.shape:
         raise bad_shape(f"C is {c.shape}, which does not broadcast to the product's {y.shape}")
     if not y.is_floating:
@@ -200,7 +200,7 @@ def local_response_norm(
     return x * (mean.reshaped(x.shape) * alpha + bias).map("pow", -beta)
 
 
-def _swapped(x: ModelTensor) -> ModelTensor:
+def swapped(x: ModelTensor) -> ModelTensor:
     if x.rank < 2:
         return x
     y = x.transposed(axes := [*range(x.rank - 2), -1, -2])

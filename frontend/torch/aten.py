@@ -21,7 +21,7 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed, mapped
 
-from . import attention, dropout, flex_translation, float8, indexing, norms, pointwise, reductions, windows
+from . import attention, dropout, experts, flex_translation, float8, indexing, norms, pointwise, reductions, windows
 from .pointwise import converted, numpy_type
 
 MAX_FOLDED = 2**16  # elements; kernels compute a larger constant, so that no plan holds a copy
@@ -143,6 +143,7 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     **flex_translation.OPERATORS,
     **indexing.OPERATORS,
     **reductions.OPERATORS,
+    "_grouped_mm": experts.grouped_mm,  # for its offsets
     "arange": _arange,
     "as_strided_scatter": lambda x, source, *window, shape: source.reshaped(shape),  # see `support.name_of`
     "cat": _cat,

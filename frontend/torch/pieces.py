@@ -30,7 +30,7 @@ from .translation import dependencies
 SLACK, SLACK_BYTES = 0.03, 2**25
 # AOTAutograd's names for a graph's inputs, other than the results that a forward pass saved.
 _HELD_BY_CALLER = re.compile(r"(primals|tangents|arg\d+)_\d+")
-_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward", "linear_loss")
+_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "_grouped_mm", "convolution", "convolution_backward", "linear_loss")
 _ANCHORS = {*_GEMMS, *attention.PAIR, *attention.OPERATORS, *flex_translation.OPERATORS}
 
 

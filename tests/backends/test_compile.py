@@ -81,6 +81,13 @@ def attention(size, kv_heads, queries=2048):
     return outputs
 
 
+def experts(net):
+    x, w, dy = (declare(net, shape) for shape in [(8192, 1024), (16, 1024, 2048), (8192, 2048)])
+    offsets, attributes = declare(net, (16,)).set_data_type(fe.DataType_t.INT32), fe.Moe_grouped_matmul_attributes()
+    y = net.graph.moe_grouped_matmul(x, w, offsets, None, None, attributes)
+    return [net.graph.swish(y) * dy, net.graph.moe_grouped_matmul_bwd(dy, x, offsets, attributes)]
+
+
 def indexing(net):
     def integers(*shape):
         return declare(net, shape).set_data_type(fe.DataType_t.INT64)
@@ -146,6 +153,7 @@ CASES = {
     "attention 256": (bfloat16, attention(256, 16), None),
     "decoding": (bfloat16, attention(128, 2, queries=1), None),
     "quantized weights": (bfloat16, quantized_weights, None),
+    "experts": (bfloat16, experts, None),
     "indexing": (bfloat16, indexing, None),
     "integer functions": (np.int64, integer_functions, None),
     "norms backward": (bfloat16, norms_backward, None),

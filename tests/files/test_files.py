@@ -188,6 +188,12 @@ def test_every_kind_of_node_survives():
         *graph.linear_cross_entropy(rows, net.random((20, 6)), None, labels, loss.set_stored_bytes(0), 2.0)[:3],
         graph.sample(x, 1, 2, configure(fe.Sample_attributes(), temperature=0.5, top_k=4, top_p=0.75)),
     ]
+    tokens, ends = net.random((4, 6)), net.input([1, 3], dtype=np.int32)
+    experts = fe.Moe_grouped_matmul_attributes().set_offsets("ends")
+    outputs.append(graph.moe_grouped_matmul_bwd(tokens, tokens, ends, experts))
+    scattering = experts.model_copy().set_mode(fe.MoeGroupedMatmulMode_t.SCATTER).set_top_k(2)
+    routing = (net.input(each, dtype=np.int32) for each in ([1, 0, 1, 0], [0, 0, 1, 1]))
+    outputs.append(graph.moe_grouped_matmul(tokens, net.random((2, 6, 3)), ends, *routing, scattering))
     for name in ("layernorm", "adalayernorm", "instancenorm", "groupnorm", "batchnorm"):
         settings = {"groups": 2} if name == "groupnorm" else {}
         for kind in (name, f"{name}_backward"):

@@ -2,6 +2,7 @@
 
 from tests.fuzz import (
     elementwise,
+    experts,
     indexing,
     integers,
     language,
@@ -47,6 +48,7 @@ HEAVY = {
     norms.norm: 10,
     norms.genstats: 1,
     norms.bn_finalize: 0.5,
+    experts.grouped_matmul: 3,
     language.rope: 1.5,
     language.causal_conv1d: 2,
     language.cross_entropy: 1.5,

@@ -50,6 +50,13 @@ def gradients(net):
     return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
 
 
+def experts(net):
+    x, w, offsets = net.integers((150, 72)), net.integers((3, 72, 40)), net.input([3, 80, 80], dtype=np.int32)
+    attributes = fe.Moe_grouped_matmul_attributes()
+    y = net.graph.moe_grouped_matmul(x, w, offsets, None, None, attributes)
+    return [y, net.graph.moe_grouped_matmul_bwd(net.integers((150, 40)), x, offsets, attributes)]
+
+
 def depthwise_wgrad(net):
     dy, x = (net.integers((2, 24, 9, 11), channels_last) for _ in range(2))
     return [net.wgrad(dy, x, padding=[1, 1]).set_dim((24, 1, 3, 3))]
@@ -173,6 +180,8 @@ SPECIMENS = {
     "wgmma matmul": Specimen(matmul(layout=row_major), "^implicit_gemm_wgmma"),
     "wgmma odd rows": Specimen(conv(filters=71), "^implicit_gemm_wgmma"),
     "wgmma fp8": Specimen(matmul(), "^implicit_gemm_wgmma", ml_dtypes.float8_e4m3fn),
+    "wgmma experts": Specimen(experts, "^implicit_gemm_wgmma"),
+    "mma experts": Specimen(experts, "^implicit_gemm_mma"),
     "mma convolution": Specimen(conv(has_statistics=True), "^implicit_gemm_mma(?!.*apart)"),
     "mma matmul": Specimen(matmul(33, 35, 37), "^implicit_gemm_mma(?!.*apart)"),
     "few channels": Specimen(conv(3, 24), "^implicit_gemm_mma patches"),

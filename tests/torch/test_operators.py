@@ -180,3 +180,17 @@ def test_embedding_and_autocast(device):
     assert actual.dtype == expected.dtype
     close_to(actual, expected, 2e-2)
     assert fallbacks() == {}
+
+
+@pytest.mark.parametrize("shapes", [[(32, 16), (3, 16, 8)], [(8, 32), (32, 16)], [(3, 8, 16), (16, 32)]], ids=str)
+def test_grouped_mm_in_both_passes(device, shapes):
+    ends = torch.tensor([8, 8, 32], dtype=torch.int32, device=device)
+    inputs = [torch.randint(-2, 3, shape).to(device, torch.bfloat16).requires_grad_() for shape in shapes]
+
+    def everything(function):
+        y = function(*inputs, ends)
+        return y, *torch.autograd.grad(y, inputs, torch.arange(y.numel()).remainder(3).to(y).reshape(y.shape))
+
+    actual, expected = map(everything, [compiled(lambda *given: torch._grouped_mm(*given)), torch._grouped_mm])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert fallbacks() == {}

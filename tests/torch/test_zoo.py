@@ -17,7 +17,7 @@ JOBS = {
     "llama_decode": ("transformers", 1, set()),
     "llama_training": ("transformers", 2, set()),
     "gpt2_training": ("transformers", 4, set()),  # Dynamo breaks each pass where the model logs a warning
-    "mixtral_prefill": ("transformers", 3, {"_grouped_mm"}),
+    "mixtral_prefill": ("transformers", 1, set()),
     "bert_padded": ("transformers", 1, set()),
     "stable_diffusion_unet": ("diffusers", 1, set()),
     "swin_tiny": ("timm", 1, set()),
