@@ -43,7 +43,11 @@ def launcher(is_forward: bool, a: Tensor, b: Tensor, ends: Tensor, y: Tensor, ha
 def measured(sizes: tuple[int, ...], skew: float, is_forward: bool, handle: fe.Handle) -> tuple[float, float]:
     """PyTorch's time and ours. The weight is stored as (experts, N, K), as in transformers."""
     (rows, experts, k, n), random = sizes, partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    a, b, ends = random(rows, k), random(experts, n, k).mT if is_forward else random(rows, n), routed(rows, experts, skew)
+    a, b, ends = (
+        random(rows, k),
+        random(experts, n, k).mT if is_forward else random(rows, n),
+        routed(rows, experts, skew),
+    )
     peer = partial(torch._grouped_mm, a if is_forward else a.T, b, ends := ends.cuda())
     expected = peer()
     call = launcher(is_forward, a, b, ends, actual := torch.full_like(expected, torch.nan), handle)
@@ -62,7 +66,9 @@ def main(results: options.Kept = None) -> None:
             theirs, own = measured(sizes, skew, is_forward, handle)
             ratios.append(theirs / own)
             row = {"Layer": name, "Routing": routing, "Pass": "forward" if is_forward else "weight's gradient"}
-            table.append(row | {"PyTorch (µs)": f"{theirs:,.0f}", "Ours (µs)": f"{own:,.0f}", "Ratio": f"{ratios[-1]:.2f}"})
+            table.append(
+                row | {"PyTorch (µs)": f"{theirs:,.0f}", "Ours (µs)": f"{own:,.0f}", "Ratio": f"{ratios[-1]:.2f}"}
+            )
     table.append({"Layer": markdown.MEAN, "Ratio": markdown.cell(markdown.mean(ratios), ".2f")})
     records.show("experts", {"machine": records.machine("cuda"), "tables": [table]}, results)
 

@@ -92,6 +92,8 @@ def _default_strides(
             return _in_order_of(strides[first], dims)
         case kind, "Y" if kind in _NORMS or kind.startswith("block_scale"):
             return strides[first]
+        case "moe_grouped_matmul_bwd", _:
+            return layout.packed(dims, (0, 2, 1))
         case "rope" | "rope_backward", _:
             return strides[first]
         case "layernorm" | "adalayernorm" | "rmsnorm" | "concatenate", _:
@@ -100,7 +102,7 @@ def _default_strides(
             return like(first)
         case "rmsnorm_backward", _ if vars(node.attributes)["axes"] == (-1,):  # an adaptive one
             return layout.packed(dims)
-        case "matmul" | "gather" | "adalayernorm_backward" | "sdpa" | "sdpa_backward", _:
+        case "matmul" | "moe_grouped_matmul" | "gather" | "adalayernorm_backward" | "sdpa" | "sdpa_backward", _:
             return layout.packed(dims)
     return layout.packed(dims, layout.channels_last(len(dims)) if len(dims) > 1 else None)
 

@@ -273,7 +273,6 @@ _LINEAR_ATTENTION = [
 ]
 REFUSED = [
     *("sdpa_fp8", "sdpa_fp8_backward", "sdpa_mxfp8", "sdpa_mxfp8_backward"),
-    *("moe_grouped_matmul", "moe_grouped_matmul_bwd"),
     "custom_reduction",
     *_LINEAR_ATTENTION,
 ]

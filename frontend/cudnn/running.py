@@ -14,6 +14,7 @@ from .built import BuiltPlan
 from .declaring import allows_tf32
 from .enums import cuda_graph_retention
 from .errors import with_translated_errors
+from .experts import Experts
 from .handles import callers_stream, handle_of
 from .inspecting import Inspecting
 from .norms import Norms
@@ -27,7 +28,7 @@ _Pack = Mapping[tensor | int | str | None, Any]
 
 
 @with_translated_errors
-class pygraph(Pointwise, Operations, Norms, Attention, Quantization, Plans, Inspecting):
+class pygraph(Pointwise, Operations, Experts, Norms, Attention, Quantization, Plans, Inspecting):
     """A graph, with the methods of cuDNN's."""
 
     def __repr__(self) -> str:

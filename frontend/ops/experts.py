@@ -9,7 +9,9 @@ from typing import Literal, Self
 import numpy as np
 
 from frontend.declaration.attributes import NodeAttributes, Positive
+from frontend.declaration.backward import Backward, Gradients, gradient_of
 from frontend.declaration.kinds import register
+from frontend.declaration.tensor import Tensor_attributes as Tensor
 from frontend.enums import DataType_t, MoeGroupedMatmulMode_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.errors import bad_shape, not_set
@@ -24,7 +26,6 @@ from .scatter import scattered
 from .selection import Selection, check_indices
 
 OffsetKind = Literal["starts", "ends", "bounds"]
-# What each mode takes after the offsets.
 _ROUTING = {
     MoeGroupedMatmulMode_t.NONE: (),
     MoeGroupedMatmulMode_t.GATHER: ("token_index",),
@@ -52,9 +53,14 @@ class Moe_grouped_matmul_attributes(NodeAttributes):
         """Says whether the offsets are the groups' "starts", the default, their "ends", or all their "bounds"."""
         return self._set(offsets=offsets)
 
+    @property
+    def routing(self) -> tuple[str, ...]:
+        """The tensors that the mode takes after the offsets."""
+        return _ROUTING[self.mode]
+
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
         token, weight, offsets, *routing = inputs
-        if len(routing) != len(wanted := _ROUTING[self.mode]):
+        if len(routing) != len(wanted := self.routing):
             raise not_set(f"mode {self.mode.name} takes {', '.join(wanted) or 'no tensor'} after the offsets")
         if len(weight) != 3 or weight[1] != _matrix("the tokens", token)[1]:
             raise bad_shape(f"the tokens are {token}, so the weight must be (experts, {token[-1]}, N), not {weight}")
@@ -87,13 +93,13 @@ class Moe_grouped_matmul_attributes(NodeAttributes):
         if self.mode is MoeGroupedMatmulMode_t.SCATTER:
             if not self.top_k or not is_multiple(rows, self.top_k):
                 raise bad_shape(f"SCATTER needs a top_k that divides the {rows} rows, not {self.top_k}")
-            places = _rows_by_slot(*indices, rows // self.top_k, self.top_k).reshaped((rows,))
+            places = _rows_by_slot(indices, rows // self.top_k, self.top_k).reshaped((rows,))
             (y,) = y.as_output(0).apply(Lookup(y.dims, (0,)), places)
         elif self.mode is MoeGroupedMatmulMode_t.COMBINE:
             scores = routing[2].reshaped(_matrix("top_k_scores", routing[2].dims))
             if self.top_k not in (None, scores.dims[1]):
                 raise bad_shape(f"top_k is {self.top_k}, but top_k_scores has {scores.dims[1]} columns")
-            places = _rows_by_slot(*indices, *scores.dims)
+            places = _rows_by_slot(indices, *scores.dims)
             (y,) = y.apply(Lookup((scores.dims[0], columns), (0,), is_weighted=True), places, scores)
         return [y.as_output(0).reshaped((*token.dims[:-2], *y.dims))]
 
@@ -156,14 +162,51 @@ def _vector(integers: Term) -> Term:
     return integers.reshaped((prod(integers.dims),))
 
 
-def _rows_by_slot(token_index: Term, token_ks: Term, tokens: int, top_k: int) -> Term:
+def _rows_by_slot(indices: Sequence[Term], tokens: int, top_k: int) -> Term:
     """For each token and each of its choices, the row that has it. If none does, a position past the last row."""
-    (rows,), index = token_index.dims, token_index.computed_in(DataType_t.INT64)
+    index, ks = (each.computed_in(DataType_t.INT64) for each in indices)
+    (rows,) = index.dims
     missing = index.lift(rows).broadcast((tokens, top_k))
     # A router marks a dropped row with a negative number, which must not count from the end.
-    choices = token_ks.computed_in(DataType_t.INT64).where(index.map(Mode.MIN, token_ks).map(Mode.CMP_GE, 0), top_k)
+    choices = ks.where(index.map(Mode.MIN, ks).map(Mode.CMP_GE, 0), top_k)
     selection = Selection.by_axes(missing.dims, [(rows,)] * 2, None)
     return scattered(missing, selection, [index, choices], index.counting((rows,)), accumulates=False)
+
+
+@gradient_of("moe_grouped_matmul")
+def _gradient(node: Backward, dy: Tensor) -> Gradients:
+    token, weight, offsets, *routing = node.inputs
+    if routing:
+        yield from node.through([(_routed_apart(node), dy)])
+        return
+    yield token, node.add("moe_grouped_matmul", dy, weight.mT, offsets)
+    by_group = node.add("moe_grouped_matmul_bwd", dy, token, offsets)
+    sets = by_group.shape[0] // weight.shape[0]
+    yield weight, by_group if sets == 1 else by_group.reshape(sets, *weight.shape)
+
+
+@gradient_of("moe_grouped_matmul_bwd")
+def _second_gradient(node: Backward, ddw: Tensor) -> Gradients:
+    dy, token, offsets = node.inputs
+    yield dy, node.add("moe_grouped_matmul", token, ddw, offsets).reshape(dy.shape)
+    yield token, node.add("moe_grouped_matmul", dy, ddw.mT, offsets).reshape(token.shape)
+
+
+def _routed_apart(node: Backward) -> Tensor:
+    """The node's result again, with the routing as nodes of its own, which have their rules."""
+    token, weight, offsets, *routing = node.inputs
+    index, *ks = (each.reshape(prod(each.shape)) for each in routing[:2])
+    x = token if ks else node.gather(token, index, token.ndim - 2)
+    y = node.add("moe_grouped_matmul", x, weight, offsets, mode=MoeGroupedMatmulMode_t.NONE)
+    if not ks:
+        return y
+    (rows, columns), scores = y.shape[-2:], routing[2:]
+    tokens, top_k = scores[0].shape[-2:] if scores else (rows // node.attributes.top_k, node.attributes.top_k)
+    choices = node.where(node.map(Mode.MIN, index, ks[0]) >= 0, ks[0], top_k).set_data_type(DataType_t.INT64)
+    zeros = node.full((tokens, top_k, columns), 0.0, node.arithmetic)
+    slots = node.add("index_put", zeros, index, choices, y.reshape(rows, columns))
+    y = (slots * scores[0].reshape(tokens, top_k, 1)).sum(1) if scores else slots
+    return y.reshape(node.outputs[0].shape)
 
 
 register("moe_grouped_matmul", Moe_grouped_matmul_attributes, [3, 4, 5, 6], "Output")

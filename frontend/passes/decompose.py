@@ -51,9 +51,7 @@ def _parts(node: Node) -> list[Node]:
         return [node]
     with memory.room_for(node.outputs[0], None):  # a formula's tables are as long as the node's axes
         parts, results = node.op.expand(node)
-    parts = [
-        replace(p, allows_tf32=node.allows_tf32) if isinstance(p.op, _PRODUCTS) else p for p in parts
-    ]
+    parts = [replace(p, allows_tf32=node.allows_tf32) if isinstance(p.op, _PRODUCTS) else p for p in parts]
     # A result that the formula uses again must stay unrounded, so its output is a copy.
     unread = {value for part in parts for value in part.outputs} - {value for part in parts for value in part.inputs}
     renamed: dict[Value, Value] = {}

@@ -338,6 +338,30 @@ def gather_backward(twins, graph, x):
     return [Twin(y, x.value.new_zeros(twins.actual(dims)).index_add(3, i.value, x.value))]
 
 
+@step(*fe.MoeGroupedMatmulMode_t.__members__, "bwd")
+def experts(twins, graph, x, mode):
+    """Two sets of groups for two experts. One row is in no group, and routing drops another."""
+    picked = twins.indices((6,), x.shape[2])
+    rows, starts = both(lambda x, i: x[0, 0][i], x, picked), twins.given((4,), torch.tensor([1, 2, 2, 4]))
+    groups, other = torch.tensor([-1, 0, 2, 2, 3, 3]), twins.leaf(*((6, 3) if mode == "bwd" else (2, x.shape[3], 3)))
+    if mode == "bwd":
+        value = torch.stack([rows.value[groups == n].T @ other.value[groups == n] for n in range(4)])
+        return [Twin(graph.moe_grouped_matmul_bwd(other.tensor, rows.tensor, starts.tensor)[None], value[None])]
+    index, ks = (twins.given((6,), torch.tensor(each)) for each in ([2, 2, -1, 1, 0, 0], [0, 1, 0, 1, 0, 1]))
+    scores = twins.leaf(3, 2) if mode == "COMBINE" else None
+    attributes = fe.Moe_grouped_matmul_attributes(mode=fe.MoeGroupedMatmulMode_t[mode], top_k=2)
+    routing = [*[index.tensor, ks.tensor][: len(attributes.routing)], None, None][:2]
+    y = graph.moe_grouped_matmul(
+        rows.tensor, other.tensor, starts.tensor, *routing, attributes, scores and scores.tensor
+    )
+    given = rows.value[index.value] if mode == "GATHER" else rows.value
+    value = (given[:, None] @ other.value[groups % 2])[:, 0] * (groups >= 0)[:, None]
+    if len(attributes.routing) > 1:
+        value = F.pad(value, (0, 0, 0, 1))[[4, 5, 6, 3, 0, 1]]
+    value = (value.view(3, 2, 3) * scores.value[..., None]).sum(1) if scores else value
+    return [Twin(y[None, None], value[None, None])]
+
+
 @step()
 def gather_elements(twins, graph, x):
     i = twins.indices((*x.shape[:2], 3, x.shape[3]), x.shape[2])

@@ -13,9 +13,9 @@ class Experts(Core):
         token: Tensor,
         weight: Tensor,
         first_token_offset: Tensor,
-        token_index: Tensor | None,
-        token_ks: Tensor | None,
-        attributes: Moe_grouped_matmul_attributes,
+        token_index: Tensor | None = None,
+        token_ks: Tensor | None = None,
+        attributes: Moe_grouped_matmul_attributes | None = None,
         top_k_scores: Tensor | None = None,
     ) -> Tensor:
         """Multiplies each group of consecutive rows by its expert's weight. The offsets are read on the device."""
@@ -26,7 +26,11 @@ class Experts(Core):
         return self._node("moe_grouped_matmul", attributes, [token, weight, first_token_offset, *routing], "Output")
 
     def moe_grouped_matmul_bwd(
-        self, doutput: Tensor, token: Tensor, first_token_offset: Tensor, attributes: Moe_grouped_matmul_attributes
+        self,
+        doutput: Tensor,
+        token: Tensor,
+        first_token_offset: Tensor,
+        attributes: Moe_grouped_matmul_attributes | None = None,
     ) -> Tensor:
         """The gradient of each group's weight. That of the tokens is a forward product with the weight transposed."""
         return self._node("moe_grouped_matmul_bwd", attributes, [doutput, token, first_token_offset], "DWeight")

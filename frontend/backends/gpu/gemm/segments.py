@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.source import Source
@@ -11,12 +12,22 @@ from frontend.enums import DataType_t
 from frontend.ir import Node, Value
 from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Loop, LoopKind, Nest, Side
-from frontend.ir.sizes import typical
 from frontend.ops.experts import GroupedMatmul
 from frontend.ops.nested import NestedContraction, temporary
 
 ENTRY_WORDS = 4
-UNEVEN_ROWS = 64  # by which groups are taken to exceed their mean, so that their last tiles are not full
+
+
+class Segments(NamedTuple):
+    """What the cost model knows of a grouped matmul."""
+
+    side: Side
+    groups: int
+
+    def typical_tiles(self, length: int, tile: int) -> int:
+        """The tiles along the side, over all groups. A group's last tile is half full on average."""
+        busy = min(self.groups, length)
+        return max(busy, round(length / tile + busy / 2))
 
 
 @dataclass(frozen=True)
@@ -44,12 +55,9 @@ class Segmented(NestedContraction):
             nest = replace(nest, inputs=(nest.inputs[0], nest.inputs[1].with_side(Side.BATCH, [e])))
         return replace(node, op=Segmented(op.dims, nest, side, op, offsets, experts), inputs=(x, other))
 
-    def as_batch(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
-        """The typical sizes of a batched GEMM that takes about as long."""
-        rows = typical(self.nest.sizes[self.side])
-        busy = self.grouped.groups if self.side is Side.K else min(self.grouped.groups, rows)
-        mean = ceil_div(rows, busy)
-        return busy, *sizes[1 : self.side], min(rows, mean + min(mean, UNEVEN_ROWS)), *sizes[self.side + 1 :]
+    @property
+    def segments(self) -> Segments:
+        return Segments(self.side, self.grouped.groups)
 
     def operand(self, access: Access) -> Access:
         """If K is segmented, it counts from a segment's start, which the scheduler passes as the batch."""

@@ -28,7 +28,7 @@ from frontend.planner.candidate import Candidate, Declined
 
 from .epilogue import Epilogue
 from .operand_layouts import ContiguousRun, Route
-from .segments import Segmented
+from .segments import Segmented, Segments
 
 RASTER_GROUP_COLUMNS = 2048
 MIN_K_TILES_PER_SPLIT, MAX_SPLITS = 4, 256
@@ -60,7 +60,7 @@ class Work(NamedTuple):
     density: float  # the fraction of K tiles that are not skipped
     runs: tuple[ContiguousRun, ...]  # of each operand
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
-    is_segmented: bool = False
+    segments: Segments | None = None
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,7 @@ class Gemm:
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
         )
-        if self.segmented:
-            return work._replace(sizes=self.segmented.as_batch(work.sizes), is_b_fixed=False, is_segmented=True)
-        return work
+        return work._replace(is_b_fixed=False, segments=self.segmented.segments) if self.segmented else work
 
 
 class Schedule(NamedTuple):
@@ -236,7 +234,12 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
 def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
     """The unsplit schedule, then the split-K factors that come closest to filling a few whole waves."""
     unsplit = _schedule(tile, work.sizes, 1)
-    if work.total_words or work.density < 1 or work.is_segmented:
+    if work.segments and work.segments.side is Side.ROW:
+        return [unsplit._replace(row_tiles=work.segments.typical_tiles(work.sizes[Side.ROW], tile.rows))]
+    if work.segments:
+        k_tiles = ceil_div(work.segments.typical_tiles(work.sizes[Side.K], tile.k), work.segments.groups)
+        return [unsplit._replace(k_tiles=k_tiles, k_tiles_per_split=k_tiles)]
+    if work.total_words or work.density < 1:
         return [unsplit]
     wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * unsplit.tiles)) for waves in (1, 2, 4, 6, 8)}
