@@ -1,5 +1,5 @@
 // One pass of a stable merge sort along K, which merges each WAYS sorted runs of p.run keys A, and keeps the first p.kept
-// of each merged run. A thread moves one of the p.length keys to its rank, found by a binary search in each other run.
+// of each merged run. A thread moves one of the p.length keys to its rank, found by a binary search in each run.
 // B holds the keys' original indices, unless IS_FIRST. NaN is the greatest key.
 // Expects IS_DESCENDING; Counter, whose offset is the key's position; and the names in elementwise.cuh.
 #include "elementwise.cuh"
@@ -29,17 +29,15 @@ template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
 #pragma unroll 8
     for (Index other = first; other < last; ++other) rank += is_ahead(other);
   } else {
-    for (Index start = first, end; start < last && rank < p.kept; start = end) {
-      end = start + smaller<Index>(p.run, last - start);
-      const bool is_own = start <= position && position < end;
-      Index low = is_own ? position : start, high = is_own ? position : end;
-      while (low < high) {
-        const Index middle = low + (high - low) / 2;
-        if (is_ahead(middle)) low = middle + 1;
-        else high = middle;
+    // The searches advance together, so that their loads overlap. In its own run, a key finds its own place.
+    Index ahead[WAYS]{}, step = 1;
+    while (step <= p.run / 2) step *= 2;
+    for (; step && rank < p.kept; step /= 2)
+#pragma unroll
+      for (int way = 0; way < WAYS; ++way) {
+        const i64 probe = first + i64(way) * p.run + ahead[way] + step - 1;
+        if (is_ahead(step <= p.run - ahead[way] && probe < last ? Index(probe) : position)) ahead[way] += step, rank += step;
       }
-      rank += low - start;
-    }
   }
   if (rank >= p.kept) return;
 
