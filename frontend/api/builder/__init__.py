@@ -11,5 +11,7 @@ from .pointwise import PointwiseMethods
 from .quantization import Quantization
 
 
-class Builder(PointwiseMethods, Indexing, Ordering, Norms, Language, Experts, Quantization, AttentionMethods, Differentiation):
+class Builder(
+    PointwiseMethods, Indexing, Ordering, Norms, Language, Experts, Quantization, AttentionMethods, Differentiation
+):
     """All the methods that declare a graph. `Graph` adds the stages, inspection and running."""
