@@ -4,7 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import frontend as fe
 import frontend.cudnn as cudnn
+from frontend.planner.compilation import BEST
+from frontend.planner.dynamic import compile_graph
+from frontend.planner.selection import Selection
+from frontend.torch.graph_passes import Pass
 
 
 def assert_agree(ours, theirs, *shapes):
@@ -118,3 +123,19 @@ def test_misfits_are_named():
     }.items():
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+def test_the_backward_pass_of_b2b_is_planned_for_a_gpu_at_the_shortest_lengths(monkeypatch):
+    """There a slice of `length - 2` columns is also one column."""
+    run, plans = Pass.run, []
+
+    def planned_too(self, tensors, sizes, device):
+        named = compile_graph(self._graph.copy()[0], fe.create_handle("sm_90").backend, Selection())
+        point = tuple(dict(zip(self._names, sizes, strict=True))[name] for name in named.bounds)
+        plans.append(named._tracer(BEST).at(point).result.plan())
+        return run(self, tensors, sizes, device)
+
+    monkeypatch.setattr(Pass, "run", planned_too)
+    arguments = [torch.randn(shape, requires_grad=True) for shape in [(2, 6, 3), (6, 2), (2, 3), (2,)]]
+    cudnn.ops.b2b_causal_conv1d(*arguments).sum().backward()
+    assert len(plans) == 2 and all(plan.kernels for plan in plans)

@@ -59,6 +59,8 @@ class Views:
             return nodes
         if not (fills(old, nodes[0].op.domain) and fills(new, new.dims)):
             return None
+        if prod(old.dims) != prod(new.dims):  # a named size that is 1 only under a guard
+            return None
         reindexing = _Reindexing(old.dims, old.order, new.dims, new.order)
         if has_random(nodes) and not reindexing.is_reshape:  # a random number depends on its row-major position
             return None
