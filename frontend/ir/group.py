@@ -31,7 +31,7 @@ class Group:
     def of(anchor: Node) -> Group:
         return Group(anchor, (), anchor.outputs)
 
-    @property
+    @cached_property
     def nodes(self) -> tuple[Node, ...]:
         before = (node for part in self.inner for node in part.nodes)
         after = (node for part in self.followers for node in part.nodes)

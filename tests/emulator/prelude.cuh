@@ -132,6 +132,7 @@ inline void check_read(const void* address, int bytes) {
 }
 
 template <class T> T read(const void* address) { return check_read(address, sizeof(T)), unchecked_read<T>(address); }
+inline Bits<16> read_once(const void* address) { return read<Bits<16>>(address); }
 
 // Shared memory. A cp.async lands only when it is awaited, so that a missing wait gives a wrong result.
 

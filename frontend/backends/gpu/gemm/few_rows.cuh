@@ -4,11 +4,11 @@
 // A tile is ROWS rows by LINES lines. The SPLITS blocks of a cluster share out its K, and so do a block's warps. They add
 // up their sums in a fixed order through shared memory, so no second kernel is needed. Operands go from global memory
 // straight to mma.sync: a sum does not depend on the order of K, so a lane's 16 adjacent bytes serve as its fragments
-// for two instructions. The lines are the instruction's M, so that 8 rows fill its N.
+// for two instructions.
 //
 // Expects from few_rows.py, besides the constants above:
 //   THREADS, WARP_LINES, ITEMS        threads per block, a warp's lines, and a lane's loads of a line in each round
-//   ROUNDS_AHEAD, SHARED_BYTES        the rounds that are on their way to L2, and the size of `Shared`
+//   PREFETCHED_K, SHARED_BYTES        the elements of each line that a block prefetches, and the size of `Shared`
 //   p.rows, p.columns, p.k            the sizes
 //   p.row_tiles, p.share              the tiles along the rows, and a block's part of K
 //   A, MATRICES, Matrix0, Matrix1     the operands; see access.cuh
@@ -18,7 +18,6 @@ constexpr int WIDTH = 8, STEP = 4 * WIDTH;  // elements along K in a lane's load
 constexpr int WARPS_ACROSS = LINES / WARP_LINES, WARPS_ALONG_K = THREADS / 32 / WARPS_ACROSS;
 constexpr int ROUND = WARPS_ALONG_K * ITEMS * STEP, COLUMNS = LINES / MATRICES;
 constexpr int OWNED = ROWS * COLUMNS / SPLITS;  // the outputs that each block of a cluster finishes
-constexpr int PREFETCHED = 64;                  // elements along K for each prefetch: a line of L2
 static_assert(ROWS % 8 == 0 && WARP_LINES % 16 == 0 && LINES % WARP_LINES == 0 && ROWS * COLUMNS % SPLITS == 0);
 static_assert(sizeof(A::Type) == 2 && A::VECTOR == WIDTH && Matrix0::VECTOR == WIDTH && Matrix1::VECTOR == WIDTH);
 
@@ -45,8 +44,10 @@ struct Tile {
     at[K] += thread_index() / 32 / WARPS_ACROSS * ITEMS * STEP + thread_index() % 4 * WIDTH;
     Vec<Vec<u32, 4>, ITEMS> items;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item, at[K] += STEP)
-      items[item] = reinterpret<Vec<u32, 4>>(load<T, WIDTH>(p, at, is_inside && at[K] < end));
+    for (int item = 0; item < ITEMS; ++item, at[K] += STEP) {
+      const bool is_wanted = is_inside && at[K] < end;
+      items[item] = reinterpret<Vec<u32, 4>>(same<T, A> ? load<T, WIDTH>(p, at, is_wanted) : load_once<T>(p, at, is_wanted));
+    }
     return items;
   }
 
@@ -73,14 +74,12 @@ struct Tile {
   }
 
   DEVICE void prefetch(Index k) const {
-    constexpr int LANES = THREADS / COLUMNS;
-    Point at{0, 0, column + thread_index() / LANES, k + thread_index() % LANES * PREFETCHED};
-#pragma unroll
-    for (int i = 0; i < ROUND; i += LANES * PREFETCHED, at[K] += LANES * PREFETCHED)
-      if (at[COLUMN] < p.columns && at[K] < smaller(end, k + ROUND)) {
-        prefetch_to_l2(Matrix0::address(p, locate<Matrix0>(p, at)));
-        if (MATRICES > 1) prefetch_to_l2(Matrix1::address(p, locate<Matrix1>(p, at)));
-      }
+    constexpr int LANES = THREADS / COLUMNS, CACHE_LINE = 128 / sizeof(A::Type);
+    Point at{0, 0, column + thread_index() / LANES, k + thread_index() % LANES * CACHE_LINE};
+    for (; at[COLUMN] < p.columns && at[K] < smaller(end, k + PREFETCHED_K); at[K] += LANES * CACHE_LINE) {
+      prefetch_to_l2(Matrix0::address(p, locate<Matrix0>(p, at)));
+      if (MATRICES > 1) prefetch_to_l2(Matrix1::address(p, locate<Matrix1>(p, at)));
+    }
   }
 
   // Leaves each warp's sums in shared memory.
@@ -90,7 +89,6 @@ struct Tile {
     for (; k < end; k += ROUND) {
       const auto b = lines(k);
       const auto a = rows(k);
-      if (ROUNDS_AHEAD) prefetch(k + ROUNDS_AHEAD * ROUND);
 #pragma unroll
       for (int item = 0; item < ITEMS; ++item)
 #pragma unroll
@@ -134,8 +132,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   const Tile tile{p, row_tile * ROWS, column_tile * COLUMNS, smaller<Index>(k + p.share, p.k)};
   if (tile.column >= p.columns) return;
   // Memory would idle while the previous kernel ends. L2 is coherent, so a prefetch is safe even if that kernel writes.
-#pragma unroll 1
-  for (int round = 0; round < ROUNDS_AHEAD; ++round) tile.prefetch(k + round * ROUND);
+  tile.prefetch(k);
   if constexpr (SPLITS > 1) {
     if (thread_index() == 0) init_dsmem_barrier(BARRIER);
     join_cluster();

@@ -1,9 +1,14 @@
 """Generates the kernel of few_rows.cuh, for a few rows times one matrix or two, as in decoding a small batch."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.costs import (
+    LAUNCH_MICROSECONDS,
+    LOAD_MICROSECONDS,
+    soft_maximum,
+)
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.source import Source
@@ -14,20 +19,18 @@ from frontend.ir.loops import Side
 from frontend.ir.sizes import typical
 
 from . import tensor_cores
-from .streamed import Streamed
+from .streamed import STREAMING, Streamed
 
 THREADS, WIDTH, BLOCKS_PER_SM = 256, 8, 2
 STEP = 4 * WIDTH  # elements along K; four lanes of a warp share a line
-ROWS, LINES, SPLITS = (8, 16, 32), (16, 32, 64, 128), (1, 2)  # larger clusters were seldom faster
+ROWS, LINES, SPLITS = (16, 32), (16, 32, 64), (1, 2)  # 8 rows, and larger clusters, were seldom faster
 MAX_WARP_LINES, MAX_LOADS = 32, 16  # the latter of vectors that a thread has in flight, each in four registers
-MIN_LINES = 2048
-AHEAD_BYTES = 2**16  # of the matrices, that a block has on their way to L2
-# Fitted on an H100.
-ROUND_MICROSECONDS, OUTPUT_MICROSECONDS = 0.6, 0.38  # for a block's loads of one round, and for each output of a thread
-SM_BYTES, ROW_WEIGHT = 38, 0.6  # that an SM loads in a cycle; and the cost of a row's byte, relative to a line's
-# Costs relative to streaming the matrices: of reading as many bytes of the rows from L2, of idle SMs, and of a wide
-# tile, which reads each line in short pieces.
-REFETCH, IDLE, WIDE = 0.2, 0.45, 0.05
+PREFETCHED_BYTES = 2**15  # of the matrices, for each block
+# Fitted on an H200.
+ROUND_MICROSECONDS, OUTPUT_MICROSECONDS = 0.97, 0.75  # for a block's loads of a round, and for each output of a thread
+SM_BYTES, ROW_WEIGHT = 48, 0.35  # that an SM loads in a cycle; and the cost of a row's byte, relative to a line's
+IDLE = 0.35  # the extra time of streaming if nearly all SMs have no block, relative to a copy's time
+REFETCH_MICROSECONDS = 3.8e-8  # for each byte of the rows that a block reads from L2
 
 
 class Config(NamedTuple):
@@ -65,27 +68,25 @@ class Config(NamedTuple):
 @dataclass(frozen=True)
 class FewRows:
     work: Streamed
+    target: Target
 
-    def configs(self, target: Target) -> list[Config]:
+    def configs(self) -> list[Config]:
         rows = next((rows for rows in ROWS if rows >= typical(self.work.size(Side.ROW))), ROWS[-1])
-        every = (
-            Config(rows, lines, splits) for lines in LINES for splits in SPLITS if splits <= target.max_cluster_size
-        )
+        every = (Config(rows, *each) for each in product(LINES, SPLITS[: self.target.max_cluster_size]))
         k = typical(self.work.size(Side.K))
         return [config for config in every if config.splits == 1 or 2 * k >= config.splits * config.round]
 
-    def microseconds(self, config: Config, target: Target) -> float:
-        _, rows, columns, k = (typical(self.work.size(side)) for side in Side)
-        slots, lines = BLOCKS_PER_SM * target.sms, columns * len(self.work.matrices)
-        # Small products mostly share a launch, for which they must be split alike.
-        blocks = ceil_div(max(lines, MIN_LINES), config.lines) * config.splits * ceil_div(rows, config.rows)
-        overhead = REFETCH * config.rows / config.lines + IDLE * max(0, 1 - blocks / slots) + WIDE * config.lines / 128
-        memory = memory_microseconds(self.work.matrices, target) * (0.97 + overhead)
+    def microseconds(self, config: Config) -> float:
+        target, lines, k = self.target, self.work.lines_in_launch(self.target), typical(self.work.size(Side.K))
+        blocks, slots = ceil_div(lines, config.lines) * config.splits, BLOCKS_PER_SM * target.sms
+        streaming = (STREAMING + IDLE * max(0, 1 - blocks / slots)) / target.bytes_per_microsecond
+        memory = 2 * lines * k * (streaming + config.rows / config.lines * REFETCH_MICROSECONDS)
         loaded = ceil_div(blocks, target.sms) * 2 * k / config.splits * (config.lines + ROW_WEIGHT * config.rows)
         block = ceil_div(k, config.splits * config.round) * ROUND_MICROSECONDS
         block += config.rows * config.lines / THREADS * OUTPUT_MICROSECONDS
         busy = soft_maximum(loaded / (SM_BYTES * target.megahertz), ceil_div(blocks, slots) * block)
-        return LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + soft_maximum(memory, busy)
+        share = self.work.lines / lines
+        return LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + (1 - share) * block + share * soft_maximum(memory, busy)
 
     def kernels(self, config: Config) -> list[Kernel]:
         source, work = Source("matmul_few_rows"), self.work
@@ -95,7 +96,7 @@ class FewRows:
         source.constants(THREADS=THREADS, ROWS=config.rows, LINES=config.lines, SPLITS=config.splits)
         source.constants(WARP_LINES=config.warp_lines, ITEMS=config.items, SHARED_BYTES=config.shared_bytes)
         source.constants(BLOCKS_PER_SM=BLOCKS_PER_SM)
-        source.constants(ROUNDS_AHEAD=ceil_div(AHEAD_BYTES, 2 * config.lines * config.round))
+        source.constants(PREFETCHED_K=PREFETCHED_BYTES // (2 * config.lines))
         source.integer("rows", rows)
         source.integer("k", k)
         source.integer("share", round_up(ceil_div(k, config.splits), 2 * STEP))

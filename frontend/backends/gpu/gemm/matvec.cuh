@@ -7,6 +7,7 @@
 // Expects from streaming.py, besides the constants above:
 //   THREADS, BLOCKS_PER_SM        the launch bounds
 //   LENGTH, p.columns             K, and the rows of a matrix
+//   p.prefetching                 the blocks that prefetch: half of those that the GPU holds at once, as more was slower
 //   SHARED_BYTES, Accumulator     the space for one all-reduce, and the arithmetic type
 //   MATRICES, Matrix0, Matrix1    one or two matrices, whose rows run along COLUMN; see access.cuh
 //   fetch_vector(block)           loads what X needs, and returns the function that computes the thread's part
@@ -23,10 +24,10 @@ struct Block {
   DEVICE Point at(Index row, int item) const { return {0, 0, row, (item * THREADS + thread_index()) * WIDTH}; }
   DEVICE bool has(int item) const { return (item + 1) * THREADS * WIDTH <= LENGTH || at(0, item)[K] < LENGTH; }
 
-  template <class T> DEVICE Fragment<T> get(Index row = 0) const {
+  template <class T> DEVICE Fragment<T> get() const {
     Fragment<T> items;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) items[item] = load<T, WIDTH>(p, at(row, item), has(item) && row < p.columns);
+    for (int item = 0; item < ITEMS; ++item) items[item] = load<T, WIDTH>(p, at(0, item), has(item));
     return items;
   }
 
@@ -41,7 +42,10 @@ struct Block {
   template <class T> DEVICE auto rows(Index first) const {
     Vec<Fragment<T>, ROWS> fragments;
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) fragments[row] = get<T>(first + row);
+    for (int row = 0; row < ROWS; ++row)
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item)
+        fragments[row][item] = load_once<T>(p, at(first + row, item), has(item) && first + row < p.columns);
     return fragments;
   }
 
@@ -108,7 +112,7 @@ DEVICE void multiply_rows(const Block& block, Index first, const auto& vector, c
 
 template <class... Matrix> DEVICE void run(const Block& block, Index first) {
   // Memory would idle while the previous kernel ends. L2 is coherent, so a prefetch is safe even if that kernel writes.
-  (block.prefetch<Matrix>(first), ...);
+  if (block_index() < block.p.prefetching) (block.prefetch<Matrix>(first), ...);
   await_previous_kernel();
   const auto vector = fetch_vector(block);  // first, so that a norm need not wait for the matrices
   multiply_rows(block, first, vector, block.rows<Matrix>(first)...);

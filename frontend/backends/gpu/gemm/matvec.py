@@ -1,9 +1,8 @@
-"""A matmul with one row or one column.
+"""A matmul with one column, or a few rows.
 
-Tensor cores gain nothing there, and need split-K and a second kernel to keep memory busy. One matrix with long,
-contiguous rows has a kernel of its own (`streaming.py`). Any other product is a reduction: that engine gives each
-output a few threads, and then runs the epilogue as work on a reduction's results. `few_rows.py` extends the
-engine to a few vectors that share a matrix.
+Tiled kernels need split-K and a second kernel to keep memory busy there. A matrix with long, contiguous rows has
+its own kernels, for one vector (`streaming.py`) and for a few (`few_rows.py`). Any other product with one vector is a
+reduction: that engine gives each output a few threads, and then runs the epilogue as work on a reduction's results.
 """
 
 from dataclasses import replace
@@ -32,11 +31,11 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
     if not (work := Streamed.of(group)):
         return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
-    kernel: Any = Streaming(work) if work.has_one_vector else FewRows(work)
+    kernel: Any = (Streaming if work.has_one_vector else FewRows)(work, target)
     notes = frozenset() if work.has_one_vector else tensor_cores.arithmetic(group.anchor, target).notes
-    times = {config: kernel.microseconds(config, target) for config in kernel.configs(target)}
+    found = (Candidate((NAME,), each, kernel.microseconds(each), kernel.kernels, notes) for each in kernel.configs())
     before = copies(group, target)
-    return [Candidate((NAME,), config, time, kernel.kernels, notes).between(before) for config, time in times.items()]
+    return [candidate.between(before) for candidate in found]
 
 
 def _as_reduction(group: Group) -> Group:

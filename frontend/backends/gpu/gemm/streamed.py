@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
 from frontend.backends.gpu.codegen.source import Source
@@ -18,6 +19,9 @@ from frontend.ir.sizes import typical
 from frontend.passes.fuse.followers import parts_read
 from frontend.passes.fuse.products import ThinProduct
 from frontend.passes.fuse.rules import has_random
+
+MIN_LINES_PER_SM = 16
+STREAMING = 0.915  # the time of reading the matrices, relative to that of a copy which moves as many bytes
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,15 @@ class Streamed:
 
     def size(self, side: Side) -> int:
         return count(self.walk.sides[side])
+
+    @property
+    def lines(self) -> int:
+        """The rows of all the matrices, for cost models."""
+        return typical(self.size(Side.COLUMN)) * len(self.matrices)
+
+    def lines_in_launch(self, target: Target) -> int:
+        """A small product mostly shares its launch. So it is tiled as a part of a larger one, and takes its share."""
+        return max(self.lines, MIN_LINES_PER_SM * target.sms)
 
     def define(self, source: Source, width: int) -> None:
         """Defines the structs `Matrix0` and `Matrix1`, which are one if MATRICES is 1, and the epilogue."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES
 from frontend.backends.gpu.codegen.expressions import (
@@ -24,9 +24,8 @@ from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side, Walk, affine, axis_loops
-from frontend.ir.sizes import typical
 
-from .streamed import Streamed
+from .streamed import STREAMING, Streamed
 
 MAX_THREADS, ROWS = (256, 512), (8, 4, 2, 1)
 MAX_LOADS = 16  # of matrix vectors that a thread has in flight, each in four registers
@@ -34,7 +33,8 @@ ISSUE_RATE = 96  # instructions of threads that an SM sustains in a cycle
 PRODUCT, MERGE = 2, 14  # instructions: for an element of a matrix, and for a thread's part in summing a row
 SPARE_REGISTERS = 40  # beyond those that hold operands
 # Fitted on an H100. Small blocks keep memory busy as a kernel starts and ends, but each must load the vector.
-STREAMING, REFETCH = 0.915, 0.01  # relative to a copy's time: for reading the matrices, and as many bytes from a cache
+REFETCH = 0.01  # the time of reading as many bytes from a cache as the matrices have, relative to a copy's
+START_MICROSECONDS = 1.2e-3  # for each block
 BLOCK_MICROSECONDS = 3.5e-5  # for each byte of the matrices that one block loads
 
 
@@ -50,6 +50,7 @@ class Config(NamedTuple):
 @dataclass(frozen=True)
 class Streaming:
     work: Streamed
+    target: Target
 
     @property
     def _vector(self) -> Value:
@@ -72,7 +73,7 @@ class Streaming:
         """The loads along a row that each of so many threads makes."""
         return ceil_div(self._length, self._width * threads)
 
-    def configs(self, target: Target) -> list[Config]:
+    def configs(self) -> list[Config]:
         sizes = dict.fromkeys(
             round_up(ceil_div(self._length, self._width * self._items(most)), 32) for most in MAX_THREADS
         )
@@ -96,16 +97,20 @@ class Streaming:
         registers = round_up(held + SPARE_REGISTERS * (1 + is_wide), 8)
         return max(1, REGISTERS_PER_SM // (registers * round_up(config.threads, 128)))
 
-    def microseconds(self, config: Config, target: Target) -> float:
-        memory = memory_microseconds(self.work.matrices, target)
+    def microseconds(self, config: Config) -> float:
+        target, lines = self.target, self.work.lines_in_launch(self.target)
+        share = self.work.lines / lines
+        memory = memory_microseconds(self.work.matrices, target) / share
         shared = self._vector_bytes * self._width / (VECTOR_BYTES * config.rows * len(self.work.matrices))
         memory *= STREAMING + REFETCH * shared
         vector = PRODUCT + (instructions(self._making.epilogue) if self._making else 0)
         row = self._length * (PRODUCT * len(self.work.matrices) + vector / config.rows)
         row += MERGE * config.threads * len(self.work.matrices)
-        issuing = typical(self.work.size(Side.COLUMN)) * row / (ISSUE_RATE * target.sms * target.megahertz)
+        rows = lines / len(self.work.matrices)
+        issuing = rows * row / (ISSUE_RATE * target.sms * target.megahertz)
+        issuing = soft_maximum(issuing, rows / config.rows * START_MICROSECONDS)
         block = BLOCK_MICROSECONDS * config.rows * len(self.work.matrices) * self._length * VECTOR_BYTES / self._width
-        return LAUNCH_MICROSECONDS + block + soft_maximum(memory, issuing)
+        return LAUNCH_MICROSECONDS + (1 - share) * LOAD_MICROSECONDS + share * (block + soft_maximum(memory, issuing))
 
     def kernels(self, config: Config) -> list[Kernel]:
         assert self.work.group.anchor
@@ -115,6 +120,7 @@ class Streaming:
         shared_bytes = config.threads // 32 * max(states, len(self.work.matrices) * config.rows * arithmetic.size)
         source.constants(THREADS=config.threads, ROWS=config.rows, ITEMS=self._items(config.threads), WIDTH=self._width)
         source.constants(LENGTH=self._length, SHARED_BYTES=shared_bytes, BLOCKS_PER_SM=self._blocks_per_sm(config))
+        source.integer("prefetching", self.target.sms * self._blocks_per_sm(config) // 2)
         source.define(f"using Accumulator = {arithmetic.cuda};\n")
         _define_vector(source, self._making, self._vector)
         self.work.define(source, self._width)

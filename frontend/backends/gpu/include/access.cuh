@@ -125,6 +125,14 @@ template <class T, int N> DEVICE auto load(const Params& p, const Point& at, boo
   }
 }
 
+// Loads one whole vector of a tensor that is streamed: the kernel reads each element once, and knows its bounds.
+template <class T> DEVICE auto load_once(const Params& p, const Point& at, bool is_wanted) {
+  static_assert(T::VECTOR * sizeof(typename T::Type) == 16);
+  Bits<16> bits{};
+  if (is_wanted) bits = read_once(T::address(p, locate<T>(p, at)));
+  return kept_packed<typename T::Type>(bits);
+}
+
 template <class T, int N>
 DEVICE void store(const Params& p, const Point& at, const Vec<typename T::Type, N>& values, bool is_wanted = true) {
   const auto pieces = reinterpret<Pieces<T, N>>(values);

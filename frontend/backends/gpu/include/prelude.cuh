@@ -64,6 +64,15 @@ DEVICE void sync_grid() {
 DEVICE int atomic_add(int* to, int x) { return atomicAdd(to, x); }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Reads global memory that nothing will read again. It bypasses L1, and is the first to leave L2.
+DEVICE Bits<16> read_once(const void* address) {
+  Bits<16> bits;
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], policy;}"
+               : "=r"(bits.words[0]), "=r"(bits.words[1]), "=r"(bits.words[2]), "=r"(bits.words[3]) : "l"(address));
+  return bits;
+}
+
 // Arithmetic
 
 // An optimization barrier: the compiler can neither split the word nor reuse values derived from its source.
