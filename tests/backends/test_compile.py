@@ -119,8 +119,8 @@ def quantized_weights(net):
         return declare(net, (rows, k)) @ net.graph.block_scale_dequantize(*operands).mT
 
     return [
-        product(1, 14336, 4096, "INT8", 4096, "BFLOAT16"),
-        product(16, 4096, 14336, "FP8_E4M3", 128, "FLOAT"),
+        product(16, 14336, 4096, "INT8", 4096, "BFLOAT16"),
+        product(1, 4096, 14336, "FP8_E4M3", 128, "FLOAT"),
         product(16, 14336, 4096, "UINT4", 128, "BFLOAT16", "UINT8"),
         product(32, 4096, 4096, "FP4_E2M1", 16, "FP8_E4M3"),
     ]

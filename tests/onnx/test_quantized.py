@@ -97,11 +97,17 @@ def test_matmul_n_bits(real_handle, bits, zeros):
 
 @pytest.mark.usefixtures("only_own_class")
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "floats"), (8, "packed")])
-def test_weights_stay_quantized_for_a_few_rows(real_handle, offline, bits, zeros):
+def test_a_few_rows_in_half(real_handle, bits, zeros):
     model, feeds = n_bits(bits, zeros, K=512, N=256, block_size=32)
     np.testing.assert_allclose(
         load(model, fe.DataType_t.HALF, real_handle).execute(feeds)["y"], onnx_runtime(model, feeds)[0], atol=0.06
     )
+
+
+@pytest.mark.usefixtures("only_own_class")
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "floats"), (8, "packed")])
+def test_weights_stay_quantized_for_a_few_rows(offline, bits, zeros):
+    model, feeds = n_bits(bits, zeros, K=512, N=256, block_size=32)
     network = load(model, fe.DataType_t.HALF, offline).set_input_shape("x", feeds["x"].shape).optimize()
     assert "matmul_quantized" in network._latest.plan.compilation.plan().launched
 

@@ -7,7 +7,7 @@ import pytest
 import frontend as fe
 from frontend import DataType_t as Type
 from tests.helpers import Net, assert_close, assert_equal, bfloat16
-from tests.quantization.formats import FORMATS, declared, e2m1, e4m3, e5m2, random_codes, random_weights
+from tests.quantization.formats import FORMATS, declared, e2m1, e4m3, e5m2, e8m0, random_codes, random_weights
 
 ENGINE = "quantized_matmul"
 
@@ -72,6 +72,42 @@ def test_other_spellings(device_handle, spelling, codes):
     weights = formula(q.astype("f").reshape(40, 4, 64), *(net.feeds[each].astype("f") for each in (scale, zero)))
     assert_equal(y, weights.astype(bfloat16).reshape(40, 256).T[positions])
     assert len(net.graph.compilation.plan().launched) == 1
+
+
+def test_what_lies_beyond_k_stays_out(device_handle):
+    """Zeros in its place would be divided by zeros."""
+    net = Net(bfloat16)
+    q, scale = net.integers((16, 96), dtype=np.int8), net.input(np.full((16, 1), 0.5))
+    y = streamed(net, device_handle, net.input(np.ones((1, 96))) @ (q / scale).mT)
+    assert_equal(y[0], 2 * net.feeds[q].sum(1))
+
+
+def test_projections_of_the_same_rows_share_a_launch(device_handle):
+    net = Net(bfloat16)
+    (x, positions), parts = (
+        picking(net, 2, 256),
+        [random_weights(net, FORMATS["nvfp4"], (n, 256)) for n in (48, 32, 16)],
+    )
+    net.graph.select_engines([ENGINE])
+    found = net.run(device_handle, *(x @ net.graph.block_scale_dequantize(*tensors).mT for tensors, _ in parts))
+    for y, (_, weights) in zip(found, parts, strict=True):
+        assert_equal(y, weights.T[positions])
+    assert net.graph.compilation.plan().launched == ["matmul_quantized"]
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+@pytest.mark.parametrize(
+    ("codes", "operand"), [(e2m1, e4m3), (e2m1, e8m0), (ml_dtypes.uint4, np.uint8), (ml_dtypes.int4, np.int8)]
+)
+def test_every_scale_and_zero_point_with_every_nibble(device_handle, dtype, codes, operand):
+    net, every = Net(dtype), np.arange(256, dtype=np.uint8)[:, None].view(operand)
+    q, is_scale = np.tile(np.arange(16, dtype=np.uint8), (256, 2)).view(codes), codes is e2m1
+    with np.errstate(all="ignore"):
+        weights = (q.astype("f") * every.astype("f") if is_scale else (q.astype("f") - every) * 3).astype(dtype)
+        expected = np.eye(16, 32) @ weights.astype("d").T  # An infinity spreads NaN through its column.
+    scaling = [declared(net, every)] if is_scale else [3, declared(net, every)]
+    y = net.input(np.eye(16, 32)) @ net.graph.block_scale_dequantize(declared(net, q), *scaling).mT
+    assert_equal(streamed(net, device_handle, y), expected)
 
 
 def test_every_plan_with_an_epilogue(gpu_handle):

@@ -1,5 +1,4 @@
 // Decodes quantized weights to pairs of 16-bit floats, exactly, and computes on such pairs.
-#pragma once
 
 template <class Format> constexpr int BITS = same<Format, i4> || same<Format, u4> || same<Format, e2m1> ? 4 : 8;
 
@@ -14,6 +13,7 @@ template <class T> struct Pair {
 
   template <class From> static DEVICE Pair both(From x) {
     if constexpr (same<From, T>) return {TWICE * x.bits};
+    else if constexpr (same<From, e8m0> && same<T, bf16>) return {pick_bytes(reinterpret<u32>(widen(x)), 0, 0x3232)};
     else return {narrow_pair(cast<float>(x), cast<float>(x), T{})};
   }
   DEVICE float operator[](int i) const {
@@ -33,12 +33,17 @@ DEVICE u32 widen_e4m3_pair(u16 bytes) {
 }
 #endif
 
+// A decoder leaves its last step to the caller, who may merge it with the next; see `Dequantization._decoding`.
+//   Integers that fit the mantissa    come out less an offset: BASE plus the greatest code
+//   e2m1                              comes out over 2 to the power of BIAS - 1
 template <class Format, class T> struct Decoder {
   // Whether pair i of a word is code i of each half, rather than two neighbours.
   static constexpr bool IS_INTERLEAVED = !is_narrow_float<Format>;
-  // The last bit of these floats is worth 1, so an integer in the mantissa adds to them. Signed codes are first biased.
+  static constexpr bool FITS = BITS<Format> <= MANTISSA<T>, IS_SIGNED = same<Format, i4> || same<Format, i8>;
+  static constexpr u32 MASK = (1 << BITS<Format>) - 1;
+  // The last bit of BASE is worth 1. BIASED is the negated offset, and flipping a code's bits in it adds the code.
   static constexpr u32 BASE = powers_of_two<T>(MANTISSA<T>);
-  static constexpr u32 BIASED = BASE + TWICE * (same<Format, i4> ? 8 : same<Format, i8> && same<T, f16> ? 128 : 0);
+  static constexpr u32 BIASED = FITS ? BASE | TWICE * (0x8000 | MASK >> IS_SIGNED) : BASE;
   // An instruction has room for one constant, so this one should stay in a register. That takes a zero that ptxas cannot see.
   const u32 biased;
   DEVICE explicit Decoder(u32 zero) : biased(opaque(BIASED + zero)) {}
@@ -53,9 +58,9 @@ template <class Format, class T> struct Decoder {
       const u32 code = word >> i / 2 * 8 & TWICE * 15 << i % 2 * 4;
       const u32 to_sign = 1 << 12 - i % 2 * 4, to_size = 1 << MANTISSA<T> - 1 - i % 2 * 4;
       const u32 copies = same<T, bf16> ? code * (to_sign + to_size) : code * to_sign | code * to_size;
-      return Pair<T>{copies & TWICE * (0x8000 | 7 << MANTISSA<T> - 1)} * Pair<T>{powers_of_two<T>(BIAS<T> - 1)};
-    } else if constexpr (BITS<Format> <= MANTISSA<T>) {
-      return Pair<T>{word >> BITS<Format> * i & TWICE * ((1 << BITS<Format>) - 1) ^ biased} - Pair<T>{BIASED};
+      return {copies & TWICE * (0x8000 | 7 << MANTISSA<T> - 1)};
+    } else if constexpr (FITS) {
+      return {word >> BITS<Format> * i & TWICE * MASK ^ biased};
     } else {
       // A byte's top bit falls on the exponent of bf16, where it doubles the base: it adds 128 to it.
       const u32 bytes = word >> 8 * i;

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access, struct
@@ -18,7 +19,7 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, Value, layout
-from frontend.ir.dtypes import FP8, NIBBLE_VALUES, TYPES, Array, cast, to_numpy
+from frontend.ir.dtypes import CODE_RANGES, FP8, NIBBLE_VALUES, TYPES, Array, cast, to_numpy
 from frontend.ir.group import Group
 from frontend.ir.loops import Affine, LoopKind, Side, Walk, affine, axis_loops, count
 from frontend.ir.sizes import gcd, is_fixed
@@ -29,6 +30,13 @@ from frontend.planner.candidate import Declined
 
 MIN_SPAN = 8  # the codes of a lane that two mma.sync take
 _BYTES = (DataType_t.INT8, DataType_t.UINT8, *FP8)
+# The multiplication that ends FP4's decoding joins that by a scale of E4M3, if the weights may come out 2**7 times too
+# small: both 16-bit types then hold the factor, and each weight exactly.
+_E4M3, E4M3_SHIFT = DataType_t.FP8_E4M3, 7
+# Instructions for a pair of codes.
+_DECODING = (
+    dict.fromkeys(_BYTES, 3.5) | dict.fromkeys(FP8, 1.5) | dict.fromkeys(CUDA_NAMES, 3) | {DataType_t.FP4_E2M1: 5}
+)
 _OPERATORS = {Mode.ADD: "+", Mode.SUB: "-", Mode.MUL: "*"}
 
 
@@ -102,8 +110,9 @@ class Dequantization:
     @property
     def instructions(self) -> float:
         """Roughly those for each weight."""
-        paired, rest, _ = self._steps
-        return (4 + sum(node.op.mode in _OPERATORS for node in paired)) / 2 + (1.5 + instructions(rest)) * bool(rest)  # type: ignore[attr-defined]
+        (paired, rest, _), (_, taken, _) = self._steps, self._decoding
+        pair = _DECODING[self.format] + sum(_mode(node) in _OPERATORS for node in paired) - len(taken)
+        return pair / 2 + (1.5 + instructions(rest)) * bool(rest)
 
     def define(self, source: Source) -> None:
         decoded, (result,) = TYPES[self._decoded].cuda, self.group.stores
@@ -118,12 +127,14 @@ class Dequantization:
 
         paired, rest, last = self._steps
         names = {value: f"scaling.{name.lower()}" for value, name in loads.items()}
-        operands, lines = Statements(source, names), []
+        (decoding, taken, shift), operands = self._decoding, Statements(source, names)
+        source.constants(SHIFT=shift)
+        others = (f"cast<float>({operands[self._operand(node)]})" for node in taken)
+        lines = [f"x = {decoding.format(*others)};"]
         for node in paired:
-            assert isinstance(node.op, Pointwise)
-            if node.op.mode in _OPERATORS:
+            if (operator := _OPERATORS.get(_mode(node))) and node not in taken:
                 terms = (f"x.both({operands[v]})" if v in names or v.is_scalar else "x" for v in node.inputs)
-                lines.append(f"x = {f' {_OPERATORS[node.op.mode]} '.join(terms)};")
+                lines.append(f"x = {f' {operator} '.join(terms)};")
         if rest or self._decoded is not result.dtype:
             # The last rounding is left to the instruction that narrows two floats at once.
             wide = {result: replace(result, dtype=DataType_t.FLOAT)}
@@ -143,6 +154,30 @@ class Dequantization:
     @property
     def _decoded(self) -> DataType_t:
         return DataType_t.HALF if self.format in FP8 else self.group.stores[0].dtype
+
+    @cached_property
+    def _decoding(self) -> tuple[str, list[Node], int]:
+        """The step that `Decoder` leaves undone; the node that it takes in, if any; and the result's SHIFT."""
+        (paired, rest, _), limits = self._steps, ml_dtypes.finfo(to_numpy(self._decoded))
+        steps = [node for node in paired if _mode(node) in _OPERATORS]
+        operand = self._operand(steps[0]) if steps else None
+        numbers = _numbers_of(operand) if operand else None
+        if self.format is DataType_t.FP4_E2M1:
+            power = -limits.minexp
+            if len(steps) == 1 and not rest and _mode(steps[0]) is Mode.MUL and operand and operand.dtype is _E4M3:
+                return f"x * x.both({{}} * 0x1p{power - E4M3_SHIFT}f)", steps, E4M3_SHIFT
+            return f"x * x.both(0x1p{power}f)", [], 0
+        if self.format in FP8 or 8 // self.per_byte > limits.nmant:
+            return "x", [], 0
+        offset = 2**limits.nmant + CODE_RANGES[self.format][1]
+        if numbers is not None and _mode(steps[0]) is Mode.SUB and steps[0].inputs[1] is operand:
+            if _holds(self._decoded, numbers - offset):
+                return f"x - x.both({{}} - {offset})", steps[:1], 0
+        return f"x + x.both({offset}.f)", [], 0
+
+    def _operand(self, node: Node) -> Value:
+        """The scale or the zero point of a step on pairs."""
+        return next(value for value in node.inputs if value in self.scaling or value.is_scalar)
 
     @property
     def _first(self) -> Value:
@@ -187,6 +222,11 @@ class Dequantization:
             return []
         is_copy = later[0].op == Pointwise(first.op.dims, Mode.IDENTITY) and later[0].arithmetic is DataType_t.FLOAT
         return nodes if is_copy and later[0].outputs[0].dtype is self._decoded else []
+
+
+def _mode(node: Node) -> Mode:
+    assert isinstance(node.op, Pointwise)
+    return node.op.mode
 
 
 def _numbers(dtype: DataType_t) -> Array | None:

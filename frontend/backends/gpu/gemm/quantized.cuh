@@ -14,14 +14,19 @@
 //   p.row_tiles, p.share              the tiles along the rows, and a block's part of K
 //   A, Codes                          the operands; see access.cuh. Codes counts K in bytes
 //   Format, Decoded                   the type of a code, and the 16-bit type that it is decoded to; see codes.cuh
-//   fetch_scaling(), dequantize()     load a span's scale and zero point, and apply them to a pair of decoded codes
+//   SHIFT                             dequantize() gives the weights over 2 to this power
+//   fetch_scaling(), dequantize()     load a span's scale and zero point, and apply them to what `Decoder::pair` gives
 //   epilogue(), MMA_INSTRUCTION, ACCUMULATOR_REGISTER
-#pragma once
 
 constexpr int PER_BYTE = 8 / BITS<Format>, PAIRS = 2 * PER_BYTE;  // the latter in a word
 constexpr int WIDTH = 16 * PER_BYTE, STEP = 4 * WIDTH;            // codes in a lane's load, and in those of four lanes
 constexpr int WARPS_ACROSS = LINES / WARP_LINES, WARPS_ALONG_K = THREADS / 32 / WARPS_ACROSS;
 constexpr int ROUND = WARPS_ALONG_K * ITEMS * STEP, STAGE_BYTES = 2 * ROWS * ROUND;
+constexpr int LANE_CHUNKS = ITEMS * WIDTH / 8;  // of 8 codes, for each line in a round
+constexpr bool HAS_TAIL = Params::k % (ITEMS * STEP);  // K ends within a warp's part of a round
+// Loads share a scoreboard, so the next round's may start only after a use of this round's. That use is the first chunk's
+// product, or else a copy to other registers, which costs more but keeps 8-bit integers from spilling.
+constexpr bool COPIES_ROUNDS = same<Format, i8> || same<Format, u8>;
 constexpr int SUMS_PITCH = LINES + 4;  // padded against bank conflicts
 constexpr int OWNED = LINES / SPLITS;
 // Shared memory holds two stages of A, and later the warps' sums. Then come a cluster's sums, and their barrier.
@@ -36,6 +41,7 @@ struct Item {
   Vec<Scaling, WIDTH / SPAN> scalings;
 };
 using Items = Vec<Item, WARP_LINES / 8>;
+using Round = Vec<Items, ITEMS>;
 using Sums = float[WARP_LINES / 16][ROWS / 8][4];
 
 DEVICE int first_line() { return thread_index() / 32 % WARPS_ACROSS * WARP_LINES + thread_index() % 32 / 4; }
@@ -60,19 +66,23 @@ DEVICE void stage_rows(const Params& p, const Point& origin, Index end, int rows
   commit_copies();
 }
 
-// Starts the loads of one step, if the warp has it. Lines beyond the last repeat that, which needs no predicate.
-DEVICE void fetch(const Params& p, const Point& origin, Index end, int step, Items& items) {
-  if (origin[K] + warp_k() + step * STEP >= end) return;
-  const Index k = Unsigned(origin[K] + lane_k() + step * STEP) / WIDTH * WIDTH;
-  const bool is_inside = Params::k % STEP == 0 || k < end;
+// Starts the loads of a round, if the warp has a part in it. Lines beyond the last repeat that, and need no predicate.
+DEVICE void fetch(const Params& p, const Point& origin, Index end, Round& round) {
+  if (origin[K] + warp_k() >= end) return;
 #pragma unroll
-  for (int octet = 0; octet < WARP_LINES / 8; ++octet) {
-    const Index column = smaller<Index>(origin[COLUMN] + first_line() + 8 * octet, p.columns - 1);
-    items[octet].codes = reinterpret<Vec<u32, 4>>(load<Codes, 16>(p, {0, 0, column, quotient(k, PER_BYTE)}, is_inside));
+  for (int octet = 0; octet < WARP_LINES / 8; ++octet)
 #pragma unroll
-    for (int span = 0; span < WIDTH / SPAN; ++span)
-      items[octet].scalings[span] = fetch_scaling(Memory<1>{p, {0, 0, column, k + span * SPAN}, is_inside});
-  }
+    for (int step = 0; step < ITEMS; ++step) {
+      const Index line = origin[COLUMN] + first_line() + 8 * octet;
+      const Index column = Params::columns % LINES ? smaller<Index>(line, p.columns - 1) : line;
+      const Index k = (quotient(origin[K] + lane_k(), WIDTH) + 4 * step) * WIDTH;
+      const bool is_inside = !HAS_TAIL || k < end;
+      Item& item = round[step][octet];
+      item.codes = reinterpret<Vec<u32, 4>>(load<Codes, 16>(p, {0, 0, column, k / PER_BYTE}, is_inside));
+#pragma unroll
+      for (int span = 0; span < WIDTH / SPAN; ++span)
+        item.scalings[span] = fetch_scaling(Memory<1>{p, {0, 0, column, k + span * SPAN}, is_inside});
+    }
 }
 
 DEVICE void prefetch(const Params& p, const Point& origin, Index end) {
@@ -88,7 +98,7 @@ DEVICE void prefetch(const Params& p, const Point& origin, Index end) {
 
 // Multiplies 8 codes of each lane's lines, the `chunk`th of its loads, by their elements of A.
 DEVICE void multiply_chunk(const Params& p, const Decoder<Format, Decoded>& decoder, const Items& items, int chunk,
-                           const Vec<Vec<u32, 4>, ROWS / 8>& a, Sums& sums) {
+                           const Vec<Vec<u32, 4>, ROWS / 8>& a, bool is_inside, Sums& sums) {
 #pragma unroll
   for (int first = 0; first < 4; first += 2)
 #pragma unroll
@@ -99,6 +109,7 @@ DEVICE void multiply_chunk(const Params& p, const Decoder<Format, Decoded>& deco
         const Item& item = items[2 * m + i % 2];
         const int pair = 4 * chunk + first + i / 2;
         weights[i] = dequantize(p, decoder.pair(item.codes[pair / PAIRS], pair % PAIRS), item.scalings[8 * chunk / SPAN]);
+        if (!is_inside) weights[i] = 0;  // The formula may make NaN of the zeros that were loaded.
       }
 #pragma unroll
       for (int n = 0; n < ROWS / 8; ++n) mma<A::Type, A::Type>(sums[m][n], weights, a[n][first], a[n][first + 1]);
@@ -114,6 +125,23 @@ DEVICE Vec<u32, 4> paired_like_codes(const Vec<u32, 4>& words) {
     pairs[i] = pick_bytes(words[low / 2], words[(low + PAIRS) / 2], low % 2 ? 0x7632 : 0x5410);
   }
   return Decoder<Format, Decoded>::IS_INTERLEAVED ? pairs : words;
+}
+
+// Multiplies some of the chunks of a round, at whose start so much of K is `left`.
+DEVICE void multiply_chunks(const Params& p, const Decoder<Format, Decoded>& decoder, const Round& round, int rows,
+                            u32 stage, Index left, int first, int last, Sums& sums) {
+  if (Params::share % ROUND + Params::k % ROUND && warp_k() >= left) return;
+#pragma unroll
+  for (int i = first; i < last; ++i) {
+    const int step = i / (WIDTH / 8), chunk = i % (WIDTH / 8);
+    Vec<Vec<u32, 4>, ROWS / 8> a;
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; ++n) {
+      const u32 offset = staged(smaller(8 * n + thread_index() % 32 / 4, rows - 1), lane_k() / 8) ^ 16 * chunk;
+      a[n] = paired_like_codes(read<Vec<u32, 4>>(shared(stage + offset + 2 * step * STEP)));
+    }
+    multiply_chunk(p, decoder, round[step], chunk, a, !HAS_TAIL || lane_k() + step * STEP < left, sums);
+  }
 }
 
 DEVICE char* partial_sum(int warp, int row, int line) { return shared(4 * ((warp * ROWS + row) * SUMS_PITCH + line)); }
@@ -140,37 +168,33 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   }
   await_previous_kernel();
 
-  const int rows = smaller<Index>(ROWS, p.rows - origin[ROW]), lane = thread_index() % 32;
+  const int rows = smaller<Index>(ROWS, p.rows - origin[ROW]);
   const Decoder<Format, Decoded> decoder(p.rows < 0);
-  Vec<Items, ITEMS> items;
-#pragma unroll
-  for (int step = 0; step < ITEMS; ++step) fetch(p, origin, end, step, items[step]);
-  stage_rows(p, origin, end, rows, 0);
   Sums sums{};
-#pragma unroll 1
-  for (u32 stage = 0; origin[K] < end; stage ^= STAGE_BYTES) {
-    const Index k = origin[K] + warp_k();
+  const auto run_round = [&](u32 stage, Round& now, Round& next) {
+    const Index left = end - origin[K];
     origin[K] += ROUND;
-    // All loads share a scoreboard, so a wait for this round's must come before the next round's start.
-    const auto now = items;
-#pragma unroll
-    for (int step = 0; step < ITEMS; ++step) fetch(p, origin, end, step, items[step]);
+    if (COPIES_ROUNDS) fetch(p, origin, end, next);
     await_copies<0>();
     sync_block();  // This stage is full, and the other is free.
+    if (!COPIES_ROUNDS) {
+      multiply_chunks(p, decoder, now, rows, stage, left, 0, 1, sums);
+      fetch(p, origin, end, next);
+    }
     if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
-#pragma unroll
-    for (int step = 0; step < ITEMS; ++step) {
-      if (k + step * STEP >= end) break;
-#pragma unroll
-      for (int chunk = 0; chunk < WIDTH / 8; ++chunk) {
-        Vec<Vec<u32, 4>, ROWS / 8> a;
-#pragma unroll
-        for (int n = 0; n < ROWS / 8; ++n) {
-          const u32 first = staged(smaller(8 * n + lane / 4, rows - 1), lane_k() / 8) ^ 16 * chunk;
-          a[n] = paired_like_codes(read<Vec<u32, 4>>(shared(stage + first + 2 * step * STEP)));
-        }
-        multiply_chunk(p, decoder, now[step], chunk, a, sums);
-      }
+    multiply_chunks(p, decoder, now, rows, stage, left, !COPIES_ROUNDS, LANE_CHUNKS, sums);
+  };
+  Round even, odd;
+  fetch(p, origin, end, even);
+  stage_rows(p, origin, end, rows, 0);
+  if constexpr (COPIES_ROUNDS) {
+#pragma unroll 1
+    for (u32 stage = 0; origin[K] < end; stage ^= STAGE_BYTES) odd = even, run_round(stage, odd, even);
+  } else {
+#pragma unroll 1
+    while (origin[K] < end) {
+      run_round(0, even, odd);
+      if (origin[K] < end) run_round(STAGE_BYTES, odd, even);
     }
   }
 
@@ -181,7 +205,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     for (int n = 0; n < ROWS / 8; ++n)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = 8 * n + lane % 4 * 2 + i % 2, line = first_line() + 16 * m + i / 2 * 8;
+        const int row = 8 * n + thread_index() % 4 * 2 + i % 2, line = first_line() + 16 * m + i / 2 * 8;
         write(partial_sum(thread_index() / 32 / WARPS_ACROSS, row, line), sums[m][n][i]);
       }
   sync_block();
@@ -201,6 +225,6 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     for (int sender = 0; sender < SPLITS; ++sender)
       total[0] += SPLITS > 1 ? read<float>(shared(inbox(sender, row, line))) : sum_over_warps(row, line);
     const Point at{0, origin[ROW] + row, origin[COLUMN] + split * OWNED + line, 0};
-    if (at[COLUMN] < p.columns) epilogue(Memory<1>{p, at}, total);
+    if (at[COLUMN] < p.columns) epilogue(Memory<1>{p, at}, Vec<float, 1>{total[0] * (1 << SHIFT)});
   }
 }

@@ -15,6 +15,7 @@ from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Nest, Side
 from frontend.ir.sizes import typical
 from frontend.ops.matmul import Matmul
+from frontend.passes.fuse.rules import has_random
 from frontend.planner.candidate import Candidate, Declined
 
 from . import tensor_cores
@@ -66,6 +67,13 @@ class Config(NamedTuple):
         return min(RESIDENT_THREADS // self.threads, target.blocks_by_memory(self.shared_bytes))
 
 
+class _Specialized(Source):
+    """Compiles strides in, so that a lane's loads need one address and constant offsets from it."""
+
+    def integer(self, name: str, value: int, is_dynamic: bool = False) -> str:
+        return super().integer(name, value, is_dynamic)
+
+
 def candidates(group: Group, target: Target) -> list[Candidate]:
     node = group.anchor
     assert node and isinstance(node.op, Matmul) and group.expansion
@@ -107,17 +115,17 @@ class _Product:
         return fixed + soft_maximum(memory, soft_maximum(issuing, rounds * ROUND_MICROSECONDS))
 
     def kernels(self, config: Config) -> list[Kernel]:
-        node, source, (_, rows, columns, k) = self.group.anchor, Source("matmul_quantized"), self.nest.sizes
+        node, source, (_, rows, columns, k) = self.group.anchor, _Specialized("matmul_quantized"), self.nest.sizes
         assert node
         if config.splits > 1:
             source.macro("CLUSTER_SIZE", str(config.splits))
         source.constants(THREADS=config.threads, ROWS=config.rows, LINES=config.lines, SPLITS=config.splits)
         source.constants(WARP_LINES=config.warp_lines, ITEMS=LANE_CODES // (VECTOR_BYTES * self.weights.per_byte))
         source.constants(BLOCKS_PER_SM=config.blocks_per_sm(self.target), SHARED_BYTES=config.shared_bytes)
-        source.integer("rows", rows)
-        source.integer("columns", columns, is_dynamic=False)
-        source.integer("k", k, is_dynamic=False)
-        source.integer("share", round_up(ceil_div(k, config.splits), 4 * LANE_CODES), is_dynamic=False)
+        source.integer("rows", rows, is_dynamic=True)
+        source.integer("columns", columns)
+        source.integer("k", k)
+        source.integer("share", round_up(ceil_div(k, config.splits), 4 * LANE_CODES))
         source.divisor("row_tiles", row_tiles := ceil_div(rows, config.rows))
         tensor_cores.define_mma(source, 2, tensor_cores.spell(source, node.inputs, DataType_t.FLOAT))
         Access(node.inputs[0], self.nest.inputs[0]).define_input(source, "A", Side.K, VECTOR_BYTES // 2)
@@ -125,4 +133,4 @@ class _Product:
         define_epilogue(source, self.group, self.nest.output)
         blocks = row_tiles * ceil_div(columns, config.lines) * config.splits
         kernel = source.kernel("quantized.cuh", blocks, config.threads, config.shared_bytes)
-        return [replace(kernel, allows_spare_blocks=True)]
+        return [replace(kernel, allows_spare_blocks=True, allows_variants=not has_random(self.group.nodes))]

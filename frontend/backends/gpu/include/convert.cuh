@@ -16,8 +16,12 @@ template <class T> DEVICE T highest() {
 DEVICE float widen(bf16 x) { return reinterpret<float>(u32(x.bits) << 16); }
 DEVICE float widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
 DEVICE float widen(e4m3 x) {
+#ifdef HAS_FP8_CONVERSIONS
+  return widen(f16{u16(widen_e4m3_pair(x.bits))});
+#else
   const int size = x.bits & 0x7F;
   return 256 * widen(f16{u16((x.bits & 0x80) << 8 | (size == 0x7F ? 0x7FFF : size << 7))});
+#endif
 }
 DEVICE float widen(e8m0 x) { return reinterpret<float>(x.bits << 23 | (u8(x.bits + 1) < 2) << 22); }
 
