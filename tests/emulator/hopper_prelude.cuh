@@ -4,6 +4,14 @@
 template <int REGISTERS> void setmaxnreg_dec() {}
 template <int REGISTERS> void setmaxnreg_inc() {}
 
+inline Barrier named_barriers[16];
+inline void named_barrier_wait(int id, int threads) { meet(named_barriers[id], threads); }
+inline void named_barrier_arrive(int id, int threads) {
+  Barrier& barrier = named_barriers[id];
+  state.has_progressed = true;
+  if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
+}
+
 struct Mbarrier { int bytes; u8 arrivals, pending, parity; };
 inline Mbarrier& mbarrier_at(u32 barrier) { return *(Mbarrier*)shared(barrier); }
 
@@ -72,6 +80,21 @@ void tma_load_im2col(u32 to, const TensorMap& opaque, u32 barrier, Vec<int, RANK
   update(barrier, 0, -map.rows * map.length * map.size);
 }
 
+inline void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  memcpy(shared(to), from, bytes), update(barrier, 0, -bytes);
+}
+inline void bulk_store(void* to, u32 from, u32 bytes) { memcpy(to, shared(from), bytes); }
+inline void bulk_add(float* to, u32 from, u32 bytes) {
+  for (u32 i = 0; i < bytes; i += 4) to[i / 4] += read<float>(shared(from + i));
+}
+inline void await_bulk_reads() {}
+inline void await_bulk_stores() {}
+
+inline void store_release(int* flag, int value) { *flag = value, state.has_progressed = true; }
+inline void await_value(const int* flag, int value) {
+  while (*flag != value) yield();
+}
+
 constexpr bool MUST_INITIALIZE_ACCUMULATORS = false;
 inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
@@ -109,12 +132,19 @@ template <class A, class B, class Accumulator, int N> void wgmma(Accumulator (&a
   multiply_rows<B>(acc, x, b, accumulate);
 }
 
+template <class A, class B, int N> void second_wgmma(float (&acc)[N], u64 a, u64 b, int accumulate) {
+  wgmma<A, B>(acc, a, b, accumulate);
+}
+
 template <class B, int N> void wgmma_from_registers(float (&acc)[N], const Vec<u32, 4>& a, u64 b) {
   float x[2][32];
   with_warp(a, [&](auto lanes, int lane) {
+    constexpr int IN_WORD = 4 / sizeof(typename B::Type);
     for (int half = 0; half < 2; ++half)
-      for (int k = 0; k < 16; ++k)
-        x[half][k] = cast<float>(((const typename B::Type*)&lanes[lane / 4 * 4 + k % 8 / 2][half + k / 8 * 2])[k % 2]);
+      for (int word = 0; word < 8; ++word)
+        for (int k = 0; k < IN_WORD; ++k)
+          x[half][word * IN_WORD + k] =
+              cast<float>(((const typename B::Type*)&lanes[lane / 4 * 4 + word % 4][half + word / 4 * 2])[k]);
     return 0;
   });
   multiply_rows<B>(acc, x, b, true);

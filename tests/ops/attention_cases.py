@@ -305,7 +305,7 @@ class Problem:
             whole[batch, :, :length] = rows[end - length : end].swapaxes(0, 1)
         return whole
 
-    def check(self, handle, engine=None):
+    def check(self, handle, engine=None, index=None):
         """Runs one of the engine's plans. A result may be twice as far from float64's as PyTorch's is in the same type.
 
         In a result of few numbers PyTorch can be exact by luck, so its error counts as at least one rounding.
@@ -314,7 +314,8 @@ class Problem:
         graph = self.graph.build_operation_graph(handle)
         if engine:
             graph.select_engines([engine]).create_plans([fe.HeurMode_t.B])
-        index = self.case.seed % graph.get_execution_plan_count() if engine else 0
+        if index is None:
+            index = self.case.seed % graph.get_execution_plan_count() if engine else 0
         if handle.device.startswith("cuda"):
             dirty_the_memory_pool(sum(8 * result.size for result in expected.values()))
         results = graph.build_plan_at_index(index).run(self.net.feeds, handle)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import frontend as fe
 from conftest import create_handle
+from frontend.backends.gpu.attention.fused import FusedTile
 from frontend.ops.attention.dropout import DropoutMask
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, configure, row_major
 from tests.ops.attention_cases import TORCH_TYPES, Case, Problem
@@ -260,6 +261,83 @@ def test_blocks_claim_jobs_whose_lengths_only_the_gpu_knows(device_handle, monke
     assert sum("IS_DYNAMIC = 1" in kernel.source for kernel in problem.graph.compilation.plan().kernels) == 3
 
 
+@pytest.fixture
+def fused(monkeypatch):
+    """Makes the heuristics choose the backward pass of one kernel, with its widest tile."""
+    monkeypatch.setattr(FusedTile, "microseconds", lambda tile, *_: -1e3 * tile.columns)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"heads": (2, 1, 1), "sizes": (72, 16), "right": 0},
+        {"dropout": "random", "queries": 140},
+        {"mask": (1, 0, 1, 1), "padded": True, "batch": 2, "heads": (1, 1, 1), "keys": 400},
+        {"left": 17, "right": 0, "keys": 150, "bottom_right": True, "score_mod": "softcap"},
+    ],
+    ids=["grouped", "dropout", "masked", "window"],
+)
+def test_jobs_add_up_dq_between_them(device_handle, fused, options):
+    problem = Problem(replace(Case(batch=1, queries=270, keys=270), **options))
+    problem.check(device_handle, WGMMA)
+    assert "sdpa_backward_dq_dk_dv" in problem.graph.explain()
+
+
+def test_one_backward_kernel_serves_named_sizes(device_handle, fused):
+    net = Net(np.float16)
+    dims = fe.Dim("batch"), 1, fe.Dim("length"), 16
+    inputs = [net.graph.tensor(fe.Tensor_attributes(dim=dims)) for _ in range(4)]
+    _, dq, *_ = [each.set_output(True) for each in both_passes(net, *inputs, attn_scale=0.25, causal_mask=True)]
+    graph = net.graph.select_engines([WGMMA]).build(device_handle)
+    for batch, length in [(2, 150), (3, 130)]:
+        arrays = net.rng.standard_normal((4, batch, 1, length, 16)).astype(np.float16)
+        expected = pytorch(*(torch.tensor(each).double() for each in arrays), is_causal=True)[1]
+        assert_close(graph.run(dict(zip(inputs, arrays, strict=True)), device_handle)[dq], expected, np.float16)
+    assert "sdpa_backward_dq_dk_dv" in graph.explain()
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_cases_with_one_backward_kernel(gpu_handle, fused, seed):
+    case = Case.random(1000 + seed, longest=900, largest=128)
+    Problem(replace(case, ragged=False, page=0, backward=True)).check(gpu_handle, WGMMA, index=0)
+
+
+@pytest.mark.parametrize(("size", "kv_heads", "is_causal"), [(128, 2, True), (64, 8, True), (128, 8, False)])
+def test_dq_has_the_same_bits_in_every_run(gpu_handle, fused, size, kv_heads, is_causal):
+    net = on(Net(bfloat16), gpu_handle, WGMMA)
+    q, k, v, do = (net.random((3, heads, 2100, size)) for heads in (8, kv_heads, kv_heads, 8))
+    _, dq, *_ = outputs = both_passes(net, q, k, v, do, attn_scale=size**-0.5, causal_mask=is_causal)
+    first = net.run(gpu_handle, *outputs)[1]
+    assert "sdpa_backward_dq_dk_dv" in net.graph.explain()
+    exact = pytorch(*(x.cuda() for x in net.exact(q, k, v, do)), is_causal=is_causal, enable_gqa=True)[1]
+    assert_close(first, exact.cpu(), bfloat16)
+    for _ in range(10):
+        assert_equal(net.graph.run(net.feeds)[dq], first)
+
+
+@pytest.mark.parametrize("rise", [0, 3, 12, 200])
+def test_scores_may_rise_far_above_the_running_maximum(device_handle, rise):
+    net = on(Net(np.float16), device_handle, WGMMA)
+    q, k, v = (net.rng.standard_normal((1, 1, length, 72)) for length in (128, 400, 400))
+    q[..., 0], k[..., 0] = 8, rise * (np.arange(400) == 100)  # the steps go backwards
+    inputs = [net.input(x) for x in (q, k, v)]
+    o, _ = net.graph.sdpa(*inputs, fe.SDPA_attributes().set_attn_scale(0.125))
+    assert_close(
+        net.run(device_handle, o), F.scaled_dot_product_attention(*net.exact(*inputs), scale=0.125), np.float16
+    )
+    assert any("IS_LAZY = 1" in kernel.source for kernel in net.graph.compilation.plan().kernels)
+
+
+@pytest.mark.parametrize(("size", "is_causal"), [(40, True), (64, False)])
+def test_tf32_runs_on_wgmma(device_handle, size, is_causal):
+    net = on(Net(np.float32), device_handle, WGMMA)
+    inputs = [net.random((2, *shape, size)) for shape in [(2, 130), (1, 203), (1, 203)]]
+    attributes = fe.SDPA_attributes().set_attn_scale(0.15).set_causal_mask(is_causal)
+    o, _ = net.graph.set_allow_tf32(True).sdpa(*inputs, attributes)
+    expected = F.scaled_dot_product_attention(*net.exact(*inputs), scale=0.15, is_causal=is_causal, enable_gqa=True)
+    assert_close(net.run(device_handle, o), expected, np.float16)
+
+
 def test_small_windows_get_dq_with_the_gradient_of_their_bias(device_handle, engine):
     problem = Problem(Case(batch=7, queries=49, keys=49, bias=(0, 1, 1, 1)))
     problem.check(device_handle, engine)
@@ -365,11 +443,12 @@ def test_scores_take_no_memory_and_lengths_no_new_kernels(architecture):
     plans = [
         long_graph(*lengths, architecture).compilation.plan() for lengths in [(2**17, 2**17), (2**17 + 40, 2**17 + 9)]
     ]
-    # The statistics, the deltas and the mask's flags; and on Hopper, two counters of jobs.
-    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17 + 2**24 + (256 + 4) * (architecture == "sm_90")
+    # The statistics, the deltas and the mask's flags; and on Hopper, dQ in FLOAT, its turns and a counter of jobs.
+    for_dq = 4 * (16 * 2**17 * 128 + 16 * 2**11 + 1) * (architecture == "sm_90")
+    assert plans[0].workspace_size == 2 * 4 * 16 * 2**17 + 2**24 + for_dq
     assert all(value.nbytes < 100 for kernel in plans[0].kernels for value in kernel.tensors if value.data is not None)
     first, second = ([k.source for k in plan.kernels if "attention_" in k.source] for plan in plans)
-    assert len(first) == 4 and first == second
+    assert len(first) == (3 if architecture == "sm_90" else 4) and first == second
 
 
 def test_selecting_attentions_engine_leaves_matmuls_free():

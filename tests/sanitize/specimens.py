@@ -87,15 +87,20 @@ def keys_and_values(net):
     return [net.graph.scatter(net.integers((2, 3, 18)), position, each, attributes) for each in new]
 
 
-def attention(queries=130, keys=200, is_backward=False):
+def attention(queries=130, keys=200, is_backward=False, size=64):
     def outputs(net):
-        q, do, k, v = (net.integers((1, *shape, 64)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
+        q, do, k, v = (net.integers((1, *shape, size)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
         settings = {"attn_scale": 0.125, "right_bound": keys - queries}
         o, stats = net.graph.sdpa(q, k, v, fe.SDPA_attributes(generate_stats=True, **settings))
         backward = fe.SDPA_backward_attributes(**settings)
         return net.graph.sdpa_backward(q, k, v, o, do, stats, backward) if is_backward else [o]
 
     return outputs
+
+
+def tf32_attention(net):
+    net.graph.set_allow_tf32(True)
+    return attention()(net)
 
 
 def attention_options(net):
@@ -199,7 +204,9 @@ SPECIMENS = {
     "streaming matvec": Specimen(gated_mlp, "^matvec"),
     "4-bit weights": Specimen(quantized("uint4", 5), "^quantized_matmul(?!.*cluster)"),
     "8-bit weights in clusters": Specimen(quantized("mxfp8", 19), "^quantized_matmul .* cluster"),
-    "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma"),
+    "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma(?!.*with dQ)"),
+    "attention's fused backward pass": Specimen(attention(is_backward=True, size=72), "^attention_wgmma.*with dQ"),
+    "attention in TF32": Specimen(tf32_attention, "^attention_wgmma", np.float32),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
     "attention's options": Specimen(attention_options, "^attention_wgmma"),
     "decoding": Specimen(attention(1, 1000), "^attention_mma"),

@@ -13,6 +13,8 @@
 //   Stats, Delta           each query's log-sum-exp and rowsum(dO * O); an unused struct is void
 //   Output, OutputGradient O and dO, in the pass that computes the deltas
 //   HAS_GRADIENT           whether the pass computes dS, and so has Resident1
+//   ADDS_DQ, DQ_COLUMNS    whether a transposed pass computes dQ too; see attention_dq.cuh
+//   IS_3XTF32              whether FLOAT is multiplied as three products in TF32
 #pragma once
 
 static_assert(TILE_ROWS % 16 == 0 && TILE_COLUMNS % 16 == 0, "a tile is made of whole MMA fragments");
@@ -23,6 +25,7 @@ static_assert(Resident0::COLUMNS == Streamed0::COLUMNS && (!HAS_GRADIENT || Resi
 
 constexpr int SCORES = TILE_COLUMNS / 2;  // per thread and step
 constexpr int ELEMENT = sizeof(Streamed0::Type), VECTOR = 16 / ELEMENT, SLAB = 128 / ELEMENT, MMA_K = 32 / ELEMENT;
+constexpr bool IS_TF32 = ELEMENT == 4 && !IS_3XTF32;
 using OperandA = Vec<Vec<u32, 4>, TILE_COLUMNS / MMA_K>;
 
 // A tile in shared memory is a series of slabs of 128 bytes, each with the 128-byte swizzle.
@@ -34,12 +37,14 @@ template <int ROWS, int SIZE = ELEMENT> DEVICE u32 tile_offset(u32 row, u32 colu
 }
 
 // Shared memory holds the resident operands, the two streamed ones, a transposed pass's column statistics, the
-// tiles of the tensors that modify the scores, and the numbers of the jobs that a dynamic schedule hands out.
-enum Operand { RESIDENT, STREAMED0, STREAMED1, STATISTICS, STAGED_TILES, JOBS, OPERANDS };
+// tiles of the tensors that modify the scores, the numbers of the jobs that a dynamic schedule hands out, and the
+// tiles of dS and dQ in a pass that ADDS_DQ.
+enum Operand { RESIDENT, STREAMED0, STREAMED1, STATISTICS, STAGED_TILES, JOBS, DS_TILES, DQ_TILES, OPERANDS };
 constexpr u32 RESIDENT1_OFFSET = tile_bytes<Streamed0>(TILE_ROWS);  // from Resident0
 constexpr u32 OPERAND_BYTES[]{RESIDENT1_OFFSET + HAS_GRADIENT * tile_bytes<Streamed1>(TILE_ROWS),
                               tile_bytes<Streamed0>(TILE_COLUMNS), tile_bytes<Streamed1>(TILE_COLUMNS),
-                              IS_TRANSPOSED * TILE_COLUMNS * 8, STAGED_BYTES, 0};
+                              IS_TRANSPOSED * TILE_COLUMNS * 8, STAGED_BYTES, 0,
+                              ADDS_DQ * TILE_ROWS * TILE_COLUMNS * ELEMENT, TILE_ROWS * DQ_COLUMNS * 4};
 
 // The MMA accumulator layout: a thread's scores lie in two rows of the tile (its halves), in pairs of columns.
 DEVICE int half_of(int score) { return score / 2 % 2; }
@@ -74,6 +79,12 @@ template <class Type> DEVICE Vec<u32, 4> packed(const float* acc, const Vec<floa
   return words;
 }
 
+DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
+#pragma unroll
+  for (u32& word : words.items) word = round_to_tf32(word);
+  return words;
+}
+
 // In TF32 a thread's K indices are c and c + 4. They stand for its columns 2c and 2c + 1, which saves shuffles.
 template <class Type = Streamed0::Type> DEVICE OperandA as_operand(const float (&scores)[SCORES]) {
   OperandA probabilities;
@@ -82,6 +93,7 @@ template <class Type = Streamed0::Type> DEVICE OperandA as_operand(const float (
     const float* own = &scores[i * MMA_K / 2];
     if constexpr (sizeof(Type) == 2) probabilities[i] = packed<Type>(own);
     else probabilities[i] = reinterpret<Vec<u32, 4>>(Vec<float, 4>{own[0], own[2], own[1], own[3]});
+    if (IS_TF32) probabilities[i] = rounded(probabilities[i]);
   }
   return probabilities;
 }
@@ -92,36 +104,42 @@ template <class T>
 DEVICE void put_rows(const Params&, const TileCoord&, int, const auto&, const Vec<float, 2>&, u32) {}
 
 // Stores a warp's rows of a result. Where T allows whole vectors, they pass through 2 KiB of shared memory.
-template <class T>
+// With a WIDTH, each of two parts has so many of T's columns, or as many as are left.
+template <class T, int WIDTH = 0>
   requires(!same<T, void>)
 DEVICE void put_rows(const Params& p, const TileCoord& coord, int warp, const auto& acc, const Vec<float, 2>& factors,
                      u32 staging) {
   const u32 lane = opaque(thread_index()) % 32;  // otherwise derived values would hold registers in the mainloop
+  constexpr int COLUMNS = WIDTH ? WIDTH : T::COLUMNS;
+  const int columns = WIDTH && T::COLUMNS < 2 * WIDTH ? smaller(WIDTH, T::COLUMNS - coord.part * WIDTH) : COLUMNS;
   const int batch = coord.result_batch(p), rows = T::rows(p, batch);
   const auto start_of = [&](int tile_row) {
-    return T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) + coord.part * T::COLUMNS * T::step(p);
+    return T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) + coord.part * COLUMNS * T::step(p);
   };
   const auto exists = [&](int tile_row) { return u32(coord.position(tile_row)) < u32(rows); };
   if constexpr (T::HAS_VECTORS) {
 #pragma unroll
-    for (int slab = 0; slab < T::COLUMNS; slab += 64) {
+    for (int slab = 0; slab < COLUMNS; slab += 64) {
 #pragma unroll
-      for (int column = slab; column < smaller(slab + 64, T::COLUMNS); column += 16)
+      for (int column = slab; column < smaller(slab + 64, COLUMNS); column += 16)
         store_matrices(staging + tile_offset<16, 2>(lane % 16, lane / 16 * 8, column % 64),
                        packed<typename T::Type>(&acc[column / 2], factors));
       sync_warp();
+      Vec<Bits<16>, 4> vectors;
 #pragma unroll
-      for (int i = 0; i < 16; i += 4) {
-        const int tile_row = warp * 16 + i + lane / 8, column = slab + lane % 8 * 8;
-        const auto vector = read<Bits<16>>(shared(staging + tile_offset<16, 2>(i + lane / 8, lane % 8 * 8)));
-        if (auto* to = start_of(tile_row) + column; exists(tile_row) && column < T::COLUMNS) write(to, vector);
-      }
+      for (int i = 0; i < 4; ++i)
+        vectors[i] = read<Bits<16>>(shared(staging + tile_offset<16, 2>(4 * i + lane / 8, lane % 8 * 8)));
       sync_warp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int tile_row = warp * 16 + 4 * i + lane / 8, column = slab + lane % 8 * 8;
+        if (auto* to = start_of(tile_row) + column; exists(tile_row) && column < columns) write(to, vectors[i]);
+      }
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < T::COLUMNS / 2; ++i)
-      if (const int tile_row = tile_row_of(warp, half_of(i)); exists(tile_row))
+    for (int i = 0; i < COLUMNS / 2; ++i)
+      if (const int tile_row = tile_row_of(warp, half_of(i)); exists(tile_row) && column_of(i) < columns)
         start_of(tile_row)[(first_column() + column_of(i)) * T::step(p)] =
             cast<typename T::Type>(acc[i] * factors[half_of(i)]);
   }
@@ -138,30 +156,23 @@ DEVICE float across_row(float x, auto merge) {
 // What the backward pass needs of a query: its log-sum-exp times STATS_UNIT, and its delta unless it computes that.
 template <class Stats, class Delta>
 DEVICE Vec<float, 2> statistics_of(const Params& p, int batch, int head, int query, bool is_real) {
-  if constexpr (!same<Delta, void>)
-    if (is_real) {
-      const float statistic = cast<float>(*Stats::row(p, batch, head, query)) * STATS_UNIT;
-      return {statistic == -infinity() ? infinity() : statistic,
-              same<Output, void> ? *Delta::row(p, batch, head, query) : 0};
-    }
-  return {};
-}
-
-template <int THREADS> DEVICE auto column_statistics(const Params& p, const Job& job, int thread) {
-  Vec<Vec<float, 2>, ceil_div(TILE_COLUMNS, THREADS)> found;
-#pragma unroll
-  for (int i = 0; i * THREADS < TILE_COLUMNS; ++i) {
-    const int query = job.column + i * THREADS + thread;
-    found[i] =
-        statistics_of<Stats, Delta>(p, job.batch, job.head + job.serial_head, query, u32(query) < u32(job.columns));
+  if constexpr (same<Delta, void>) {
+    return {};
+  } else {  // No branch, so that the loads for several queries overlap.
+    const auto saved = read_if<typename Stats::Type, 1>(Stats::row(p, batch, head, query), is_real);
+    const float statistic = cast<float>(saved[0]) * STATS_UNIT;
+    return {statistic == -infinity() ? infinity() : statistic,
+            read_if<float, 1>(Delta::row(p, batch, head, query), is_real && same<Output, void>)[0]};
   }
-  return found;
 }
 
-// A stage has all the log-sum-exps, and then all the deltas.
-template <int THREADS> DEVICE void put_statistics(u32 to, const auto& found, int thread) {
-#pragma unroll
-  for (int i = 0; i * THREADS < TILE_COLUMNS; ++i)
-    if (const int column = i * THREADS + thread; column < TILE_COLUMNS)
-      write(shared(to + 4 * column), found[i][0]), write(shared(to + 4 * (TILE_COLUMNS + column)), found[i][1]);
+// A stage has all the log-sum-exps, and then all the deltas. In each 16 columns, a thread's four lie together.
+DEVICE void put_statistics(u32 stage, u32 column, const Vec<float, 2>& found) {
+  const u32 own = stage + 4 * (column & ~14 | column << 1 & 12 | column >> 2 & 2);
+  if (column < TILE_COLUMNS) write(shared(own), found[0]), write(shared(own + 4 * TILE_COLUMNS), found[1]);
+}
+
+DEVICE Vec<float, 2> column_statistics(const Params& p, const Job& job, int column) {
+  const int query = job.column + column;
+  return statistics_of<Stats, Delta>(p, job.batch, job.head + job.serial_head, query, u32(query) < u32(job.columns));
 }

@@ -5,7 +5,8 @@
 //   transposed    K, V           Q, dO          dK = dS' Q   dV = P' dO
 //   SUMS_SCORES   Q, dO          K, V                                               dS, summed over sequences
 //
-// If all keys fit in one step, the pass that SUMS_SCORES computes dQ too.
+// If all keys fit in one step, the pass that SUMS_SCORES computes dQ too. So does a transposed pass that ADDS_DQ, one
+// step late; see attention_dq.cuh.
 //
 // Phases of each step:
 //   1. S = Q K' and dP = dO V'.
@@ -15,6 +16,21 @@
 // Expects attention.cuh, a Mainloop, the results Out, OutSecond and ScoreGradient, and gradient() and GRADIENT_SCALE.
 // HAS_DERIVATIVE says whether gradient() does anything.
 #pragma once
+
+#ifdef SECOND_WGMMA_INSTRUCTION
+#include "attention_dq.cuh"
+#else
+struct DqTerm {  // stands in for that of attention_dq.cuh in the other passes
+  DEVICE DqTerm(Mainloop&) {}
+  DEVICE void store_ds(const OperandA&) {}
+  DEVICE void share_ds() {}
+  DEVICE void start(u32, bool) {}
+  DEVICE void take() {}
+  template <int PENDING> DEVICE void await() {}
+  DEVICE void put(const Params&, const Job&) {}
+  DEVICE void release() {}
+};
+#endif
 
 // Stores the tile of dS that a job has summed over its sequences.
 template <class T> DEVICE void put_scores(const Params& p, const Job& job, const float (&sums)[SCORES]) {
@@ -63,6 +79,8 @@ DEVICE void find_deltas(const Params& p, const Job& job, Vec<Vec<float, 2>, 2>& 
 
 DEVICE void compute(const Params& p, Mainloop& mainloop) {
   constexpr bool HAS_OUT = !same<Out, void>;
+  // dS comes before dV's MMA where registers are short, which frees those of dP and of what a derivative reads.
+  constexpr bool IS_DS_FIRST = HAS_DERIVATIVE || ADDS_DQ;
   float sums[SCORES]{};
   for (Job job(mainloop.warp); job.next(p);) {
     const u32 resident = mainloop.begin(job);
@@ -74,18 +92,26 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
     }
     find_deltas<Output, OutputGradient, Delta>(p, job, of_rows);
     float acc[PADDED<Streamed0> / 2]{}, dv_acc[PADDED<Streamed1> / 2]{};
+    bool is_due = false;  // whether there is a previous step, whose term of dQ is still to come
     do {
       float products[SCORES], d_scores[SCORES]{}, probabilities[SCORES];
+      DqTerm dq(mainloop);
+      dq.start(resident, is_due);
       const u32 first = mainloop.take<STREAMED0>(), second = mainloop.take<STREAMED1>();
       mainloop.start_scores<Streamed0>(products, resident, first);
+      if (is_due) dq.take();
+      dq.await<1>();
+      if (is_due) dq.put(p, job);
       if (HAS_GRADIENT) mainloop.start_scores<Streamed1>(d_scores, resident + RESIDENT1_OFFSET, second);
+      if (is_due) dq.release();
+      is_due = true;
       const Mask mask(p, job);
       const Dropout dropout(p, job);
-      const u32 of_columns = IS_TRANSPOSED ? mainloop.take<STATISTICS>() + 4 * first_column() : 0;
+      const u32 of_columns = IS_TRANSPOSED ? mainloop.take<STATISTICS>() + 8 * first_column() : 0;
       const u32 tiles = has_staged_tiles(job) ? mainloop.take<STAGED_TILES>() : 0;
       const auto statistic = [&](int which, int i) {  // the log-sum-exp, or the delta
         if (!IS_TRANSPOSED) return of_rows[half_of(i)][which];
-        return read<Vec<float, 2>>(shared(of_columns + 4 * (which * TILE_COLUMNS + i / 4 * 8)))[i % 2];
+        return read<Vec<float, 4>>(shared(of_columns + 4 * (which * TILE_COLUMNS + i / 8 * 16)))[i / 4 % 2 * 2 + i % 2];
       };
 
       mainloop.await<HAS_GRADIENT && !HAS_DERIVATIVE>(products);
@@ -94,10 +120,12 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
       for (int i = 0; i < SCORES; ++i) probabilities[i] = products[i];
       modify(p, job, probabilities, tiles);
       if (has_staged_tiles(job) && !HAS_DERIVATIVE) mainloop.release<STAGED_TILES>();
+      if (!HAS_DERIVATIVE) mask.apply(p, job, probabilities, -infinity());
       if (is_moderate(job)) {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i)
-          probabilities[i] = probabilities[i] * (SCORE_SCALE * LOG2_E) - multiply(statistic(0, i), LOG2_E / STATS_UNIT);
+          probabilities[i] = probabilities[i] * (SCORE_SCALE * LOG2_E) -
+                             (STATS_UNIT == 1 ? multiply(statistic(0, i), LOG2_E) : statistic(0, i));
       } else {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) probabilities[i] = (probabilities[i] - statistic(0, i)) * LOG2_E;
@@ -106,9 +134,9 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
       for (int i = 0; i < SCORES; ++i) probabilities[i] = rough_exp2(probabilities[i]);
 
       const auto find_gradient = [&] {
-        if (HAS_GRADIENT && !HAS_DERIVATIVE) mainloop.await<HAS_DV>(d_scores);
+        if (HAS_GRADIENT && !HAS_DERIVATIVE) mainloop.await<HAS_DV && !IS_DS_FIRST>(d_scores);
         if (!HAS_DV) mainloop.release<STREAMED1>();
-        mainloop.release<RESIDENT>(job.is_last_step());
+        if (!ADDS_DQ) mainloop.release<RESIDENT>(job.is_last_step());
         dropout.apply(p, job, d_scores);
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) d_scores[i] = probabilities[i] * (d_scores[i] * KEEP_SCALE - statistic(1, i));
@@ -117,25 +145,29 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
               p, job, [&](int i, const auto& site) { d_scores[i] = gradient(site, products[i], d_scores[i]); }, tiles);
         if (IS_TRANSPOSED) mainloop.release<STATISTICS>();
         if (has_staged_tiles(job) && HAS_DERIVATIVE) mainloop.release<STAGED_TILES>();
-        if (HAS_DERIVATIVE) mask.apply(p, job, d_scores, 0);
+        // A derivative shares work with the scores, so no mask comes between them.
+        if (HAS_DERIVATIVE) mask.apply(p, job, d_scores, 0), mask.apply(p, job, probabilities, 0);
       };
-      // A derivative reads the products, so it comes first, or they would hold registers during dV's MMA.
-      if (HAS_DERIVATIVE) find_gradient();
-      mask.apply(p, job, probabilities, 0);
+      if (IS_DS_FIRST) find_gradient();
       float kept[SCORES];
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) kept[i] = probabilities[i];
       dropout.apply(p, job, kept);
+      OperandA ds;
+      if (IS_DS_FIRST) ds = as_operand(d_scores), dq.store_ds(ds);
       if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand(kept), second);
-      if (!HAS_DERIVATIVE) find_gradient();
+      if (!IS_DS_FIRST) find_gradient(), ds = as_operand(d_scores), dq.store_ds(ds);
 #pragma unroll
       for (int i = 0; i < SCORES && SUMS_SCORES; ++i) sums[i] += d_scores[i];
-      if (HAS_OUT) mainloop.start_accumulate<Streamed0>(acc, as_operand(d_scores), first), mainloop.await<0>(acc);
+      if (HAS_OUT) mainloop.start_accumulate<Streamed0>(acc, ds, first), dq.share_ds(), mainloop.await<0>(acc);
       if (HAS_DV) mainloop.await<0>(dv_acc), mainloop.release<STREAMED1>();
       mainloop.release<STREAMED0>();
     } while (job.next_step(p));
+    DqTerm dq(mainloop);
+    if (ADDS_DQ) dq.start(resident, true), dq.await<0>(), mainloop.release<RESIDENT>();
     if (SUMS_SCORES && job.ends_sum(p)) put_scores<ScoreGradient>(p, job, sums), clear(sums);
     put_rows<Out>(p, job, mainloop.warp, acc, {GRADIENT_SCALE, GRADIENT_SCALE}, mainloop.staging());
     put_rows<OutSecond>(p, job, mainloop.warp, dv_acc, {KEEP_SCALE, KEEP_SCALE}, mainloop.staging());
+    dq.take(), dq.put(p, job), dq.release();  // last, as the buffer is still busy with the term before
   }
 }

@@ -8,7 +8,8 @@
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
 // Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), GIVES_NAN for a row that sees
-// nothing, and HIDES_NAN for one whose weights are NaN.
+// nothing, and HIDES_NAN for one whose weights are NaN. A softmax that IS_LAZY keeps its maxima while they are near
+// enough; it HAS_SPARE_OPERAND if the registers hold two steps' P.
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
@@ -16,20 +17,25 @@ using Accumulators = float[PADDED<Streamed1> / 2];
 template <class T> DEVICE void put_stats(const Params& p, const TileCoord& coord, int tile_row, float statistic) {
   if constexpr (!same<T, void>)
     if (const int batch = coord.result_batch(p);
-        first_column() == 0 && !coord.part && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
+        first_column() < 4 && !coord.part && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
       *T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) = cast<typename T::Type>(statistic);
 }
 
-// A step's maximum score in each of a thread's rows, and its dropout.
-struct Step {
-  Vec<float, 2> row_max;
-  Dropout dropout;
-};
+// A step's maximum score in each of a thread's rows.
+DEVICE Vec<float, 2> maxima_of(const float (&scores)[SCORES]) {
+  const auto greater = [](float a, float b) { return maximum(a, b); };
+  Vec<float, 4> chains{scores[0], scores[1], scores[2], scores[3]};  // two independent ones for each row
+#pragma unroll
+  for (int i = 4; i < SCORES; ++i) chains[i % 4] = greater(chains[i % 4], scores[i]);
+  return {across_row(greater(chains[0], chains[1]), greater), across_row(greater(chains[2], chains[3]), greater)};
+}
 
 struct Softmax {
   Vec<float, 2> row_max, row_sum;  // each of a row's four threads holds a partial row_sum
+  bool is_settled;                 // whether the softmax IS_LAZY, and all of the warp's rows have seen a score
 
   DEVICE void start(const Params& p, const Job& job) {
+    is_settled = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int tile_row = tile_row_of(job.warp, half);
@@ -39,15 +45,42 @@ struct Softmax {
     }
   }
 
+  // Few steps raise a maximum much, and any number near it serves the softmax as well. So this finds the probabilities
+  // with the old maxima, which saves the search and the rescaling. It fails if they come out too large, or NaN.
+  DEVICE bool try_update(const Params& p, const Job& job, const float (&scores)[SCORES], const Dropout& dropout,
+                         OperandA& probabilities) {
+    constexpr float LARGEST_SUM = 256;
+    const float unit = job.has_bias() ? 1 : SCORE_SCALE;
+    float weights[SCORES];
+    Vec<float, 2> sums{-0.f, -0.f};
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      const float base = row_max[half_of(i)];
+      weights[i] = rough_exp2(IS_MODERATE && !HAS_BIAS ? scores[i] * (unit * LOG2_E) + multiply(base, -LOG2_E)
+                                                       : (scores[i] * unit - base) * LOG2_E);
+      sums[half_of(i)] += weights[i];
+    }
+    dropout.apply(p, job, weights);
+    probabilities = as_operand(weights);
+#pragma unroll
+    for (auto& fragment : probabilities.items)
+#pragma unroll
+      for (u32& word : fragment.items) word = opaque(word);  // rounded now, or the weights would stay in registers
+    if (ballot(!(sums[0] + sums[1] <= LARGEST_SUM))) return false;
+    row_sum[0] += sums[0], row_sum[1] += sums[1];
+    return true;
+  }
+
   // Turns a step's scores into probabilities, and rescales the accumulators to the new maxima. The rescaling and the
   // rounding overlap the latency of the exponentials.
-  DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Step& step, Accumulators& acc) {
+  DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& step_max,
+                         const Dropout& dropout, Accumulators& acc) {
     const float unit = job.has_bias() ? 1 : SCORE_SCALE;
     Vec<float, 2> base, rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = row_max[half];
-      row_max[half] = maximum(before, multiply(step.row_max[half], unit));
+      row_max[half] = maximum(before, multiply(step_max[half], unit));
       base[half] = row_max[half] == -infinity() ? 0 : row_max[half];
       rescale[half] = rough_exp2((before - base[half]) * LOG2_E), row_sum[half] *= rescale[half];
     }
@@ -61,19 +94,22 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
-    step.dropout.apply(p, job, scores);
+    if (IS_LAZY) is_settled = !ballot(row_max[0] == -infinity() || row_max[1] == -infinity());
+    dropout.apply(p, job, scores);
     return as_operand(scores);
   }
 
   DEVICE void finish(const Params& p, const TileCoord& coord, const Mainloop& mainloop, const Accumulators& acc) const {
-    Vec<float, 2> factors;
+    Vec<float, 2> sums, factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float denominator = across_row(row_sum[half], [](float a, float b) { return a + b; });
-      factors[half] = denominator == 0 && (IS_SPLIT || !GIVES_NAN) ? 0 : rough_reciprocal(denominator) * KEEP_SCALE;
-      put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), row_max[half] + log(denominator));
-      put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), row_max[half]);
+      sums[half] = across_row(row_sum[half], [](float a, float b) { return a + b; });
+      factors[half] = sums[half] == 0 && (IS_SPLIT || !GIVES_NAN) ? 0 : rough_reciprocal(sums[half]) * KEEP_SCALE;
     }
+    const int half = thread_index() % 2;  // two of a row's threads store the statistics, one for each half
+    const float peak = half ? row_max[1] : row_max[0];
+    put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), peak + log(half ? sums[1] : sums[0]));
+    put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), peak);
     if constexpr (HIDES_NAN && !IS_SPLIT) {
       Accumulators kept;
 #pragma unroll
@@ -88,7 +124,7 @@ struct Softmax {
 
 // Waits for a step's Q K', and turns it into masked scores.
 template <int PENDING>
-DEVICE Step take_scores(const Params& p, Mainloop& mainloop, const Job& job, float (&scores)[SCORES]) {
+DEVICE Dropout take_scores(const Params& p, Mainloop& mainloop, const Job& job, float (&scores)[SCORES]) {
   const Mask mask(p, job);
   const Dropout dropout(p, job);
   mainloop.await<PENDING>(scores), mainloop.release<STREAMED0>();
@@ -96,13 +132,7 @@ DEVICE Step take_scores(const Params& p, Mainloop& mainloop, const Job& job, flo
   modify(p, job, scores, has_staged_tiles(job) ? mainloop.take<STAGED_TILES>() : 0);
   if (has_staged_tiles(job)) mainloop.release<STAGED_TILES>();
   mask.apply(p, job, scores, -infinity());
-  const auto greater = [](float a, float b) { return maximum(a, b); };
-  Vec<float, 4> step_max{scores[0], scores[1], scores[2], scores[3]};  // two independent chains for each row
-#pragma unroll
-  for (int i = 4; i < SCORES; ++i) step_max[i % 4] = greater(step_max[i % 4], scores[i]);
-  return {{across_row(greater(step_max[0], step_max[1]), greater),
-           across_row(greater(step_max[2], step_max[3]), greater)},
-          dropout};
+  return dropout;
 }
 
 DEVICE void one_step_at_a_time(const Params& p, Mainloop& mainloop) {
@@ -113,14 +143,26 @@ DEVICE void one_step_at_a_time(const Params& p, Mainloop& mainloop) {
     Accumulators acc{};
     do {
       float scores[SCORES];
-      mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
-      const u32 values = mainloop.take<STREAMED1>();
-      const Step step = take_scores<0>(p, mainloop, job, scores);
-      mainloop.start_accumulate<Streamed1>(acc, softmax.update(p, job, scores, step, acc), values);
+      const u32 keys = mainloop.take<STREAMED0>(), values = mainloop.take<STREAMED1>();
+      if (job.position(job.warp * 16) >= job.rows) continue;  // in decoding, the other warps only load
+      mainloop.start_scores<Streamed0>(scores, queries, keys);
+      const Dropout dropout = take_scores<0>(p, mainloop, job, scores);
+      const OperandA probabilities = softmax.update(p, job, scores, maxima_of(scores), dropout, acc);
+      mainloop.start_accumulate<Streamed1>(acc, probabilities, values);
       mainloop.await<0>(acc), mainloop.release<STREAMED1>();
     } while (job.next_step(p));
     softmax.finish(p, job, mainloop, acc);
   }
+}
+
+// A copy that ptxas cannot elide. It would build the next probabilities in the registers that a wgmma still reads, and
+// then serialize all wgmmas.
+DEVICE OperandA copied(const Params& p, OperandA probabilities) {
+#pragma unroll
+  for (auto& fragment : probabilities.items)
+#pragma unroll
+    for (u32& word : fragment.items) word ^= p.zero;
+  return probabilities;
 }
 
 // Software pipelining for wgmma: each step's Q K' is issued with the previous step's P V, even across jobs.
@@ -135,7 +177,8 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
   u32 queries = mainloop.begin(job);
   softmax.start(p, job);
   mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
-  OperandA probabilities = softmax.update(p, job, scores, take_scores<0>(p, mainloop, job, scores), acc);
+  const Dropout first = take_scores<0>(p, mainloop, job, scores);
+  OperandA probabilities = softmax.update(p, job, scores, maxima_of(scores), first, acc);
   while (true) {
     const bool is_new = !job.next_step(p);
     if (is_new) {
@@ -143,13 +186,26 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
       if (!job.next(p)) break;
       queries = mainloop.begin(job);
     }
-    mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
+    const u32 keys = mainloop.take<STREAMED0>();
+    if (PADDED<Streamed0> > 128) queries = opaque(queries);  // otherwise its many descriptors would hold registers
+    mainloop.await_turn();
+    mainloop.start_scores<Streamed0>(scores, queries, keys);
     mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
-    const Step step = take_scores<1>(p, mainloop, job, scores);
+    mainloop.pass_turn();
+    const Dropout dropout = take_scores<1>(p, mainloop, job, scores);
+    if (softmax.is_settled && !is_new) {
+      if (!HAS_SPARE_OPERAND) mainloop.await<0>(acc);
+      if (OperandA next; softmax.try_update(p, job, scores, dropout, next)) {
+        mainloop.await<0>(acc), mainloop.release<STREAMED1>();
+        probabilities = HAS_SPARE_OPERAND ? copied(p, next) : next;
+        continue;
+      }
+    }
+    const Vec<float, 2> step_max = maxima_of(scores);
     // The branch keeps ptxas from moving the wait ahead of the search for the maxima.
     if (is_new) mainloop.await<0>(acc), softmax.finish(p, coord, mainloop, acc), clear(acc), softmax.start(p, job);
     mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-    probabilities = softmax.update(p, job, scores, step, acc);
+    probabilities = softmax.update(p, job, scores, step_max, dropout, acc);
   }
   mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
   mainloop.await<0>(acc);

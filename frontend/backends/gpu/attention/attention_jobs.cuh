@@ -15,6 +15,7 @@
 //   HAS_SUMMARY, flags_at()     the flags of a block of the mask; SUMMARY_HAS_BIAS if they tell of the bias too
 //   count_queries(), count_keys(), p.low, p.high                          the lengths and the band
 //   SKIPS_JOBS, count_stored()                                            the rows that ragged results have room for
+//   ADDS_DQ                     whether jobs wait for each other. Then p.tiles is one sweep's share of the tiles.
 //   p.jobs, p.batches, p.heads, p.tiles, p.splits, p.section, p.sections  the schedule
 #pragma once
 
@@ -93,7 +94,11 @@ struct Job : TileCoord {
 
   DEVICE bool next_step(const Params& p) {
     if (is_last_step()) return false;
-    if (SERIAL_HEADS > 1 && ends_head()) ++serial_head, first_step(p);
+    if (SERIAL_HEADS > 1 && ADDS_DQ) {  // Heads are innermost, so that all jobs reach a column equally soon.
+      if (++serial_head < SERIAL_HEADS) return true;
+      serial_head = 0;
+    }
+    if (SERIAL_HEADS > 1 && !ADDS_DQ && ends_head()) ++serial_head, first_step(p);
     else if (HAS_SUMMARY) take_pending(p);
     else column -= TILE_COLUMNS;
     return true;
@@ -105,6 +110,20 @@ struct Job : TileCoord {
   DEVICE bool has_mask() const { return HAS_MASK && (!HAS_SUMMARY || flags & HAS_HIDDEN); }
   DEVICE bool has_bias() const { return HAS_BIAS && (!SUMMARY_HAS_BIAS || flags & IS_BIASED); }
 
+  // How many tiles away, in a direction of 1 or -1, the nearest job is that takes the current step too. 0 if none does.
+  DEVICE int distance_to_sharer(const Params& p, int direction) const {
+    Job other = *this;
+    for (int nearest = 1;; nearest += 32) {
+      other.row = opaque(row) + direction * TILE_ROWS * (nearest + HAS_SUMMARY * (thread_index() % 32));
+      const bool is_in_band = column >= 0 && u32(other.row) < u32(rows) && other.row + low < column + TILE_COLUMNS &&
+                              column < smaller(rows, other.row + TILE_ROWS) + high;
+      if (!HAS_SUMMARY) return is_in_band;
+      if (const u32 found = ballot(is_in_band && other.flags_of_step(p, column) & HAS_VISIBLE))
+        return nearest + lowest_bit(found);
+      if (ballot(!is_in_band)) return 0;
+    }
+  }
+
   // The Point of a score of the current step.
   DEVICE Point point(int tile_row, int position, int column) const {
     return IS_TRANSPOSED ? Point{batch, column, position, head + serial_head}
@@ -115,10 +134,11 @@ struct Job : TileCoord {
   DEVICE bool next_tile(const Params& p) {
     if (SUMS_SCORES && round >= 0 && !ends_sum(p)) return batch += p.batches, true;
     if constexpr (IS_DYNAMIC) {
-      int i = ++round ? -1 : block_index();
+      // Where jobs wait for earlier ones, none may belong to a block that has not started.
+      int i = ++round || ADDS_DQ ? -1 : block_index();
       if (is_scheduler) {
         while (i < 0 || (i < p.jobs && !place(p, i)))
-          i = shuffle(thread_index() % 32 ? 0 : block_count() + atomic_add(job_counter(p), 1), 0);
+          i = shuffle(thread_index() % 32 ? 0 : !ADDS_DQ * block_count() + atomic_add(job_counter(p), 1), 0);
         publish_job(round, i);
         return i < p.jobs;
       }
@@ -135,18 +155,21 @@ struct Job : TileCoord {
   }
 
   // Finds job i's tile, and says whether that has results to store. Jobs are ordered in sections of heads whose operands
-  // fit in L2, the longest first. If the schedule `alternates`, every other section runs backwards.
+  // fit in L2, the longest first. If the schedule `alternates`, every other section runs backwards. Several sweeps
+  // through the sections leave only short jobs for the end.
   DEVICE bool place(const Params& p, int i) {
     part = u32(i) % VALUE_PARTS, i = u32(i) / VALUE_PARTS;
     const int in_section = take_narrow(i, p.section), rank = take_narrow(i, p.tiles);
     split = take_narrow(i, p.splits);
-    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && (p.sections - 1 - i) & p.alternates);
+    const bool is_rising = IS_TRANSPOSED != (PERSISTENT && !IS_DYNAMIC && (p.sections.value - 1 - i) & p.alternates);
     row = (is_rising ? rank : int(p.tiles.value) - 1 - rank) * TILE_ROWS;
+    if (int sweep = i; ADDS_DQ) i = take_narrow(sweep, p.sections), row += sweep * int(p.tiles.value) * TILE_ROWS;
     i = i * int(p.section.value) + in_section;
+    const bool is_spare = ADDS_DQ && (i >= p.batches * p.heads || row >= p.keys);  // in a short last section or sweep
     if (IS_BATCH_INNER) batch = take_narrow(i, p.batches), head = i;
     else head = take_narrow(i, p.heads), batch = i;
     head *= PACKED_HEADS * SERIAL_HEADS;
-    return !SKIPS_JOBS || position(0) < count_stored(p, batch);
+    return !is_spare && (!SKIPS_JOBS || position(0) < count_stored(p, batch));
   }
 
   DEVICE bool ends_head() const { return HAS_SUMMARY ? !pending : column <= begin; }

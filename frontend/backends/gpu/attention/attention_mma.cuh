@@ -5,11 +5,10 @@
 //
 // Shared memory: the resident operands, then STAGES stages of Streamed0, Streamed1 and statistics.
 //
-// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES, IS_3XTF32 and MMA_INSTRUCTION.
+// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES and MMA_INSTRUCTION.
 #include "attention.cuh"
 
 constexpr int THREADS = 2 * TILE_ROWS;
-constexpr bool IS_TF32 = ELEMENT == 4 && !IS_3XTF32;
 constexpr u32 STAGE_BYTES = OPERAND_BYTES[STREAMED0] + OPERAND_BYTES[STREAMED1] + OPERAND_BYTES[STATISTICS];
 constexpr u32 FIRST_STAGE = OPERAND_BYTES[RESIDENT];
 static_assert(FIRST_STAGE + STAGES * STAGE_BYTES <= SHARED_BYTES, "mma.py reserves too little shared memory");
@@ -34,12 +33,6 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
         copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab), starts[i] + slab + column,
                        is_real);
       }
-}
-
-DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
-#pragma unroll
-  for (u32& word : words.items) word = round_to_tf32(word);
-  return words;
 }
 
 // An infinity counts only in the main product of 3xTF32, as the corrections would turn it into NaN.
@@ -99,9 +92,9 @@ struct Mainloop {
     };
     if (has_more) {
       streamed(Streamed0{}, place<STREAMED0>(), 0), streamed(Streamed1{}, place<STREAMED1>(), ahead.part);
-      if (IS_TRANSPOSED)
-        put_statistics<THREADS>(place<STATISTICS>(), column_statistics<THREADS>(p, ahead, thread_index()),
-                                thread_index());
+#pragma unroll
+      for (int first = 0; first < TILE_COLUMNS && IS_TRANSPOSED; first += THREADS)
+        put_statistics(place<STATISTICS>(), first + thread_index(), column_statistics(p, ahead, first + thread_index()));
       has_more = ahead.next_step(p);
     }
     commit_copies();
@@ -135,6 +128,8 @@ struct Mainloop {
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
   template <int PENDING> DEVICE void await(auto& acc) const {}
+  DEVICE void await_turn() const {}
+  DEVICE void pass_turn() const {}
   DEVICE u32 staging() const { return tile_offset<TILE_ROWS>(warp * 16, 0); }  // reuses the warp's resident rows
 
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 resident, u32 tile) const {
@@ -171,7 +166,7 @@ struct Mainloop {
           for (int j = 0; j < 4; ++j)
             b[j] = read<u32>(shared(tile + k * 128 +
                                     tile_offset<TILE_COLUMNS>(lane % 4 * 2 + j % 2, lane / 4, i + j / 2 * 8)));
-          multiply_add(IS_3XTF32 ? step : &acc[i / 2], IS_TF32 ? rounded(probabilities[k / 8]) : probabilities[k / 8], b);
+          multiply_add(IS_3XTF32 ? step : &acc[i / 2], probabilities[k / 8], b);
         }
 #pragma unroll
         for (int j = 0; j < 8 && IS_3XTF32; ++j) acc[i / 2 + j] += step[j];

@@ -1,24 +1,25 @@
 // Attention's mainloop and kernel for Hopper, with TMA and wgmma. Each SM runs one persistent, warp-specialized block.
 //
-//   Producer warpgroup    Each warp keeps the pipeline of one Operand full; the last also that of STAGED_TILES.
-//   Consumer warpgroups   Each runs the PASS's phases on 64 rows. The two drift out of step without explicit ping-pong
-//                         barriers, so that one's softmax overlaps the other's MMAs.
+//   Producer warpgroup    Each warp keeps the pipeline of one Operand full; the last also that of STAGED_TILES. In a
+//                         pass that ADDS_DQ, one loads all the matrices, and two move dQ.
+//   Consumer warpgroups   Each runs the PASS's phases on 64 rows. The two drift out of step, so that one's softmax
+//                         overlaps the other's MMAs.
 //
 // Shared memory: the stages of each Operand in turn, staging for the stores, then a full and an empty mbarrier for each
 // stage and Operand.
 //
 // Expects from wgmma.py: the names in attention.cuh, PASS, RESIDENT_STAGES, STAGED_STAGES, PRODUCER_REGISTERS,
-// SHARED_BYTES, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has a tensor
-// map unless its BOX_ROWS is 0, and says whether it HAS_LENGTHS.
+// SHARED_BYTES, IS_LAZY, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has
+// a tensor map unless its BOX_ROWS is 0, and says whether it HAS_LENGTHS.
 #include "attention.cuh"
 #include "hopper_prelude.cuh"
 
 constexpr int CONSUMERS = 2;
 constexpr bool FEEDS_SCORES = IS_TRANSPOSED || STAGED_BYTES;  // whether the last producer warp has work
 static_assert(TILE_ROWS == 64 * CONSUMERS);
-static_assert(PERSISTENT && !IS_SPLIT && VALUE_PARTS == 1 && ELEMENT == 2);
+static_assert(PERSISTENT && !IS_SPLIT && VALUE_PARTS == 1);
 
-constexpr u32 STAGE_COUNTS[]{RESIDENT_STAGES, STAGES, STAGES, STAGES, STAGED_STAGES, 2};
+constexpr u32 STAGE_COUNTS[]{RESIDENT_STAGES, STAGES, STAGES, STAGES, STAGED_STAGES, 2, 2, 1};
 // The statistics come last, as the other stages must be aligned to the swizzle.
 template <Operand WHICH> constexpr u32 START = [] {
   u32 start = 0;
@@ -28,17 +29,23 @@ template <Operand WHICH> constexpr u32 START = [] {
 }();
 constexpr u32 STAGING = ceil_div(START<STATISTICS> + STAGES * OPERAND_BYTES[STATISTICS], 128) * 128;
 constexpr u32 BARRIERS = STAGING + TILE_ROWS * 128;
-constexpr u32 JOB_NUMBERS = BARRIERS + STAGES * OPERANDS * 16;
+constexpr u32 DQ_ORDER = BARRIERS + STAGES * OPERANDS * 16, JOB_NUMBERS = DQ_ORDER + 16;
+enum { TURN_BARRIERS = 1, BUFFER_BARRIERS = 3 };  // pairs of named barriers
 static_assert(JOB_NUMBERS + 8 <= SHARED_BYTES, "wgmma.py reserves too little shared memory");
 static_assert(RESIDENT_STAGES <= STAGES && STAGED_STAGES <= STAGES, "only STAGES stages have mbarriers");
 
+// A pass that ADDS_DQ cannot hide its waits, so a step's three operands share their mbarriers.
+constexpr Operand leader_of(Operand which) {
+  return ADDS_DQ && (which == STREAMED1 || which == STATISTICS) ? STREAMED0 : which;
+}
+
 template <Operand WHICH> struct Pipeline {
-  static constexpr u32 COUNT = STAGE_COUNTS[WHICH], BYTES = OPERAND_BYTES[WHICH];
+  static constexpr u32 COUNT = WHICH == DQ_TILES ? 2 : STAGE_COUNTS[WHICH], BYTES = OPERAND_BYTES[WHICH];
   u32 uses = 0;
 
   DEVICE u32 stage() const { return START<WHICH> + uses % COUNT * BYTES; }
   DEVICE u32 phase() const { return uses / COUNT % 2; }
-  DEVICE u32 full() const { return BARRIERS + (uses % COUNT * OPERANDS + WHICH) * 16; }
+  DEVICE u32 full() const { return BARRIERS + (uses % COUNT * OPERANDS + leader_of(WHICH)) * 16; }
   DEVICE u32 empty() const { return full() + 8; }
 
   // A producer warp waits for its next stage. TMA then completes it; otherwise the warp writes it and calls `commit`.
@@ -59,14 +66,14 @@ template <Operand WHICH> struct Pipeline {
 DEVICE void publish_job(int round, int number) {
   const Pipeline<JOBS> pipeline{u32(round)};
   pipeline.acquire(false);
-  if (thread_index() == 0) write(shared(JOB_NUMBERS + round % 2 * 4), number);
+  if (thread_index() % 32 == 0) write(shared(JOB_NUMBERS + round % 2u * 4), number);
   pipeline.commit();
 }
 
 DEVICE int receive_job(int round) {
   const Pipeline<JOBS> pipeline{u32(round)};
   mbarrier_wait(pipeline.full(), pipeline.phase());
-  const int number = shuffle(read<int>(shared(JOB_NUMBERS + round % 2 * 4)), 0);
+  const int number = shuffle(read<int>(shared(JOB_NUMBERS + round % 2u * 4)), 0);
   sync_warp();
   if (thread_index() % 32 == 0) mbarrier_arrive(pipeline.empty());
   return number;
@@ -79,7 +86,7 @@ template <class T, int ROWS> DEVICE void load_tile(const Params& p, u32 to, u32 
         thread_index() % 32 < ROWS / T::BOX_ROWS) {
       auto at = T::coordinates(p, batch, head, row + first);
 #pragma unroll
-      for (; at[0] < T::COLUMNS; at[0] += 64, to += ROWS * 128) tma_load(to + first * 128, T::map(p), barrier, at);
+      for (; at[0] < T::COLUMNS; at[0] += SLAB, to += ROWS * 128) tma_load(to + first * 128, T::map(p), barrier, at);
     }
 }
 
@@ -118,43 +125,73 @@ template <class T> DEVICE void prefetch_rows(const Params& p, const Job& job) {
         for (int slab = 0; slab < T::COLUMNS; slab += SLAB) prefetch_to_l2(start + slab);
 }
 
-DEVICE void produce_resident(const Params& p) {
-  Pipeline<RESIDENT> pipeline;
-  Job job;
-  for (job.is_scheduler = true; job.next(p); ++pipeline.uses) {
-    const bool is_by_tma = suits_tma<Resident0, TILE_ROWS>(job.row, job.rows);
-    prefetch_rows<Output>(p, job);
-    pipeline.acquire(is_by_tma);
-    fetch_resident<Resident0>(p, job, pipeline.stage(), pipeline.full(), is_by_tma);
-    if (HAS_GRADIENT) fetch_resident<Resident1>(p, job, pipeline.stage() + RESIDENT1_OFFSET, pipeline.full(), is_by_tma);
-    if (!is_by_tma) finish_copies(), pipeline.commit();
+template <class T> DEVICE void prefetch_tile(const Params& p, const Job& job) {
+  if constexpr (T::BOX_ROWS > 0) {
+    auto at = T::coordinates(p, job.batch, job.head, job.row);
+    at[0] = thread_index() % 32 * SLAB;
+    if (at[0] < T::COLUMNS) tma_prefetch(T::map(p), at);
   }
 }
 
-template <Operand WHICH, class T> DEVICE void produce(const Params& p) {
-  Pipeline<WHICH> pipeline;
-  for (Job job; job.next(p);) do {
-    const bool is_by_tma = suits_tma<T, TILE_COLUMNS>(job.column, job.columns);
-    pipeline.acquire(is_by_tma);
-    if (is_by_tma) {
-      load_tile<T, TILE_COLUMNS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head + job.serial_head, job.column);
-    } else if constexpr (T::HAS_LENGTHS || !T::BOX_ROWS) {
-      copy_tile<T, TILE_COLUMNS>(pipeline.stage(), [&](int tile_row) { return streamed_row<T>(p, job, tile_row); });
-      finish_copies(), pipeline.commit();
+DEVICE void fill_resident(const Params& p, const Job& job, u32 earlier_jobs) {
+  const Pipeline<RESIDENT> pipeline{earlier_jobs};
+  const bool is_by_tma = suits_tma<Resident0, TILE_ROWS>(job.row, job.rows);
+  prefetch_rows<Output>(p, job);
+  if (ADDS_DQ && RESIDENT_STAGES == 1 && is_by_tma) prefetch_tile<Resident0>(p, job), prefetch_tile<Resident1>(p, job);
+  pipeline.acquire(is_by_tma);
+  fetch_resident<Resident0>(p, job, pipeline.stage(), pipeline.full(), is_by_tma);
+  if (HAS_GRADIENT) fetch_resident<Resident1>(p, job, pipeline.stage() + RESIDENT1_OFFSET, pipeline.full(), is_by_tma);
+  if (!is_by_tma) finish_copies(), pipeline.commit();
+}
+
+template <Operand WHICH, class T> DEVICE void fill(const Params& p, const Job& job, u32 step) {
+  const Pipeline<WHICH> pipeline{step};
+  const bool is_by_tma = suits_tma<T, TILE_COLUMNS>(job.column, job.columns);
+  pipeline.acquire(is_by_tma);
+  if (is_by_tma) {
+    load_tile<T, TILE_COLUMNS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head + job.serial_head, job.column);
+  } else if constexpr (T::HAS_LENGTHS || !T::BOX_ROWS) {
+    copy_tile<T, TILE_COLUMNS>(pipeline.stage(), [&](int tile_row) { return streamed_row<T>(p, job, tile_row); });
+    finish_copies(), pipeline.commit();
+  }
+}
+
+// Keeps the pipelines of these operands full. The warp of STREAMED0 claims a job when the one before is nearly done,
+// which balances best. Where it takes many claims to find one, that of RESIDENT does, as it runs further ahead.
+template <Operand... WHICH> DEVICE void produce(const Params& p) {
+  constexpr u32 OWN = (... | (1 << WHICH));
+  Job job;
+  job.is_scheduler = OWN >> (SKIPS_JOBS ? RESIDENT : STREAMED0) & 1;
+  for (u32 jobs = 0, step = 0; job.next(p); ++jobs) {
+    if (IS_DYNAMIC) jobs = job.round;  // which saves a register
+    if (OWN == 1 << RESIDENT) {
+      fill_resident(p, job, jobs);
+      continue;
     }
-  } while (++pipeline.uses, job.next_step(p));
+    bool lacks_resident = OWN >> RESIDENT & 1;
+    do {
+      if (OWN >> STREAMED0 & 1) fill<STREAMED0, Streamed0>(p, job, step);
+      if (OWN >> STREAMED1 & 1) fill<STREAMED1, Streamed1>(p, job, step);
+      if (lacks_resident) fill_resident(p, job, jobs), lacks_resident = false;
+    } while (++step, job.next_step(p));
+  }
 }
 
 // The statistics of a transposed pass, and the staged tiles.
 DEVICE void produce_for_scores(const Params& p) {
   Pipeline<STATISTICS> statistics;
   Pipeline<STAGED_TILES> tiles;
-  const int lane = thread_index() % 32;
   for (Job job; job.next(p);) do {
+    const int lane = opaque(thread_index()) % 32;  // otherwise derived addresses would hold registers
     if (IS_TRANSPOSED) {
-      const auto found = column_statistics<32>(p, job, lane);
-      statistics.acquire(false), put_statistics<32>(statistics.stage(), found, lane), statistics.commit();
-      ++statistics.uses;
+#pragma unroll 1
+      for (int first = 0; first < TILE_COLUMNS; first += 64) {  // as many as a producer has registers for
+        const auto low = column_statistics(p, job, first + lane), high = column_statistics(p, job, first + 32 + lane);
+        if (!first) statistics.acquire(false);
+        put_statistics(statistics.stage(), first + lane, low);
+        put_statistics(statistics.stage(), first + 32 + lane, high);
+      }
+      statistics.commit(), ++statistics.uses;
     }
     if (has_staged_tiles(job)) {
       tiles.acquire(true);
@@ -176,7 +213,7 @@ template <Side ALONG> struct SharedOperand {
 
   template <int ROWS> static DEVICE u64 descriptor(u32 tile, int row, int column) {
     constexpr u64 NEXT_SLAB = ALONG == K ? 16 : ROWS * 128, NEXT_8_ROWS = 1024, SWIZZLE_128 = 1;
-    const u32 start = (column / 64 * ROWS + row) * 128 + column % 64 * 2;
+    const u32 start = (column / SLAB * ROWS + row) * 128 + column % SLAB * ELEMENT;
     const u32 low = (shared_address(tile) >> 4 & 0x3FFF) + (start >> 4) + u32(NEXT_SLAB >> 4 << 16);
     return low | NEXT_8_ROWS >> 4 << 32 | SWIZZLE_128 << 62;
   }
@@ -190,13 +227,14 @@ struct Mainloop {
   DEVICE u32 begin(const Job&) const { return take<RESIDENT>() + warp / 4 * 64 * 128; }
 
   template <Operand WHICH> DEVICE u32 take() const {
-    const Pipeline<WHICH> pipeline{uses[WHICH]};
-    mbarrier_wait(pipeline.full(), pipeline.phase());
+    const Pipeline<WHICH> pipeline{uses[leader_of(WHICH)]};
+    if (WHICH == leader_of(WHICH)) mbarrier_wait(pipeline.full(), pipeline.phase());
     return pipeline.stage();
   }
 
   template <Operand WHICH> DEVICE void release(bool is_done = true) {
-    if (WHICH >= STATISTICS) sync_warp();  // every lane reads these itself, and must be done
+    if (WHICH != leader_of(WHICH)) return;
+    if (WHICH >= STATISTICS || WHICH == leader_of(STATISTICS)) sync_warp();  // every lane reads these, and must be done
     const Pipeline<WHICH> pipeline{uses[WHICH]};
     if (is_done && thread_index() % 32 == 0) mbarrier_arrive(pipeline.empty());
     uses[WHICH] += is_done;
@@ -208,29 +246,41 @@ struct Mainloop {
     for (int i = 0; i < N; ++i) fence_operand(acc[i]);
   }
 
+  // Ping-pong: the warpgroups take turns to issue their MMAs. With a lazy softmax they could otherwise fall into step.
+  DEVICE void await_turn() const {
+    if (IS_LAZY) named_barrier_wait(TURN_BARRIERS + warp / 4, 256);
+  }
+  DEVICE void pass_turn() const {
+    if (IS_LAZY) named_barrier_arrive(TURN_BARRIERS + 1 - warp / 4, 256);
+  }
+
   DEVICE u32 staging() const { return STAGING + warp * 16 * 128; }
 
   template <class T> DEVICE void start_scores(float (&scores)[SCORES], u32 resident, u32 tile) const {
     using L = SharedOperand<K>;
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < PADDED<T>; k += 16)
+    for (int k = 0; k < PADDED<T>; k += MMA_K)
       wgmma<L, L>(scores, L::descriptor<TILE_ROWS>(resident, 0, k), L::descriptor<TILE_COLUMNS>(tile, 0, k), k);
     wgmma_commit();
   }
 
   template <class T>
   DEVICE void start_accumulate(float (&acc)[PADDED<T> / 2], const OperandA& probabilities, u32 tile) const {
-    using L = SharedOperand<COLUMN>;
+    using L = SharedOperand<IS_TF32 ? K : COLUMN>;  // see attention_transpose.cuh
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < TILE_COLUMNS; k += 16)
-      wgmma_from_registers<L>(acc, probabilities[k / 16], L::descriptor<TILE_COLUMNS>(tile, k, 0));
+    for (int k = 0; k < TILE_COLUMNS; k += MMA_K) {
+      const u64 b = IS_TF32 ? L::descriptor<T::COLUMNS>(tile, 0, k) : L::descriptor<TILE_COLUMNS>(tile, k, 0);
+      wgmma_from_registers<L>(acc, probabilities[k / MMA_K], b);
+    }
     wgmma_commit();
   }
 };
 
 #include PASS
+
+void sum_dq(const Params& p, u32 parity);  // see attention_dq.cuh
 
 template <class T> DEVICE void prefetch_map(const Params& p) {
   if constexpr (T::BOX_ROWS > 0) prefetch_tensor_map(T::map(p));
@@ -239,8 +289,9 @@ template <class T> DEVICE void prefetch_map(const Params& p) {
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
   if (const int i = thread_index(); i < 2 * OPERANDS * STAGES) {
-    const int readers = 4 * CONSUMERS + (i / 2 % OPERANDS == JOBS ? 2 + FEEDS_SCORES : 0);
-    mbarrier_init(BARRIERS + 8 * i, i % 2 ? readers : 1);
+    const int which = i / 2 % OPERANDS, readers = 4 * CONSUMERS + (which == JOBS ? 2 + FEEDS_SCORES : 0);
+    const int writers = which == DS_TILES ? 4 * CONSUMERS : ADDS_DQ && which == STREAMED0 ? 3 : 1;
+    mbarrier_init(BARRIERS + 8 * i, i % 2 ? readers : writers);
   }
   if (thread_index() == 64) prefetch_map<Resident0>(p), prefetch_map<Streamed0>(p), prefetch_map<Streamed1>(p);
   sync_block();
@@ -248,13 +299,21 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
 
   if (warp < 4) {
     setmaxnreg_dec<PRODUCER_REGISTERS>();
-    if (warp == RESIDENT) produce_resident(p);
-    else if (warp == STREAMED0) produce<STREAMED0, Streamed0>(p);
-    else if (warp == STREAMED1) produce<STREAMED1, Streamed1>(p);
-    else if (FEEDS_SCORES) produce_for_scores(p);
+    if (warp == 3) {
+      if (FEEDS_SCORES) produce_for_scores(p);
+    } else if constexpr (ADDS_DQ) {
+      if (warp == 2) produce<RESIDENT, STREAMED0, STREAMED1>(p);
+      else sum_dq(p, warp);
+    } else {
+      if (warp == RESIDENT) produce<RESIDENT>(p);
+      else if (warp == STREAMED0) produce<STREAMED0>(p);
+      else produce<STREAMED1>(p);
+    }
   } else {
     setmaxnreg_inc<252 - PRODUCER_REGISTERS / 2>();
     Mainloop mainloop{warp - 4};
+    if (mainloop.warp / 4 == CONSUMERS - 1) mainloop.pass_turn();
     compute(p, mainloop);
+    if (mainloop.warp / 4 == 0) mainloop.await_turn();
   }
 }

@@ -1,6 +1,6 @@
 """The attention engines: two fused ones on tensor cores, and a direct one that stores the score matrix."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -28,7 +28,7 @@ from frontend.ops.ragged import Repack
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
 
-from . import mma, wgmma
+from . import fused, mma, wgmma
 from .dropout import dropout_mask
 from .passes import MAX_ACCUMULATED, Pass, Tile
 from .summary import summarize
@@ -46,8 +46,11 @@ class AttentionConfig(NamedTuple):
         return "; ".join(tile.name for tile in self.tiles)
 
 
+Tiles = Callable[[Pass, Target], Iterable[Tile]]
+
+
 def _on_tensor_cores(
-    name: str, tiles: Callable[[Pass, Target], Iterable[Tile]], group: Group, target: Target
+    name: str, tiles: Tiles, fused_tiles: Tiles | None, group: Group, target: Target
 ) -> list[Candidate]:
     assert group.anchor and isinstance(op := group.anchor.op, Attention)
     _check(group.anchor)
@@ -56,26 +59,31 @@ def _on_tensor_cores(
     stored = {name: value for name, value in op.named_outputs(node.outputs).items() if value in group.stores}
     results, sums = _in_groups(node, stored, target)
     delta = Value("delta", rows := (*op.scores[:3], 1), packed(rows), DataType_t.FLOAT)
-    passes = Pass.all_for(node, results, delta)
-    before = [*copies, *_deltas(node, delta)] if op.is_backward and not passes[0].computes_delta else copies
-    timed = [[(tile.microseconds(work, target), tile) for tile in tiles(work, target)] for work in passes]
-    if not all(timed):
-        raise Declined("its tiles do not fit in shared memory")
-    ranked = [sorted(options, key=itemgetter(0)) for options in timed]
-
-    def kernels(config: AttentionConfig) -> list[Kernel]:
-        main = (
-            kernel for work, tile in zip(passes, config.tiles, strict=True) for kernel in tile.kernels(work, target)
-        )
-        return [*_kernels_of(before, target), *main, *_kernels_of(sums, target)]
-
     is_tf32 = node.inputs[0].dtype is DataType_t.FLOAT and node.allows_tf32
-    found, notes = [], frozenset([NumericalNote_t.TENSOR_CORE, *[NumericalNote_t.DOWN_CONVERT_INPUTS] * is_tf32])
-    for rank in range(max(map(len, ranked)))[:CANDIDATES]:
-        times, picks = zip(*(options[min(rank, len(options) - 1)] for options in ranked), strict=True)
-        total = sum(times) + 2 * memory_microseconds(copied, target)
-        found.append(Candidate((name,), AttentionConfig(picks), total, kernels, notes))
-    return found
+    notes = frozenset([NumericalNote_t.TENSOR_CORE, *[NumericalNote_t.DOWN_CONVERT_INPUTS] * is_tf32])
+
+    def candidates(passes: list[Pass]) -> Iterator[Candidate]:
+        deltas = _deltas(node, delta) if op.is_backward and not passes[0].computes_delta else []
+        extra = 2 * memory_microseconds(copied, target)
+        extra += sum(LAUNCH_MICROSECONDS + memory_microseconds(each.inputs, target) for each in deltas)
+
+        def ranked(work: Pass) -> list[tuple[float, Tile]]:
+            options = (fused_tiles if fused_tiles and work.adds_dq else tiles)(work, target)
+            return sorted(((tile.microseconds(work, target), tile) for tile in options), key=itemgetter(0))
+
+        def kernels(config: AttentionConfig) -> list[Kernel]:
+            main = (k for work, tile in zip(passes, config.tiles, strict=True) for k in tile.kernels(work, target))
+            return [*_kernels_of([*copies, *deltas], target), *main, *_kernels_of(sums, target)]
+
+        rankings = list(map(ranked, passes))
+        for rank in range(max(map(len, rankings)) if all(rankings) else 0)[:CANDIDATES]:
+            times, picks = zip(*(options[min(rank, len(options) - 1)] for options in rankings), strict=True)
+            yield Candidate((name,), AttentionConfig(picks), sum(times) + extra, kernels, notes)
+
+    found = list(candidates(passes := Pass.all_for(node, results, delta)))
+    if not found:
+        raise Declined("its tiles do not fit in shared memory")
+    return [*found, *candidates(together)] if fused_tiles and (together := Pass.fused(passes)) else found
 
 
 def _kernels_of(nodes: list[Node], target: Target) -> list[Kernel]:
@@ -154,8 +162,12 @@ def _is_attention(group: Group) -> bool:
     return group.is_anchored_by(Attention)
 
 
-register(Engine("attention_wgmma", _is_attention, partial(_on_tensor_cores, "attention_wgmma", wgmma.tiles), 110))
-register(Engine("attention_mma", _is_attention, partial(_on_tensor_cores, "attention_mma", mma.tiles), 120))
+register(
+    Engine(
+        "attention_wgmma", _is_attention, partial(_on_tensor_cores, "attention_wgmma", wgmma.tiles, fused.tiles), 110
+    )
+)
+register(Engine("attention_mma", _is_attention, partial(_on_tensor_cores, "attention_mma", mma.tiles, None), 120))
 register(Engine("direct", _is_attention, _direct, 190))
 register(Engine("repack", lambda group: group.is_anchored_by(Repack), repack))
 register(Engine("mask_summary", lambda group: group.is_anchored_by(MaskSummary), summarize))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import product
+from math import ceil
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from .varlen import Sequences, element_of
 
 SECTION_BYTES = 24e6  # of streamed operands that L2 should hold at once
 SPILL_COST = 0.03  # of the time, for each further SECTION_BYTES
+STAGGER = 2.6  # steps by which a job should trail the one whose turn at dq comes before its own; more would miss L2
 _SEQUENCES = {"queries": ("q", "o", "do", "stats"), "keys": ("k", "v")}
 
 
@@ -27,12 +29,15 @@ def define_schedule(
     work: Pass, source: Source, tile: Tile, target: Target, packed: int, splits: int, counter: Value | None
 ) -> int:
     batch, heads = work.batches, work.op.scores[1] // (packed * work.serial_heads)
-    tiles = ceil_div(work.lengths[0] * packed, tile.rows)
+    sweeps = _sweeps(work, tile) if work.adds_dq else 1
+    tiles = ceil_div(work.lengths[0] * packed, tile.rows * sweeps)
     section, alternates = _sections(work, tile, heads, target, bool(counter))
     # A bias that all sequences share stays in L2 while they take their turns.
     strides = (broadcast_strides(v.dims, v.strides, 4) for v in work.scores.loads(SCORE, BIAS, GRADIENT))
     is_batch_inner = any(not each[0] and all(each[1:]) for each in strides)
-    is_by_blocks = "flags" in work.inputs or any(operand.table for operand in work.operands.values())
+    is_by_blocks = (
+        tile.steps_by_tiles(work) or "flags" in work.inputs or any(operand.table for operand in work.operands.values())
+    )
     splits = ceil_div(work.lengths[1], tile.columns) if work.sums_scores else splits
     source.constants(PACKED_HEADS=packed, SERIAL_HEADS=work.serial_heads, SUMS_SCORES=work.sums_scores)
     source.constants(
@@ -45,9 +50,9 @@ def define_schedule(
     for name, size in dict(batches=batch, heads=heads, tiles=tiles, splits=splits, section=section).items():
         source.divisor(name, size)
     source.integer("alternates", int(alternates))
-    source.integer("sections", batch * heads // section)
+    source.divisor("sections", sections := ceil_div(batch * heads, section))
     source.integer("sequences", work.op.scores[0])
-    source.integer("jobs", jobs := batch * heads * tiles * splits * work.value_parts)
+    source.integer("jobs", jobs := sweeps * sections * section * tiles * splits * work.value_parts)
     return jobs
 
 
@@ -73,11 +78,32 @@ def define_lengths(work: Pass, source: Source) -> None:
     source.define(f"DEVICE int count_stored(const Params& p, int batch) {{ return {stored}; }}")
 
 
+def staggering_section(work: Pass, tile: Tile, target: Target) -> int:
+    """The heads per section with which neighbouring jobs of one head start STAGGER steps apart."""
+    total = typical(work.op.scores[0] * work.op.scores[1]) // work.serial_heads
+    steps = float(_likely_steps(work, tile).mean()) * work.serial_heads
+    return ceil_div(total, max(1, round(total * steps / (STAGGER * target.sms))))
+
+
+def _sweeps(work: Pass, tile: Tile) -> int:
+    """The sweeps through the sections, each over a share of the tiles, after which no long job remains for the end."""
+    steps = _likely_steps(work, tile) * work.serial_heads
+    spread = float(steps.max() - steps.min())
+    return max(1, min(len(steps) // 4, ceil(1.25 * spread / (STAGGER * len(steps)))))
+
+
+def _likely_steps(work: Pass, tile: Tile) -> Array:
+    """The steps of each tile. Of the masks that only the GPU sees, the causal one is the commonest."""
+    return work.steps_of_tiles(tile.rows, tile.columns, is_causal="flags" in work.inputs)
+
+
 def _sections(work: Pass, tile: Tile, heads: int, target: Target, is_dynamic: bool) -> tuple[int, bool]:
     """The heads per section, and whether sections alternate in direction, which balance the SMs best.
 
     A section's operands should fit in L2.
     """
+    if work.adds_dq:
+        return staggering_section(work, tile, target), False
     if work.is_balanced:
         return 1, False
     streamed = [work.operands[role].value for role in ("Streamed0", "Streamed1")]
@@ -87,8 +113,7 @@ def _sections(work: Pass, tile: Tile, heads: int, target: Target, is_dynamic: bo
     sizes = [n for n in range(min(total, fitting * (1 if is_dynamic else 4)), 0, -1) if common % n == 0]
     if is_dynamic:
         return sizes[0], False
-    # Of the masks that only the GPU sees, the causal one is the commonest.
-    steps = work.steps_of_tiles(tile.rows, tile.columns, is_causal="flags" in work.inputs)
+    steps = _likely_steps(work, tile)
     longest_first = (steps if work.is_transposed else steps[::-1]) + 0.5
 
     def cost(option: tuple[int, bool]) -> float:

@@ -22,6 +22,7 @@ def source_of(
     source.macro("PASS", f'"attention_{"backward" if work.op.is_backward else "forward"}.cuh"')
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, STAGES=tile.stages)
     source.constants(IS_TRANSPOSED=work.is_transposed, HAS_GRADIENT=work.has_gradient, HAS_DV="dv" in work.results)
+    source.constants(IS_3XTF32=work.scores.is_strict, ADDS_DQ=work.adds_dq, DQ_COLUMNS=tile.dq_columns(work))
     jobs = define_schedule(work, source, tile, target, packed, splits, counter)
     define_lengths(work, source)
     define_summary(source, work.inputs, work.is_transposed)
@@ -34,6 +35,7 @@ def source_of(
 
 def _define_forward(work: Pass, source: Source) -> None:
     source.constants(GIVES_NAN=work.op.gives_nan, HIDES_NAN=work.op.hides_nan)
+    source.integer("zero", 0)  # which the compiler cannot know
     sink = "-infinity()"
     if value := work.inputs.get("sink"):
         strides = broadcast_strides(value.dims, value.strides, 4)

@@ -24,6 +24,7 @@ from .passes import Pass, Tile
 
 ROWS, COLUMNS, STAGES = (16, 32, 64, 128), (16, 32, 64), (2, 3, 5)
 MAX_REGISTERS, MAX_SPLITS = 255, 64
+LOADING_ROWS = 64  # a forward block may have so many with few queries, as warps without rows still load
 
 
 class Model:
@@ -35,6 +36,7 @@ class Model:
     SERIAL = 2.5  # between two instructions of one warp
     STEP_INSTRUCTIONS = 90.0
     GAPS = 0.15  # the share of bandwidth lost when an SM has only one stage in flight
+    ENOUGH_BYTES, CROWDING = 2**16, 0.025  # in flight for each SM; the share that is lost with as many again
     MERGE_MICROSECONDS = 4.0
 
 
@@ -45,7 +47,8 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
         steps = 1 if work.sums_scores else ceil_div(typical(work.lengths[1]), columns) * work.serial_heads
         if columns < work.fewest_columns or stages > steps + 1:  # a stage that is never filled only takes memory
             continue
-        if (rows == ROWS[0] or rows < 2 * needed) and (wave := tile.blocks_per_sm(work, target) * target.sms):
+        is_useful = rows <= (ROWS[0] if work.op.is_backward else LOADING_ROWS) or rows < 2 * needed
+        if is_useful and (wave := tile.blocks_per_sm(work, target) * target.sms):
             most = 1 if work.op.is_backward else min(MAX_SPLITS, int(work.steps(rows, columns)) // 4)
             yield from (replace(tile, splits=n) for n in {1, max(1, min(most, wave // tile.jobs(work)))})
 
@@ -87,12 +90,20 @@ class MmaTile(Tile):
         issued = each * loads + self.columns / 2 * (work.instructions() + 1) + sum(work.accumulator_widths) / 2
         issued += 6 * fetches + Model.STEP_INSTRUCTIONS
         products = loads * max(Model.MATRICES, (3 if work.scores.is_strict else 1) * 4096 / target.mma_rate)
-        busy = ceil_div(jobs, target.sms) * warps * steps * soft_maximum(products, issued / Model.ISSUE_RATE)
+        working = (
+            warps if work.op.is_backward else min(warps, ceil_div(typical(work.lengths[0]) * work.packable_heads, 16))
+        )
+        loading = (warps - working) * (6 * fetches + Model.STEP_INSTRUCTIONS)
+        busy = soft_maximum(working * products, (working * issued + loading) / Model.ISSUE_RATE)
+        busy *= ceil_div(jobs, target.sms) * steps
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
         step += Model.LATENCY * work.sums_scores  # whose steps are not pipelined
         waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + Model.LATENCY)
         in_flight = min(blocks_per_sm, ceil_div(jobs, target.sms)) * (self.stages - 1)
-        memory = work.memory_microseconds(target) * (1 + Model.GAPS / in_flight**2)
+        gaps, surplus = Model.GAPS / in_flight**2, in_flight * work.stage_bytes(self.columns) / Model.ENOUGH_BYTES - 1
+        if working < warps and surplus >= 0:  # warps that only load refill a stage at once
+            gaps = Model.GAPS / 16 + Model.CROWDING * surplus
+        memory = work.memory_microseconds(target) * (1 + gaps)
         cycles = soft_maximum(busy, waiting)
         merging = Model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.head_dims[1] / target.bytes_per_microsecond
         main = soft_maximum(cycles / target.megahertz, memory)
@@ -115,12 +126,12 @@ class MmaTile(Tile):
         source.constants(
             PERSISTENT=False, BLOCKS_PER_SM=self.blocks_per_sm(work, target), SHARED_BYTES=self.shared_bytes(work)
         )
-        source.constants(IS_3XTF32=work.scores.is_strict)
         tensor_cores.define_mma(
             source, work.element_bytes, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
         )
         for role, operand in work.operands.items():
             operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
+        source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False)
         work.scores.define(source)
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")

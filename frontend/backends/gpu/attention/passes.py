@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -30,7 +30,7 @@ MAX_ACCUMULATORS = 160  # per thread, if one kernel is to compute both dk and dv
 
 @dataclass(frozen=True)
 class Pass:
-    """One kernel: the forward pass, or a backward one for dq, for dk and dv, or for dscore. See attention.cuh."""
+    """One kernel: the forward pass, or a backward one for some of dq, dk, dv and dscore. See attention.cuh."""
 
     node: Node
     scores: Scores
@@ -49,15 +49,25 @@ class Pass:
             ["doperand"],
             *([["dk", "dv"]] if are_together else [["dk"], ["dv"]]),
         ]
+        scores = cache(partial(Scores, node))  # which passes share
         is_small = "dscore" in results and op.scores[3] <= ONE_STEP and max(k.dims[3], v.dims[3]) <= ONE_STEP
-        if is_small and not Scores(node, differentiates=True).has_derivative:
+        if is_small and not scores(differentiates=True).has_derivative:
             sets[1:3] = [["dq", "dscore"]]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [
-            Pass(node, Scores(node, differentiates=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
+            Pass(node, scores(differentiates=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
             for stored in found
             if stored
         ]
+
+    @staticmethod
+    def fused(passes: list[Pass]) -> list[Pass] | None:
+        """The same work with dq in the pass for dk and dv, if there are such passes."""
+        by_results = {tuple(work.results): work for work in passes}
+        dq, dk_dv = (by_results.pop(names, None) for names in (("dq",), ("dk", "dv")))
+        if not (dq and dk_dv):
+            return None
+        return [*by_results.values(), replace(dk_dv, results={**dq.results, **dk_dv.results})]
 
     @property
     def op(self) -> Attention:
@@ -74,9 +84,14 @@ class Pass:
         return "dk" in self.results or "dv" in self.results
 
     @property
+    def adds_dq(self) -> bool:
+        """Whether the jobs of a transposed pass add up dq between them; see attention_dq.cuh."""
+        return self.is_transposed and "dq" in self.results
+
+    @property
     def computes_delta(self) -> bool:
         """The dq pass runs first and takes each query once, so it computes the deltas for all."""
-        return "dq" in self.results and self.inputs["o"].dtype is self.inputs["do"].dtype
+        return "dq" in self.results and not self.adds_dq and self.inputs["o"].dtype is self.inputs["do"].dtype
 
     @property
     def has_gradient(self) -> bool:
@@ -143,6 +158,10 @@ class Pass:
     @property
     def element_bytes(self) -> int:
         return TYPES[self.inputs["q"].dtype].size
+
+    @property
+    def is_float(self) -> bool:
+        return self.element_bytes == 4
 
     @property
     def head_dims(self) -> tuple[int, int]:
@@ -237,6 +256,14 @@ class Tile(ABC):
     @property
     def name(self) -> str:
         return f"{self.rows}x{self.columns} in {self.stages} stages"
+
+    def steps_by_tiles(self, work: Pass) -> bool:
+        """Whether every step must start at a multiple of the tile's columns."""
+        return False
+
+    def dq_columns(self, work: Pass) -> int:
+        """The columns of dq that one warpgroup computes, in a pass that adds it up."""
+        return 0
 
     @abstractmethod
     def microseconds(self, work: Pass, target: Target) -> float: ...

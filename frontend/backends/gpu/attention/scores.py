@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import Statements, indented, instructions, literal
@@ -51,6 +51,7 @@ class Scores:
         rest, factor = _without_factor(scoring, results[SCORE])
         is_tanh = getattr(getattr(scoring.maker(rest), "op", None), "mode", None) is Mode.TANH_FWD
         self.is_moderate = (is_tanh or rest in scoring.placeholders(PRODUCTS)) and 2**-60 < factor < 2**60
+        self.is_plain = self.is_moderate and not is_tanh  # the products times a constant, before any bias
         results[SCORE], self._scale = (rest, factor) if self.is_moderate else (results[SCORE], 1.0)
         self._gradient_scale, self._keep_scale, self.dropout = 1.0, 1.0, None
         if (gradient := results.pop(GRADIENT, None)) and differentiates:
@@ -66,6 +67,7 @@ class Scores:
         if "query_bits" in op.ports:
             del results[VISIBLE]
         self.scoring = Scoring.leading_to(scoring.nodes, results)
+        self.instructions, self.registers = cache(self._instructions), cache(self._registers)  # asked for every tile
 
     @cached_property
     def stageable(self) -> list[Value]:
@@ -82,7 +84,7 @@ class Scores:
     def loads(self, *names: str) -> list[Value]:
         return self.scoring.loads(value for name, value in self.scoring.results.items() if name in names)
 
-    def instructions(self, is_staged: bool) -> int:
+    def _instructions(self, is_staged: bool) -> int:
         """An estimate of what each score takes, beyond the softmax. A mask is taken to leave most steps alone."""
         names = (SCORE, BIAS, KEEP, GRADIENT)
         nodes = leading_to(self.scoring.nodes, [v for name, v in self.scoring.results.items() if name in names])
@@ -90,7 +92,7 @@ class Scores:
         total += sum(_STAGED_LOAD if is_staged and value in self.stageable else _LOAD for value in self.loads(*names))
         return total + _DROPOUT * bool(self.dropout) + 2 * (self.has_bias or not self.is_moderate)
 
-    def registers(self, is_staged: bool) -> float:
+    def _registers(self, is_staged: bool) -> float:
         """An estimate of the extra registers, for each column of a step. Loads from global memory need the most."""
         loads = sum(not (is_staged and value in self.stageable) for value in self.loads(SCORE, BIAS, KEEP, GRADIENT))
         return min(0.75, 0.375 * (loads + (self.instructions(is_staged) > _MANY)))

@@ -16,7 +16,7 @@ from frontend.ir.layout import broadcast_strides, ceil_div
 from frontend.ops import ragged
 from frontend.planner.candidate import Candidate
 
-SLAB = 64  # the columns in one TMA box
+from .scores import SLAB_BYTES
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Sequences:
         if self.table:  # TMA fills the page -1 with zeros
             row, batch = f"int(u32(row) % {value.dims[2]})", "page(p, batch, row)"
             batch = batch if dims[2] > 1 else f"smaller({batch}, 0)"
-        tensor_map = TensorMap(value, (value.dims[3], *dims), tuple(strides), (SLAB, box_rows, 1, 1))
+        tensor_map = TensorMap(value, (value.dims[3], *dims), tuple(strides), (SLAB_BYTES // size, box_rows, 1, 1))
         member = source.tensor_map(f"{prefix}_map", tensor_map)
         return [
             f"static DEVICE const TensorMap& map(const Params& p) {{ return {member}; }}",

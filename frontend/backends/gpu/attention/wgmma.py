@@ -1,10 +1,12 @@
 """Attention with wgmma and TMA, on Hopper; see attention_wgmma.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, soft_maximum
+from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for
@@ -20,11 +22,13 @@ from frontend.planner.candidate import Declined
 
 from .kernel import source_of
 from .passes import MAX_ACCUMULATED, Pass, Tile
+from .transpose import transposed_tiles
 
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
 REGISTERS = 200  # per thread, for accumulators, scores and probabilities
-STAGING_BYTES, BARRIER_BYTES = 128 * ROWS, 96 * MAX_STAGES + 16
-DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims two ahead, which unbalances a schedule of few
+BARRIER_BYTES = 128 * MAX_STAGES + 32
+DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
+DYNAMIC_STEPS = 100  # for each block, from which a better balance than the static one pays for clearing the counter
 MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
@@ -34,6 +38,7 @@ class Model:
     STEP = 250.0
     JOB = 3000.0
     INSTRUCTION = 0.7  # for each column
+    LAZINESS = 1.5  # the instructions that a lazy softmax saves; twice as many if they overlap P V
     COPIED_STEP = 3000.0  # if a producer warp copies every tile itself
     GAPS = 0.05  # the share of bandwidth that is lost as blocks start and end
     LONE_STAGE = 300.0  # if a step waits for its staged tiles
@@ -42,16 +47,15 @@ class Model:
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     if target.architecture != 90:
         raise Declined("it needs a Hopper GPU")
-    if work.element_bytes != 2:
-        raise Declined("it needs 16-bit operands")
+    if work.is_float and (work.scores.is_strict or work.op.is_backward or any(map(work.has_lengths, work.operands))):
+        raise Declined("it takes FLOAT only in TF32, forward, and without lengths or pages")
     if work.value_parts > 1:
         raise Declined(f"it takes a head size of up to {MAX_ACCUMULATED} for V")
+    is_by_blocks = work.is_float or "flags" in work.inputs or "k_table" in work.inputs
     for columns in COLUMNS:
-        if columns < work.fewest_columns or (columns % BLOCK and ("flags" in work.inputs or "k_table" in work.inputs)):
+        if columns < work.fewest_columns or (columns % BLOCK and is_by_blocks):
             continue
-        options = (WgmmaTile(ROWS, columns, n, resident) for resident in (2, 1) for n in range(MAX_STAGES, 1, -1))
-        fitting = (tile for tile in options if tile.shared_bytes(work, 0) <= target.shared_bytes)
-        tile = max(fitting, key=lambda each: each.staged_stages(work, target), default=None)
+        tile = WgmmaTile.deepest(work, columns, target)
         if tile and (columns == COLUMNS[0] or tile.registers(work, target) <= REGISTERS):
             yield tile
 
@@ -59,22 +63,38 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
 def _packed(work: Pass) -> int:
     """Packed heads fill a tile that a few queries would leave empty, but then TMA cannot load the queries."""
     may_be_short = typical(work.lengths[0]) < ROWS or "k_table" in work.inputs
-    return work.packable_heads if may_be_short and not work.scores.stageable else 1
+    return work.packable_heads if may_be_short and not work.is_float and not work.scores.stageable else 1
 
 
-def _zeroing(work: Pass, counter: Value, target: Target) -> list[Kernel]:
-    zero = Term(counter, counter.dtype, []).lift(0).value
-    return kernels_for([copy_node(work.node, zero, counter)], [counter], target)
+def _is_lazy(work: Pass) -> bool:
+    """Whether the softmax keeps its maxima while it can. That pays where the MMAs take longer than the scores do."""
+    if work.op.is_backward or "peak" in work.results or typical(work.lengths[0]) * _packed(work) < ROWS:
+        return False  # a peak must be exact, and a row past the end never has a maximum
+    return work.scores.is_plain and not work.is_float and sum(work.head_dims) > 128
+
+
+def zeroing(work: Pass, value: Value, target: Target) -> list[Kernel]:
+    zero = Term(value, value.dtype, []).lift(0).value
+    return kernels_for([copy_node(work.node, zero, value)], [value], target)
 
 
 @dataclass(frozen=True)
 class WgmmaTile(Tile):
     resident_stages: int
 
+    JOB: ClassVar = Model.JOB
+
+    @classmethod
+    def deepest(cls, work: Pass, columns: int, target: Target) -> Self | None:
+        """The tile of so many columns with the most stages that fit; those of a bias come first."""
+        options = (cls(ROWS, columns, n, resident) for resident in (2, 1) for n in range(MAX_STAGES, 1, -1))
+        fitting = (tile for tile in options if tile.shared_bytes(work, 0) <= target.shared_bytes)
+        return max(fitting, key=lambda each: each.staged_stages(work, target), default=None)
+
     def shared_bytes(self, work: Pass, staged_stages: int) -> int:
         pipelines = self.resident_stages * work.resident_bytes(self.rows) + self.stages * work.stage_bytes(self.columns)
         pipelines += staged_stages * work.scores.staged_bytes(*self._queries_and_keys(work))
-        return round_up(pipelines, 128) + STAGING_BYTES + BARRIER_BYTES
+        return round_up(pipelines, 128) + 128 * self.rows + BARRIER_BYTES
 
     def staged_stages(self, work: Pass, target: Target) -> int:
         """The stages for a bias's tiles. With 0, each thread loads its own elements."""
@@ -83,40 +103,60 @@ class WgmmaTile(Tile):
 
     def registers(self, work: Pass, target: Target) -> float:
         each = 1.5 if work.sums_scores else 1.125 if work.is_transposed else 1 if work.op.is_backward else 0.75
+        each += 0.25 * work.is_float
         each += work.scoring_registers(self.staged_stages(work, target) > 0)
         return sum(work.accumulator_widths) / 2 + self.columns * each
 
     def microseconds(self, work: Pass, target: Target) -> float:
-        products, staged = (sum(work.score_dims) + sum(work.accumulator_widths)) / 16, self.staged_stages(work, target)
-        step = self.columns * (products + work.instructions(staged > 0) * Model.INSTRUCTION) + Model.STEP
-        step += Model.LONE_STAGE * (staged == 1) + Model.JOB / 2 * work.sums_scores
-        step += Model.COPIED_STEP * any(not self._box_rows(work, role) for role in ("Streamed0", "Streamed1"))
-        job = work.steps(self.rows // _packed(work) or 1, self.columns) * work.serial_heads * step + Model.JOB
+        job = work.steps(self.rows // _packed(work) or 1, self.columns) * work.serial_heads * self._step(work, target)
         jobs = work.jobs(self.rows, self.columns, _packed(work))
         rounds = ceil_div(jobs, target.sms) if work.is_balanced or jobs < target.sms else jobs / target.sms + 0.25
         memory = work.memory_microseconds(target) * (1 + Model.GAPS)
-        return LAUNCH_MICROSECONDS + soft_maximum(rounds * job / target.megahertz, memory)
+        copying = (LAUNCH_MICROSECONDS + 2 * memory_microseconds([work.inputs["v"]], target)) * work.is_float
+        return LAUNCH_MICROSECONDS + soft_maximum(rounds * (job + self.JOB) / target.megahertz, memory) + copying
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
-        is_dynamic = (
-            work.depends_on_data and work.jobs(self.rows, self.columns, _packed(work)) >= DYNAMIC_ROUNDS * target.sms
-        )
+        rounds = work.jobs(self.rows, self.columns, _packed(work)) / target.sms
+        is_uneven = not work.is_balanced and rounds * work.steps(self.rows, self.columns) >= DYNAMIC_STEPS
+        is_dynamic = rounds >= DYNAMIC_ROUNDS and (work.depends_on_data or is_uneven)
         counter = Value("job counter", (1,), (1,), DataType_t.INT32) if is_dynamic else None
         source, jobs = source_of(work, self, target, _packed(work), counter=counter)
+        return [*(zeroing(work, counter, target) if counter else []), *self._kernels(work, target, source, jobs)]
+
+    def steps_by_tiles(self, work: Pass) -> bool:
+        return work.is_float or work.adds_dq
+
+    def _step(self, work: Pass, target: Target) -> float:
+        products = (sum(work.score_dims) + sum(work.accumulator_widths)) * work.element_bytes / 32
+        staged = self.staged_stages(work, target)
+        saved = Model.LAZINESS * _is_lazy(work) * (1 + self._has_spare_operand(work, target))
+        step = self.columns * (products + (work.instructions(staged > 0) - saved) * Model.INSTRUCTION) + Model.STEP
+        step += Model.LONE_STAGE * (staged == 1) + Model.JOB / 2 * work.sums_scores
+        return step + Model.COPIED_STEP * any(not self._box_rows(work, role) for role in ("Streamed0", "Streamed1"))
+
+    def _has_spare_operand(self, work: Pass, target: Target) -> bool:
+        return self.registers(work, target) + self.columns / 4 <= REGISTERS and work.head_dims[1] < MAX_ACCUMULATED
+
+    def _kernels(self, work: Pass, target: Target, source: Source, jobs: int) -> list[Kernel]:
+        """The pass's kernel, after any that it needs."""
+        operands, widths, before = work.operands, work.accumulator_widths, list[Kernel]()
+        if work.is_float:
+            values, *before = transposed_tiles(work.inputs["v"], self.columns)
+            operands["Streamed1"], widths = replace(operands["Streamed1"], value=values), [values.dims[3]]
         staged = self.staged_stages(work, target)
         shared_bytes = self.shared_bytes(work, staged)
         source.constants(PERSISTENT=True, RESIDENT_STAGES=self.resident_stages, SHARED_BYTES=shared_bytes)
         source.constants(STAGED_STAGES=staged or 1, PRODUCER_REGISTERS=self._producer_registers(work))
+        source.constants(IS_LAZY=_is_lazy(work), HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
-        tensor_cores.define_wgmma(source, self.columns, 2, types, [Side.K] * 2)
-        tensor_cores.define_wgmmas_from_registers(source, work.accumulator_widths, types)
-        for role, operand in work.operands.items():
+        tensor_cores.define_wgmma(source, self.columns, work.element_bytes, types, [Side.K] * 2)
+        tensor_cores.define_wgmmas_from_registers(source, widths, work.element_bytes, types)
+        for role, operand in operands.items():
             operand.define_for_tma(source, role, self._box_rows(work, role), work.has_lengths(role))
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")
         work.scores.define(source, self._queries_and_keys(work) if staged else None)
-        main = source.kernel("attention_wgmma.cuh", minimum(jobs, target.sms), 3 * 128, shared_bytes)
-        return [*_zeroing(work, counter, target), main] if counter else [main]
+        return [*before, source.kernel("attention_wgmma.cuh", minimum(jobs, target.sms), 3 * 128, shared_bytes)]
 
     def _queries_and_keys(self, work: Pass) -> tuple[int, int]:
         return (self.columns, self.rows) if work.is_transposed else (self.rows, self.columns)

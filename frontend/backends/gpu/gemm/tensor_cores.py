@@ -65,22 +65,24 @@ def define_mma(source: Source, element_bytes: int, types: tuple[str, str]) -> No
 
 
 def define_wgmma(
-    source: Source, columns: int, element_bytes: int, types: tuple[str, str], along: Iterable[Side]
+    source: Source, columns: int, element_bytes: int, types: tuple[str, str], along: Iterable[Side], name: str = "WGMMA"
 ) -> None:
     """Defines the wgmma instruction for two operands in shared memory. `along` is the major side of each."""
     count, scales = columns // 2, ", 1, 1" if types[0] == "f32" else ""
     transposes = "".join(f", {int(side is not Side.K)}" for side in along) if element_bytes == 2 else ""
     instruction = f"{_wgmma(columns, element_bytes, types)}, %{count}, %{count + 1}, p{scales}{transposes};"
-    source.macro("WGMMA_INSTRUCTION", f'"{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction}}}"')
-    source.macro("WGMMA_ACCUMULATORS(acc)", _accumulators(count))
+    source.macro(f"{name}_INSTRUCTION", f'"{{.reg .pred p; setp.ne.b32 p, %{count + 2}, 0; {instruction}}}"')
+    source.macro(f"{name}_ACCUMULATORS(acc)", _accumulators(count))
 
 
-def define_wgmmas_from_registers(source: Source, widths: Iterable[int], types: tuple[str, str]) -> None:
-    """Defines a wgmma instruction for each width, with a 16-bit A in registers and an N-major B."""
-    cases = []
+def define_wgmmas_from_registers(
+    source: Source, widths: Iterable[int], element_bytes: int, types: tuple[str, str]
+) -> None:
+    """Defines a wgmma instruction for each width, with A in registers. B is N-major if it is 16-bit, else K-major."""
+    cases, transpose = [], ", 1" if element_bytes == 2 else ""
     for count in sorted({width // 2 for width in widths}):
         rows = ", ".join(f"%{count + i}" for i in range(4))
-        instruction = f"{_wgmma(2 * count, 2, types)}, {{{rows}}}, %{count + 4}, 1, 1, 1, 1;"
+        instruction = f"{_wgmma(2 * count, element_bytes, types)}, {{{rows}}}, %{count + 4}, 1, 1, 1{transpose};"
         inputs = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)'
         cases.append(f'if constexpr (N == {count}) asm volatile("{instruction}" : {_accumulators(count)} : {inputs});')
     source.macro("WGMMAS_FROM_REGISTERS", " ".join(cases))

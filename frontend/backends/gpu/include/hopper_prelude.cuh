@@ -5,6 +5,7 @@
 //   ACCUMULATOR_REGISTER(x)    the asm operand for one accumulator
 //   WGMMA_INSTRUCTION          the text of the kernel's wgmma with both operands in shared memory
 //   WGMMA_ACCUMULATORS(acc)    the asm operands for all its accumulators
+//   SECOND_WGMMA_...           optional: the same two for a wgmma of another shape or other majors
 //   WGMMAS_FROM_REGISTERS      optional: a wgmma with A in registers, for each N that the kernel uses
 #pragma once
 
@@ -13,6 +14,13 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
 }
 template <int REGISTERS> DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Named barriers. So many threads in all either wait at one or only arrive.
+
+DEVICE void named_barrier_wait(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // mbarriers
@@ -100,6 +108,37 @@ template <int RANK> DEVICE void tma_prefetch(const TensorMap& map, const Vec<int
 
 #undef PREFETCH_BOX
 
+// Bulk copies of contiguous bytes. Each store is a group of its own.
+
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+DEVICE void bulk_add(float* to, u32 from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+// These wait until this thread's stores have read their sources, and until they are complete.
+DEVICE void await_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void await_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// A flag in global memory, which orders the bulk copies of different blocks.
+
+DEVICE void store_release(int* flag, int value) {
+  asm volatile("fence.proxy.async.global; st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+// A whole warp waits together.
+DEVICE void await_value(const int* flag, int value) {
+  int seen;
+  do asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  while (ballot(seen != value));
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 // wgmma
 
 // NVRTC 12's ptxas serializes a loop's wgmmas (warning C7515) if their accumulators enter it uninitialized, although the
@@ -125,6 +164,12 @@ template <class A, class B, class Accumulator, int N>
 DEVICE void wgmma(Accumulator (&acc)[N], u64 a, u64 b, int accumulate) {
   asm volatile(WGMMA_INSTRUCTION : WGMMA_ACCUMULATORS(acc) : "l"(a), "l"(b), "r"(accumulate));
 }
+
+#ifdef SECOND_WGMMA_INSTRUCTION
+template <class A, class B, int N> DEVICE void second_wgmma(float (&acc)[N], u64 a, u64 b, int accumulate) {
+  asm volatile(SECOND_WGMMA_INSTRUCTION : SECOND_WGMMA_ACCUMULATORS(acc) : "l"(a), "l"(b), "r"(accumulate));
+}
+#endif
 
 #ifdef WGMMAS_FROM_REGISTERS
 // Starts acc += A B with A in registers, in the fragment layout of mma.sync.
