@@ -37,7 +37,7 @@ class Model:
     STEP_INSTRUCTIONS = 90.0
     GAPS = 0.15  # the share of bandwidth lost when an SM has only one stage in flight
     ENOUGH_BYTES, CROWDING = 2**16, 0.025  # in flight for each SM; the share that is lost with as many again
-    MERGE_MICROSECONDS = 4.0
+    MERGE_MICROSECONDS = 1.5
 
 
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
