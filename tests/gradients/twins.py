@@ -70,8 +70,8 @@ class Twins:
         for twin in twins:
             twin.tensor.set_output(True)
         graph = fe.Graph().deserialize(self.graph.to_json()) if is_saved else self.graph
-        results = graph.run(self.feeds, handle)
+        results = graph.run({tensor: x.to(handle.device) for tensor, x in self.feeds.items()}, handle)
         for tensor, value in twins:
             assert results[tensor].shape == value.shape, tensor.name
             atol = tolerance * max(1, value.abs().max().item() if value.numel() else 0)
-            np.testing.assert_allclose(results[tensor].double(), value.detach(), 0, atol, err_msg=tensor.name)
+            np.testing.assert_allclose(results[tensor].cpu().double(), value.detach(), 0, atol, err_msg=tensor.name)

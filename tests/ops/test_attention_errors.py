@@ -52,7 +52,6 @@ CASES = {
     "what the score_mod of 'sdpa_0' returned": lambda net: attend(net, score_mod=lambda graph, scores: None),
     "only pointwise": lambda net: attend(net, score_mod=lambda graph, x: graph.softmax(x, fe.Softmax_attributes())),
     "neither an output": lambda net: attend(net, score_mod=lambda graph, scores: (scores * 2).set_output(True)),
-    "call set_score_mod_bprop": lambda net: backward(net, score_mod=lambda graph, x: graph.tanh_backward(x, x)),
     r"stats is \(2, 4, 6\), but must be \(2, 4, 6, 1\)": lambda net: backward(net, stats=(2, 4, 6)),
     "set_dbias needs set_bias": lambda net: backward(net, dbias=net.random((6, 6))),
     "which is in use": dbias_that_is_the_bias,

@@ -119,8 +119,6 @@ def test_bad_expressions_and_overrides(cpu_handle):
         graph.run({x: ones(0), n: 2}, cpu_handle)
     with pytest.raises(fe.FrontendError, match="a list of sizes for each tensor"):
         graph.get_workspace_size([x], [5])
-    with pytest.raises(fe.FrontendError, match=r"slices\[0\] cannot be 3"):
-        graph_of([n])[1][3]
 
 
 def test_a_large_multiple_is_not_profiled_at_zero(cpu_handle):

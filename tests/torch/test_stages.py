@@ -15,7 +15,7 @@ from tests import emulator
 def device(request, monkeypatch):
     """On the CPU, the emulator runs the kernels. Either way, a plan's head is its first half."""
     monkeypatch.setattr(program, "HEAD_SHARE", 2)
-    monkeypatch.setattr(program, "MIN_REPLAYED_KERNELS", 1)
+    monkeypatch.setattr(program, "MIN_GRAPH_KERNELS", 1)
     if request.param == "cpu":
         emulated = emulator.create_handle().backend.device
         monkeypatch.setattr(
