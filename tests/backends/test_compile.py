@@ -178,10 +178,10 @@ def best_plan(name, architecture):
 
 
 def architectures_for(number, name):
-    """The architectures without engines of their own take turns, as compiling is a fifth of the tests' time."""
-    others = [each for each in ARCHITECTURES if each not in ("sm_80", "sm_90")]
+    """All architectures but Hopper share their engines, so they take turns: compiling is much of the tests' time."""
+    others = [each for each in ARCHITECTURES if each != "sm_90"]
     is_all = "fp8" in name or os.environ.get("FRONTEND_TEST_ARCHITECTURES") == "all"
-    return ["sm_80", "sm_90", *(others if is_all else [others[number % len(others)]])]
+    return ["sm_90", *(others if is_all else [others[number % len(others)]])]
 
 
 @pytest.mark.parametrize(
