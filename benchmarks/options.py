@@ -15,6 +15,7 @@ Device = Annotated[Literal["cuda", "cpu"], typer.Option(help="The CPU only tests
 Small = Annotated[bool, typer.Option("--small", help="Use tiny sizes, which only test the benchmark.")]
 Workers = Annotated[int, typer.Option(min=1, help="The most processes that compile at once.")]
 Timeout = Annotated[float, typer.Option(help="The seconds for each process, not counting its pauses.")]
+Gigabytes = Annotated[float, typer.Option(help="The GPU memory that the processes share.")]
 Names = Annotated[str, typer.Option(help="Names with commas between them. The default is all.")]
 
 

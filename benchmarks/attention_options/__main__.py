@@ -24,7 +24,7 @@ def main(
     small: options.Small = False,
     workers: options.Workers = options.CORES,
     timeout: options.Timeout = 120,
-    gigabytes: Annotated[float, typer.Option(help="The GPU memory that the processes share.")] = 76,
+    gigabytes: options.Gigabytes = 76,
 ) -> None:
     """Check and time each row in ours, cudnn, sdpa and flex. Those left out keep their times in the file."""
     names, contenders, stored = options.chosen(rows, ROWS), options.chosen(peers, tables.CONTENDERS), load(results)

@@ -1,7 +1,5 @@
 """The command line."""
 
-from typing import Annotated
-
 import typer
 
 from benchmarks import options
@@ -22,7 +20,7 @@ def main(
     small: options.Small = False,
     workers: options.Workers = options.CORES,
     timeout: options.Timeout = 300,
-    gigabytes: Annotated[float, typer.Option(help="The GPU memory that the processes share.")] = 77,
+    gigabytes: options.Gigabytes = 77,
 ) -> None:
     """Time each decoder's step in Inductor, Inductor with CUDA graphs, our back end, and our fluent API."""
     tasks = [

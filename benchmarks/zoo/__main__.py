@@ -25,7 +25,7 @@ def main(
     small: options.Small = False,
     workers: options.Workers = options.CORES,
     timeout: options.Timeout = 300,
-    gigabytes: Annotated[float, typer.Option(help="The GPU memory that the processes share.")] = 76,
+    gigabytes: options.Gigabytes = 76,
     warm: Annotated[
         bool, typer.Option(help="Also time a second process's first step, from the first's caches.")
     ] = True,
