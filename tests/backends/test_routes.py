@@ -116,8 +116,10 @@ def test_wgrad_with_groups_merged(check, pattern, groups, channels, filters):
     check(net, pattern, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]))
 
 
-@pytest.mark.parametrize(("tile", "layout"), [("128x128x64 ping", column_major), ("128x192x64 coop", row_major)])
-def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout):
+@pytest.mark.parametrize(
+    ("tile", "layout", "rows"), [("128x128x64 ping", column_major, (280,)), ("128x192x64 coop", row_major, (4, 70))]
+)
+def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout, rows):
     """One block of the last cluster has no rows, and the last tile of columns is cut short."""
 
     def multicasting(tiles, *_):
@@ -127,8 +129,8 @@ def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout)
     monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma.MIN_RING_K", 0)
     monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
     net, columns = Net(np.float16), 248 if layout is column_major else 376
-    A, B = net.integers((280, 120)), net.integers((120, columns), layout)
-    Residual, Mask = (net.integers((280, columns)) for _ in range(2))
+    A, B = net.integers((*rows, 120)), net.integers((120, columns), layout)
+    Residual, Mask = (net.integers((*rows, columns)) for _ in range(2))
     a, b, residual, mask = net.exact(A, B, Residual, Mask)
     check(net, f"{tile}.*multicast$", (A @ B + Residual) * Mask, (a @ b + residual) * mask)
     assert ("INPUT_BUFFERS = 2" in net.graph.get_cuda_source(0)) is ("ping" in tile)

@@ -78,7 +78,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
     for route in (variant for each in routes for variant in _with_joined_phases(each)):
         try:
-            for variants, gemms, tiles in _prepare(route, accumulator, target):
+            for variants, gemms, tiles in _prepare(route, accumulator, group.is_anchored_by(Matmul), target):
                 named = replace(route, variants=(*route.variants, *variants))
                 found += tiling.candidates(NAME, named, gemms, tiles, target, notes=notes)
         except Declined as reason:
@@ -96,7 +96,7 @@ def _with_joined_phases(route: Route) -> list[Route]:
 
 
 def _prepare(
-    route: Route, accumulator: DataType_t, target: Target
+    route: Route, accumulator: DataType_t, may_multicast: bool, target: Target
 ) -> Iterator[tuple[tuple[Variant, ...], list[Gemm], list["WgmmaTile"]]]:
     """The ways to run a route: for each, its further variants, the GEMM of each launch, and the tiles to rank."""
     op, x = route.anchor.op, route.anchor.inputs[0]
@@ -120,7 +120,7 @@ def _prepare(
                 operand.check()
         _, rows, width, _ = map(typical, nests[0].sizes)
         tiles = _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width)
-        return gemms, [*tiles, *_multicasting(tiles, rows, width, target)] if isinstance(op, Matmul) else tiles
+        return gemms, [*tiles, *_multicasting(tiles, rows, width, target)] if may_multicast else tiles
 
     if isinstance(op, Dgrad) and len(batch) > 1:
         yield (
