@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import UnionType
 
@@ -22,7 +22,8 @@ class Group:
     stores: tuple[Value, ...]  # the results that must reach memory
     prologue: Group | None = None  # pointwise work whose one result is read only as the anchor's first input
     expansion: Group | None = None  # the same for the second: it dequantizes weights; see passes/fuse/expansions.py
-    # Groups that run first, in this order, and whose one result each need not reach memory; see passes/fuse/feeders.py.
+    # Groups that run first, in this order. Their results need reach memory only if they are among the stores too.
+    # See feeders.py and partners.py in passes/fuse/.
     feeders: tuple[Group, ...] = ()
     # Groups that run last, each the only reader of the stores before it; see passes/fuse/followers.py.
     followers: tuple[Group, ...] = ()
@@ -45,6 +46,25 @@ class Group:
     @property
     def inner(self) -> tuple[Group, ...]:
         return (*self.feeders, *filter(None, [self.prologue, self.expansion]))
+
+    @property
+    def partners(self) -> tuple[Group, ...]:
+        """The feeders that multiply other matrices by the anchor's first input."""
+        return tuple(feeder for feeder in self.feeders if feeder.anchor)
+
+    @property
+    def without_feeders(self) -> Group:
+        fed = {value for feeder in self.feeders for value in feeder.stores}
+        return replace(self, stores=tuple(value for value in self.stores if value not in fed), feeders=())
+
+    @cached_property
+    def side_by_side(self) -> Group:
+        """The epilogue of all the products. Its anchor gives their sums: this group's, then those of its partners."""
+        if not (self.anchor and self.partners):
+            return self
+        sums = (part.anchor.outputs[0] for part in (self, *self.partners) if part.anchor)
+        nodes = {node.outputs[0]: node for part in (*self.partners, self) for node in part.epilogue}
+        return Group(replace(self.anchor, outputs=tuple(sums)), tuple(nodes.values()), self.stores)
 
     @property
     def dims(self) -> Dims:

@@ -1,6 +1,6 @@
 """Splits a matmul in two if pointwise work combines the halves of its columns, as GEGLU and SwiGLU do.
 
-No epilogue sees both halves of one matmul. With a matmul for each half, that work joins the second one's epilogue.
+No epilogue sees both halves of one matmul. With a matmul for each half, that work joins their common epilogue.
 A thin product is split wherever its columns are, as into Q, K and V: the parts share a launch, with an epilogue each.
 """
 
@@ -11,7 +11,7 @@ from math import prod
 
 from frontend.ir import Node, Operation, Role, Value
 from frontend.ir.group import Group
-from frontend.ir.sizes import is_fixed, typical
+from frontend.ir.sizes import is_fixed
 from frontend.ops.experts import GroupedMatmul
 from frontend.ops.matmul import Matmul
 from frontend.ops.pointwise import Pointwise, copy_node
@@ -21,7 +21,6 @@ from .fuse.products import ThinProduct
 from .prune import prune
 from .quantized_weights import dequantizing
 
-MIN_ELEMENTS = 2**23  # for fewer, starting a second GEMM costs more than the traffic that it saves
 ALIGNED_COLUMNS, MAX_DEPTH, MAX_PARTS = 16, 8, 3
 
 
@@ -29,7 +28,7 @@ def split_gates(nodes: Sequence[Node]) -> list[Node]:
     graph, replaced = _Graph(nodes), dict[Node, list[Node]]()
     for whole, slices in graph.readers.items():
         if _are_parts(whole, slices) and (chain := graph.chain(whole, MAX_DEPTH)):
-            if graph.is_thin(chain[0]) or (_are_large_halves(whole, slices) and graph.meet(*slices)):
+            if graph.is_thin(chain[0]) or (_are_halves(whole, slices) and graph.meet(*slices)):
                 replaced |= {node: _for_part(chain, node) for node in slices}
     return prune([new for node in nodes for new in replaced.get(node, [node])]) if replaced else list(nodes)
 
@@ -92,10 +91,8 @@ def _are_parts(whole: Value, readers: list[Node]) -> bool:
     )
 
 
-def _are_large_halves(whole: Value, parts: list[Node]) -> bool:
-    return [2 * node.op.dims[-1] for node in parts] == [whole.dims[-1]] * 2 and typical(
-        prod(whole.dims)
-    ) >= MIN_ELEMENTS
+def _are_halves(whole: Value, parts: list[Node]) -> bool:
+    return [2 * node.op.dims[-1] for node in parts] == [whole.dims[-1]] * 2
 
 
 def _for_part(chain: list[Node], part: Node) -> list[Node]:

@@ -31,6 +31,7 @@ HEAVY = {
     products.matmul: 9,
     vectors.vector_products: 3,
     vectors.projections: 3,
+    vectors.partners: 3,
     quantization.weights: 3,
     quantization.there_and_back: 2,
     products.convolution: 14,

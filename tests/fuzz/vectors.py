@@ -1,4 +1,4 @@
-"""Adds matrix-vector products to a case, with the work that their kernel can take in."""
+"""Adds products of one vector or matrix to a case, with the work that their kernel can take in."""
 
 import torch
 
@@ -55,6 +55,19 @@ def vector_products(case):
         results = [part(case, results[-1], (..., columns)) for columns in (slice(16), slice(16, 32))]
     if len(pair := results[-2:]) == 2 and pair[0].shape == pair[1].shape:
         difference(case, *pair)
+
+
+def partners(case):
+    """Many rows times a few equal matrices. Each product may have an epilogue, which may read an earlier one."""
+    rows, k, n = case.extent(150, 0.7), 8 * case.size(16), case.pick(8 * case.size(20), case.size(100))
+    x, layout, results = case.integers((rows, k), case.dtype), case.pick(row_major, column_major), []
+    for _ in range(case.pick(2, 2, 3, 4)):
+        w = case.integers((k, n), case.dtype, layout=[layout])
+        multiplied(case, x.tensor @ w.tensor, torch.matmul, x, w)
+        if case.chance(0.6):
+            other = case.pick(*results, case.integers(case.broadcastable(case.results[-1].shape)))
+            difference(case, case.results[-1], other)
+        results.append(case.results[-1])
 
 
 def projections(case):

@@ -24,10 +24,9 @@ def test_both_halves_of_one_row_are_one_kernel(device_handle):
     assert net.graph.compilation.plan().launched == ["matvec"]
 
 
-@pytest.mark.parametrize(("rows", "is_kept", "gemms"), [(8192, False, 2), (8192, True, 1), (256, False, 1)])
-def test_only_a_large_result_that_is_not_kept_is_split(rows, is_kept, gemms):
+@pytest.mark.parametrize(("is_kept", "launches"), [(False, 1), (True, 2)])
+def test_only_a_result_that_is_not_kept_is_split(is_kept, launches):
     net = Net(np.float16)
-    whole = (net.integers((rows, 64)) @ net.integers((64, 2048), column_major)).set_output(is_kept)
+    whole = (net.integers((256, 64)) @ net.integers((64, 2048), column_major)).set_output(is_kept)
     gated(net.graph, whole).set_output(True)
-    plan = net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
-    assert ["matmul" in pick.group.label for pick in plan.picks] == [True, gemms == 2]
+    assert len(net.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().launched) == launches

@@ -67,7 +67,7 @@ def parts_read(reader: Group, result: Value) -> dict[Value, Window | None]:
 def _combines_parts(reader: Group, maker: Group, product: ThinProduct) -> bool:
     """Whether pointwise work reads only parts of a product that differ in nothing but their first column."""
     result, *others = maker.stores
-    if reader.anchor or reader.reductions or others or any(feeder.anchor for feeder in maker.feeders):
+    if reader.anchor or reader.reductions or others or maker.partners:
         return False
     parts = parts_read(reader, result)
     windows = [window for part, window in parts.items() if window and fills(part, reader.dims)]

@@ -13,6 +13,7 @@
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
 //   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
+//   MATRICES                          the products that lie side by side in the accumulators, each WARP_COLUMNS wide
 //   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
 //                                     buffers are a ring, which leaves more shared memory to the mainloop.
 //   Result                            the bounds of the output
@@ -28,6 +29,7 @@ constexpr int INPUT_BYTES = INPUT_BUFFERS * SUBTILE_BYTES;
 constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : SUBTILE_BYTES;
 
 static_assert(WARP_COLUMNS % 16 == 0 && MMA_M_STRIDE % 16 == 0, "ldmatrix and stmatrix move 16x16 tiles");
+static_assert(MATRICES <= 3);
 static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs");
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
@@ -154,7 +156,7 @@ struct WarpEpilogue {
     commit_copies();
   }
 
-  DEVICE void finish(const Accumulator (&acc)[MMA_M][WARP_COLUMNS / 2]) const {
+  DEVICE void finish(const Accumulator (&acc)[MMA_M][MATRICES * WARP_COLUMNS / 2]) const {
     if (STAGED_INPUTS && !HAS_RING) await_copies<0>(), sync_warp();
 #pragma unroll
     for (int subtile = 0; subtile < SUBTILES; ++subtile) {
@@ -215,7 +217,11 @@ struct WarpEpilogue {
       const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
       const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
       const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, staged, n8 % 2 * 2 + half, totals};
-      epilogue(site, Vec<Accumulator, 2>{acc[2 * half], acc[2 * half + 1]});
+      const auto sums = [&](int matrix) {
+        const Accumulator* pair = acc + matrix % MATRICES * WARP_COLUMNS / 2 + 2 * half;
+        return Vec<Accumulator, 2>{pair[0], pair[1]};
+      };
+      epilogue(site, sums(0), sums(1), sums(2));
     }
   }
 

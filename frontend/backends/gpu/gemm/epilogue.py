@@ -111,7 +111,7 @@ class Epilogue:
         source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
         source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
-        source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring))
+        source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), MATRICES=len(self.group.anchor.outputs))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_partials, Side.COLUMN)
         define_epilogue(source, self.group, self.walk, kinds)

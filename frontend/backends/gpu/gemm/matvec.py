@@ -47,6 +47,8 @@ def _as_reduction(group: Group) -> Group:
     matrix = next((value for value in (right, left) if value.dims == domain), None)
     if matrix is None or domain[-1] == 1:
         raise Declined("it takes only a vector for each matrix, or a few long 16-bit ones contiguous along K")
+    if group.feeders:
+        raise Declined("it reduces one product at a time")
     if not all(isinstance(node.op, Pointwise) for node in group.epilogue):
         raise Declined("it draws no random numbers")
 

@@ -40,12 +40,13 @@ def register_contraction(
     engine: Candidates,
     fuses_prologue: bool = False,
     fuses_reductions: bool = False,
-    fuses_neighbours: bool = False,  # feeders and followers
+    fuses_feeders: bool = False,
+    fuses_followers: bool = False,
     kind: type[Contraction] = Contraction,
 ) -> None:
     """Feeders, followers, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
-    candidates = _with_followers(_with_feeders(candidates, fuses_neighbours), fuses_neighbours)
+    candidates = _with_followers(_with_feeders(candidates, fuses_feeders), fuses_followers)
     register(Engine(name, lambda group: group.is_anchored_by(kind), _with_expansion(candidates), order))
 
 
@@ -71,15 +72,19 @@ def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:
     return candidates
 
 
-def register_grouped(name: str, order: int, engine: Candidates) -> None:
+def register_grouped(name: str, order: int, engine: Candidates, fuses_feeders: bool = False) -> None:
     """Offers a tiled engine for grouped matmuls too."""
 
-    def candidates(group: Group, target: Target) -> list[Candidate]:
+    def segmented(group: Group) -> Group:
         assert group.anchor
-        found = engine(replace(group, anchor=Segmented.anchor_for(group.anchor)), target)
+        return replace(group, anchor=Segmented.anchor_for(group.anchor), feeders=tuple(map(segmented, group.feeders)))
+
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        found = engine(segmented(group), target)
         return [replace(each, engines=tuple(dict.fromkeys([name, *each.engines]))) for each in found]
 
-    register(Engine(name, lambda group: group.is_anchored_by(GroupedMatmul), candidates, order))
+    fed = _with_feeders(candidates, fuses_feeders)
+    register(Engine(name, lambda group: group.is_anchored_by(GroupedMatmul), fed, order))
 
 
 def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:
@@ -91,15 +96,16 @@ def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:
     def candidates(group: Group, target: Target) -> list[Candidate]:
         if not group.feeders:
             return engine(group, target)
-        found = [each.via(FeederRoute.FEEDERS_APART) for each in engine(replace(group, feeders=()), target)]
+        found = [each.via(FeederRoute.FEEDERS_APART) for each in engine(group.without_feeders, target)]
         for feeder in reversed(group.feeders):
             ranked = sorted(options(feeder, target), key=lambda option: option.microseconds)
             # A candidate's notes must also hold for what runs before it.
             pairs = ((each, [option for option in ranked if option.notes <= each.notes]) for each in found)
             found = [each.between(allowed[:1]) for each, allowed in pairs if allowed]
-        found += engine(group, target) if can_fuse else ()
+        with suppress(Declined):
+            found += engine(group, target) if can_fuse else ()
         if not found:
-            raise Declined("it cannot compute both products alike")
+            raise Declined("it cannot compute all the products alike")
         return found
 
     return candidates

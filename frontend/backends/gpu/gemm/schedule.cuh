@@ -1,7 +1,7 @@
 // The tile scheduler: maps a tile's number to its place in the GEMM.
 //
-// Expects TILE_ROWS, TILE_COLUMNS, TILE_K, RASTER_GROUP and CLUSTER, and in Params: row_clusters, raster_groups, batches,
-// k_tiles and k_tiles_per_split.
+// Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP and CLUSTER, and in Params:
+// row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
 //
 // In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
 //   ROW  an entry is a tile of rows, and its expert is B's batch. Rows in no group have no K tiles.
@@ -31,12 +31,12 @@ DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
   const Index rank = take(tile, CLUSTER), in_group = take(tile, RASTER_GROUP);
   if constexpr (SEGMENTED == ROW) {
     const Segment rows = entry(p.segments, take(tile, Index(p.segments[0])));
-    const Point origin{Index(rows.expert), Index(rows.start), (tile * RASTER_GROUP + in_group) * TILE_COLUMNS, 0};
+    const Point origin{Index(rows.expert), Index(rows.start), (tile * RASTER_GROUP + in_group) * COLUMN_STEP, 0};
     return {origin, 0, rows.expert < 0 ? 0 : int(p.k_tiles), Index(rows.end)};
   }
   const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches), first = tile * p.k_tiles_per_split;
-  Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * TILE_COLUMNS, first * TILE_K};
+  Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};
   int k_tiles = int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split));
   if constexpr (SEGMENTED == K) {
     const Segment summed = entry(p.segments, batch);

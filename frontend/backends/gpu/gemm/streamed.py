@@ -41,14 +41,11 @@ class Streamed:
     def of(group: Group) -> Streamed | None:
         if not (group.anchor and (product := ThinProduct.of(group))):
             return None
-        (vectors, matrix), sums = product, group.anchor.outputs
-        plain = Streamed(
-            group, product.has_one_vector, group.dims, vectors, (matrix,), sums, group.epilogue, group.stores
-        )
-        for feeder in group.feeders:
-            if other := Streamed.of(feeder):
-                matrices, sums = plain.matrices + other.matrices, plain.sums + other.sums
-                return replace(plain, matrices=matrices, sums=sums, finishing=other.finishing + plain.finishing)
+        whole, others = group.side_by_side, filter(None, map(ThinProduct.of, group.partners))
+        assert whole.anchor
+        matrices = product.matrix, *(other.matrix for other in others)
+        finishing = whole.anchor.outputs, whole.epilogue, whole.stores
+        plain = Streamed(group, product.has_one_vector, group.dims, product.vectors, matrices, *finishing)
         return next((plain._for_parts(each) for each in group.followers if not each.anchor), plain)
 
     def _for_parts(self, reader: Group) -> Streamed:

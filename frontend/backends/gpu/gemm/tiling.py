@@ -61,6 +61,7 @@ class Work(NamedTuple):
     runs: tuple[ContiguousRun, ...]  # of each operand
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
     segments: Segments | None = None
+    matrices: int = 1  # side by side in each tile; `sizes` has the columns of all
 
 
 @dataclass(frozen=True)
@@ -87,19 +88,30 @@ class Gemm:
         accesses = map(Access, self.anchor.inputs, self.nest.inputs)
         return list(map(self.segmented.operand, accesses) if self.segmented else accesses)
 
+    @property
+    def matrices(self) -> list[Value]:
+        """B, and then the partners' matrices, viewed like it."""
+        b, others = self.anchor.inputs[1], (part.anchor.inputs[1] for part in self.group.partners if part.anchor)
+        return [b, *(other.viewed(b.dims, b.strides) for other in others)]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """By Side, with the columns of all the matrices."""
+        return resized(self.nest.sizes, Side.COLUMN, self.nest.sizes[Side.COLUMN] * (1 + len(self.group.partners)))
+
     @cached_property
     def epilogue(self) -> Epilogue:
-        return Epilogue(self.group, self.nest.output)
+        return Epilogue(self.group.side_by_side, self.nest.output)
 
     def work(self, target: Target, loads: tuple[float, ...] = (), launch_count: int = 1) -> Work:
         """`launch_count` launches, such as the phases of a dgrad, divide the group's memory traffic."""
         memory = roofline.traffic(replace(self.group, prologue=None), typical) / target.bytes_per_microsecond
-        epilogue: float = instructions(node for node in self.group.epilogue if node.op.domain == self.group.dims)
-        epilogue += self.epilogue.access_instructions
+        nodes = (node for node in self.epilogue.group.epilogue if node.op.domain == self.group.dims)
+        epilogue = (instructions(nodes) + self.epilogue.access_instructions) / len(self.matrices)
         batches, rows, columns, _ = self.nest.sizes
         is_padded = columns != count(self.nest.output.sides[Side.COLUMN])
         work = Work(
-            tuple(map(typical, self.nest.sizes)),
+            tuple(map(typical, self.sizes)),
             interval(rows)[0],
             self.operands[0].size,
             memory / launch_count,
@@ -111,6 +123,7 @@ class Gemm:
             self.density,
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
+            matrices=len(self.matrices),
         )
         return work._replace(is_b_fixed=False, segments=self.segmented.segments) if self.segmented else work
 
@@ -195,7 +208,7 @@ def candidates(
         raise Declined("it reduces only down an even number of whole columns")
 
     def kernels(config: GemmConfig) -> list[Kernel]:
-        schedules = map(partial(_schedule, config.tile), (gemm.nest.sizes for gemm in gemms), config.splits)
+        schedules = map(partial(_schedule, config.tile), (gemm.sizes for gemm in gemms), config.splits)
         launches = zip(gemms, works, schedules, strict=True)
         return [kernel for launch in launches for kernel in _kernels(engine, config.tile, *launch, target)]
 
@@ -239,7 +252,7 @@ def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
     if work.segments:
         k_tiles = ceil_div(work.segments.typical_tiles(work.sizes[Side.K], tile.k), work.segments.groups)
         return [unsplit._replace(k_tiles=k_tiles, k_tiles_per_split=k_tiles)]
-    if work.total_words or work.density < 1:
+    if work.total_words or work.density < 1 or work.matrices > 1:
         return [unsplit]
     wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * unsplit.tiles)) for waves in (1, 2, 4, 6, 8)}
@@ -282,7 +295,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.pointer("segments", table)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
-    source.constants(CLUSTER=tile.cluster)
+    source.constants(CLUSTER=tile.cluster, COLUMN_STEP=tile.columns // work.matrices)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])

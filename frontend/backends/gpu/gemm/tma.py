@@ -1,11 +1,13 @@
 """Describes a GEMM's operands to Hopper's TMA as tensor maps, or declines those that TMA cannot load."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access, place_functions, struct
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import TensorMap
+from frontend.ir import Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims, round_up
 from frontend.ir.loops import Affine, LoopKind, Loops, Side
@@ -56,8 +58,11 @@ class TmaOperand:
         if reach >= 2**bits or not all(-(2 ** (bits - 1)) <= corner < 2 ** (bits - 1) for corner in (*lower, *upper)):
             raise Declined(f"it takes padding and filter sizes of under {2 ** (bits - 1)}")
 
-    def define(self, source: Source, name: str, box: int, k: int) -> None:
-        """Defines the operand's struct for wgmma.cuh. One box spans `box` of M or N, and `k` of K."""
+    def define(self, source: Source, name: str, box: int, k: int, others: Sequence[Value] = ()) -> None:
+        """Defines the operand's struct for wgmma.cuh. One box spans `box` of M or N, and `k` of K.
+
+        The `others` are laid out like the operand, and each gets a map too.
+        """
         value, walk, size = self.access.value, self.access.walk, self.access.size
         unused_stride = round_up(value.nbytes, VECTOR_BYTES)
         strides = tuple(
@@ -77,13 +82,15 @@ class TmaOperand:
             for start in self._segment_start:  # On an axis of its own, so that TMA takes a negative K as out of range.
                 coordinates[1:] = coordinates[1].substitute({start: 0}), start * 1
             tensor_map = replace(tensor_map, box=shape + (1,) * (len(self._axes) - 2))
-        pointer = source.tensor_map(f"{name.lower()}_map", tensor_map)
+        maps = (replace(tensor_map, value=each) for each in (value, *others))
+        first, *rest = (source.tensor_map(f"{name.lower()}_map{n}", each) for n, each in enumerate(maps))
+        chosen = "".join(f"n == {n} ? {each} : " for n, each in enumerate(rest, 1)) + first
         members = [
             f"using Type = {TYPES[value.dtype].cuda};",
             f"using Taps = {taps};",
             f"static constexpr Side MAJOR = {self.along.name};",
             f"static constexpr int RANK = {len(self._axes)}, BOX = {box};",
-            f"static DEVICE const TensorMap& map(const Params& p) {{ return {pointer}; }}",
+            f"static DEVICE const TensorMap& map(const Params& p, int n) {{ return {chosen}; }}",
             *place_functions(source, name, walk, [Affine(), *coordinates], self.along),
         ]
         source.define(struct(name, members))

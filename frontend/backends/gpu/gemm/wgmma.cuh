@@ -7,7 +7,7 @@
 //
 // Expects what schedule.cuh and epilogue.cuh expect, Params::tiles, and:
 //   A, B                    the operands (tma.py): Type, MAJOR, RANK, BOX, map(), and Taps, which is void unless the
-//                           tensor map is in im2col mode
+//                           tensor map is in im2col mode. B has a map for each of its MATRICES, which share every tile.
 //   WGMMA_INSTRUCTION, WGMMA_ACCUMULATORS, ACCUMULATOR_REGISTER    see hopper_prelude.cuh
 //   STAGES, CONSUMERS, PING_PONG, SMEM_BYTES
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
@@ -42,10 +42,10 @@ constexpr u32 FULL = STAGING + sizeof(SharedStorage::staging), EMPTY = FULL + 8 
 static_assert(sizeof(SharedStorage) == SMEM_BYTES, "wgmma.py lays out shared memory differently");
 static_assert(STAGES >= 2 && STAGES <= 32, "a stage is released one K tile late, and one warp initializes the barriers");
 static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register budgets are for these");
-static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == WARP_COLUMNS);
+static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES * WARP_COLUMNS);
 static_assert(MMA_M_STRIDE == 64);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
-static_assert(TILE_COLUMNS <= 256 && TILE_COLUMNS % B::BOX == 0);
+static_assert(TILE_COLUMNS <= 256 && WARP_COLUMNS % B::BOX == 0);
 static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
 
 using Accumulators = Accumulator[MMA_M][TILE_COLUMNS / 2];
@@ -61,37 +61,39 @@ struct PipelineState {
   DEVICE u32 b(u32 k_tile) const { return FIRST_B + (RESIDENT_B_TILES ? k_tile : stage) * B_PITCH; }
 };
 
-// Visits the TMA boxes of a tile, with their coordinates in T's tensor map.
+// Visits the TMA boxes of a tile, with their tensor maps and their coordinates in those.
 template <class T, Side OUTER, int SIZE, class Visit>
 DEVICE void each_box(const Params& p, const Point& origin, Visit visit) {
+  constexpr int PART = OUTER == COLUMN ? WARP_COLUMNS : SIZE;  // of one matrix
 #pragma unroll
   for (int outer = 0; outer < SIZE; outer += T::BOX) {
+    const int shift = outer % PART;
     Point at = origin;
     // A box beyond the operand's edge repeats the first one, to keep its coordinates in range.
-    if (outer && at[OUTER] + outer < (OUTER == ROW ? p.rows + HALO : p.columns)) at[OUTER] += outer;
+    if (shift && at[OUTER] + shift < (OUTER == ROW ? p.rows + HALO : p.columns)) at[OUTER] += shift;
     const auto place = locate<T>(p, at);
     Vec<int, T::RANK> coordinates;
 #pragma unroll
     for (int axis = 0; axis < T::RANK; ++axis) coordinates[axis] = place.position[axis];
-    visit(outer, at, coordinates);
+    visit(outer, at, T::map(p, outer / PART), coordinates);
   }
 }
 
 // Starts the TMA loads of one operand's tile. In im2col mode, T::Taps gives the filter tap's offsets.
 template <class T, Side OUTER, int SIZE>
 DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin) {
-  each_box<T, OUTER, SIZE>(p, origin, [&](int outer, const Point& at, const auto& coordinates) {
+  each_box<T, OUTER, SIZE>(p, origin, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
     if constexpr (CLUSTER > 1 && OUTER == COLUMN) {
       if (outer / T::BOX % CLUSTER == block_index() % CLUSTER)
-        tma_multicast<CLUSTER>(to + outer * ROW_BYTES, T::map(p), barrier, coordinates);
+        tma_multicast<CLUSTER>(to + outer * ROW_BYTES, map, barrier, coordinates);
     } else if constexpr (same<typename T::Taps, void>) {
-      tma_load(to + outer * ROW_BYTES, T::map(p), barrier, coordinates);
+      tma_load(to + outer * ROW_BYTES, map, barrier, coordinates);
     } else {
       const auto offsets = locate<typename T::Taps>(p, at);
       Vec<u16, T::RANK - 2> tap;
 #pragma unroll
       for (int axis = 0; axis < T::RANK - 2; ++axis) tap[axis] = offsets.position[axis];
-      tma_load_im2col(to + outer * ROW_BYTES, T::map(p), barrier, coordinates, tap);
+      tma_load_im2col(to + outer * ROW_BYTES, map, barrier, coordinates, tap);
     }
   });
 }
@@ -101,8 +103,9 @@ DEVICE void prefetch_b(const Params& p, int lane) {
   WorkTile work = work_tile_at(p, block_index());
   work.origin[K] += lane * TAP_K;
   if (same<B::Taps, void> && work.origin[ROW] == 0 && lane < smaller(work.k_tiles, STAGES) * TAPS)
-    each_box<B, COLUMN, TILE_COLUMNS>(p, work.origin,
-                                      [&](int, const Point&, const auto& at) { tma_prefetch(B::map(p), at); });
+    each_box<B, COLUMN, TILE_COLUMNS>(p, work.origin, [](int, const Point&, const TensorMap& map, const auto& at) {
+      tma_prefetch(map, at);
+    });
 }
 
 // Where the batch is the phases of a strided dgrad, each phase skips the taps that lie outside the Filter. Along K,
@@ -243,7 +246,11 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
     mbarrier_init(EMPTY + 8 * thread_index(), (PING_PONG ? 4 : 4 * CONSUMERS) * CLUSTER);
   }
   if (thread_index() == 32) mbarrier_init(ORDER, 4), mbarrier_init(ORDER + 8, 4);
-  if (thread_index() == 64) prefetch_tensor_map(A::map(p)), prefetch_tensor_map(B::map(p));
+  if (thread_index() == 64) {
+    prefetch_tensor_map(A::map(p, 0));
+#pragma unroll
+    for (int matrix = 0; matrix < MATRICES; ++matrix) prefetch_tensor_map(B::map(p, matrix));
+  }
   sync_block();
   if constexpr (CLUSTER > 1) join_cluster();
   if (warp == 4 && !SEGMENTED) prefetch_b(p, thread_index() % 32);

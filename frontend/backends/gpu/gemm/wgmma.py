@@ -18,6 +18,7 @@ from frontend.ir.loops import Nest, Side, count
 from frontend.ir.sizes import is_multiple, minimum, typical
 from frontend.ops.conv.primitive import Dgrad, Fprop
 from frontend.ops.matmul import Matmul
+from frontend.passes.fuse.partners import are_partners
 from frontend.planner.candidate import Candidate, Declined
 
 from . import tensor_cores, tiling
@@ -73,6 +74,8 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
     if target.architecture != 90:
         raise Declined("it needs a Hopper GPU")
+    if not are_partners(group):
+        raise Declined("it takes no feeders but equal products")
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
     found, reasons = [], []
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
@@ -103,6 +106,8 @@ def _prepare(
     size, (batch, _, columns, k_loops) = TYPES[x.dtype].size, route.nests[0].sides
     if size != 2 and set(route.along) != {Side.K}:
         raise Declined("it transposes only 16-bit operands")
+    if route.group.feeders and route.before:
+        raise Declined("it takes several matrices only where it reads all operands in place")
     nests, swizzle, box = list(route.nests), SWIZZLE_BYTES[0] // size, 0
     if not is_pixels(k_loops):
         swizzle = _swizzle_elements(nests[0], Side.K, size)
@@ -118,8 +123,8 @@ def _prepare(
         for gemm in gemms:
             for operand in _tma_operands(gemm) if gemm.nest.sizes[Side.K] else ():
                 operand.check()
-        _, rows, width, _ = map(typical, nests[0].sizes)
-        tiles = _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width)
+        _, rows, width, _ = map(typical, gemms[0].sizes)
+        tiles = _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width, len(gemms[0].matrices))
         return gemms, [*tiles, *_multicasting(tiles, rows, width, target)] if may_multicast else tiles
 
     if isinstance(op, Dgrad) and len(batch) > 1:
@@ -158,8 +163,11 @@ def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float) -> flo
 
 
 @lru_cache(maxsize=1024)
-def _tiles(k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, columns: int) -> list["WgmmaTile"]:
-    narrowest = {ceil_div(columns, width): width for width in reversed(WIDTHS) if width % (box or 1) == 0}
+def _tiles(
+    k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, columns: int, matrices: int
+) -> list["WgmmaTile"]:
+    step = matrices * (box or WIDTHS.step)
+    narrowest = {ceil_div(columns, width): width for width in reversed(WIDTHS) if width % step == 0}
     tiles = [
         WgmmaTile(64 * mma_m * warpgroups, width, k * reuse.taps, warpgroups, box, promotes, reuse)
         for warpgroups, max_accumulators in ((1, 160), (2, 160), (3, 96))
@@ -229,7 +237,8 @@ class WgmmaTile(Tile):
 
     def _layout_with(self, ring: int, work: Work, target: Target, resident_b_tiles: int) -> _SharedLayout:
         a, b = (round_up(rows * self.k // self.reuse.taps * work.element_bytes, 1024) for rows in self._smem_rows)
-        rest = 4 * self.consumers * staging_bytes(work.staged_inputs, self.mma_m, self.columns, ring) + BARRIER_BYTES
+        staging = staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.matrices, ring)
+        rest = 4 * self.consumers * staging + BARRIER_BYTES
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
@@ -293,10 +302,10 @@ class WgmmaTile(Tile):
         gemm.operands[1].define_bounds(source, "Filter")
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.accumulator)
         tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)
-        a, b = _tma_operands(gemm)
+        (a, b), part = _tma_operands(gemm), self.columns // len(gemm.matrices)
         a.define(source, "A", self._row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
-        b.define(source, "B", self.column_box or self.columns // self.cluster, swizzle)
-        gemm.epilogue.define(source, self.mma_m, 64, self.columns, ring)
+        b.define(source, "B", self.column_box or part // self.cluster, swizzle, gemm.matrices[1:])
+        gemm.epilogue.define(source, self.mma_m, 64, part, ring)
         if self.multicasts:
             source.macro("CLUSTER_SIZE", str(self.cluster))
         blocks = minimum(schedule.tiles, target.sms - target.sms % self.cluster)
