@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import frontend as fe
 from frontend.importing.operators import OPERATORS
-from frontend.onnx import backend
+from frontend.onnx import backend, load
 from tests.onnx.one_node import onnx_runtime
 
 # Its stored result comes from ONNX's reference evaluator, whose divisor is wrong in ceil mode.
@@ -42,15 +42,16 @@ def arrays(values):
     return [onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value for value in values]
 
 
-def check(case):
-    prepared = backend.prepare(case.model)
+def check(case, handle=None):
+    network = load(case.model, handle=handle or fe.create_handle("cpu"))
     for inputs, outputs in case.data_sets:
         if case.name == ASK_ONNX_RUNTIME:
             import onnxruntime
 
             case.model.ir_version = min(case.model.ir_version, 10)
             outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, {"x": inputs[0]})
-        for actual, expected in zip(prepared.run(arrays(inputs)), map(np.asarray, arrays(outputs)), strict=True):
+        results = network.execute(dict(zip(network.get_input_names(), arrays(inputs), strict=True)))
+        for actual, expected in zip(map(results.get, network.get_output_names()), map(np.asarray, arrays(outputs)), strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
             wide = float if expected.dtype.kind not in "iub" else expected.dtype
             rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in ONNX's runner
@@ -70,6 +71,13 @@ def test_each_is_right_or_refused_by_name(cases):
     assert len(distinct) > 700
     assert sum(name not in refused for name in distinct) >= 0.9 * len(distinct)
     assert OPERATORS.keys() - set().union(*(types_of(case) for case in cases if case.name not in refused)) == NOT_ONNXS
+
+
+def test_attention_kernels_are_within_one_ulp_in_float16(cases, device_handle):
+    chosen = [case for case in cases if re.fullmatch("test_attention_4d(_causal)?_fp16", case.name)]
+    for case in chosen:
+        check(case, device_handle)
+    assert len(chosen) == 2
 
 
 def with_empty_batch(case):

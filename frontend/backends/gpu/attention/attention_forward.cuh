@@ -9,7 +9,8 @@
 //
 // Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), GIVES_NAN for a row that sees
 // nothing, and HIDES_NAN for one whose weights are NaN. A softmax that IS_LAZY keeps its maxima while they are near
-// enough; it HAS_SPARE_OPERAND if the registers hold two steps' P.
+// enough; it HAS_SPARE_OPERAND if the registers hold two steps' P. With SUMS_ROUNDED, the row sums are those of P as
+// it is rounded, so that the weights add up to 1.
 #pragma once
 
 using Accumulators = float[PADDED<Streamed1> / 2];
@@ -90,7 +91,8 @@ struct Softmax {
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
       const float offset = is_moderate(job) ? multiply(base[half_of(i)], -LOG2_E) : -0.f;
-      row_sum[half_of(i)] += scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset);
+      scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset);
+      row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Streamed1::Type>(scores[i])) : scores[i];
     }
 #pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
@@ -108,7 +110,8 @@ struct Softmax {
     }
     const int half = thread_index() % 2;  // two of a row's threads store the statistics, one for each half
     const float peak = half ? row_max[1] : row_max[0];
-    put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), peak + log(half ? sums[1] : sums[0]));
+    const float origin = IS_SPLIT && !same<RowMax, void> ? 0 : peak;  // the merge adds the peak, which may be huge
+    put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), origin + log(half ? sums[1] : sums[0]));
     put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), peak);
     if constexpr (HIDES_NAN && !IS_SPLIT) {
       Accumulators kept;

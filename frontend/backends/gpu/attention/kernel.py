@@ -6,12 +6,15 @@ from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.ir import Value
 from frontend.ir.layout import broadcast_strides
+from frontend.ir.sizes import typical
 from frontend.ops.attention.masks import BIAS, may_be_mask
 
 from .jobs import define_lengths, define_schedule
 from .passes import Pass, Tile
 from .summary import define_summary
 from .varlen import Sequences
+
+FEW_KEYS = 32  # among so few, the errors of rounding the weights do not average out
 
 
 def source_of(
@@ -35,6 +38,8 @@ def source_of(
 
 def _define_forward(work: Pass, source: Source) -> None:
     source.constants(GIVES_NAN=work.op.gives_nan, HIDES_NAN=work.op.hides_nan)
+    is_few = typical(work.lengths[1]) <= FEW_KEYS
+    source.constants(SUMS_ROUNDED=is_few and not work.is_float and "stats" not in work.results)
     source.integer("zero", 0)  # which the compiler cannot know
     sink = "-infinity()"
     if value := work.inputs.get("sink"):

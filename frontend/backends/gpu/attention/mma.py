@@ -14,8 +14,9 @@ from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Value
-from frontend.ir.layout import ceil_div, packed, resized, round_up
+from frontend.ir.layout import Dims, ceil_div, packed, resized, round_up
 from frontend.ir.sizes import typical
+from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Composite, Term
 from frontend.ops.monoid import Monoid
 
@@ -113,10 +114,10 @@ class MmaTile(Tile):
         if self.splits == 1:
             return [self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
+        if work.scores.has_bias or not work.scores.is_moderate:  # A huge peak would swamp the logarithm of the sum.
+            dims["peak"] = dims["stats"]
         partials = {name: Value("partials", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
-        merge = Composite.of(
-            "merge", partial(_merged, self.splits, work.op.unseen, work.op.hides_nan), [*dims.values()]
-        )
+        merge = Composite.of("merge", partial(_merged, self.splits, work.op), [*dims.values()])
         merging = replace(work.node, op=merge, inputs=tuple(partials.values()))
         first = self._kernel(replace(work, results=partials), target)
         return [first, *kernels_for([merging], work.results.values(), target)]
@@ -138,19 +139,23 @@ class MmaTile(Tile):
         return source.kernel("attention_mma.cuh", jobs, 2 * self.rows, self.shared_bytes(work))
 
 
-def _merged(splits: int, unseen: float, hides_nan: bool, *partials: Term) -> list[Term]:
-    """Merges the splits of the keys, weighting each output by its share of the softmax's denominator."""
-    o, stats, *maxima = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in partials)
+def _merged(splits: int, op: Attention, *partials: Term) -> list[Term]:
+    """Merges the splits of the keys, weighting each output by its share of the softmax's denominator.
 
-    def softmax(stats: Term) -> tuple[Term, Term]:
-        row_max = stats.reduce(Monoid.MAX, [0])
+    If the partial results include peaks, their statistics are relative to those.
+    """
+    o, stats, *peaks = (x.reshaped((splits, x.dims[0] // splits, *x.dims[1:])) for x in partials)
+
+    def softmax(dims: Dims) -> tuple[Term, Term]:
+        scores = (peaks[0] if peaks else stats).broadcast(dims)
+        row_max = scores.reduce(Monoid.MAX, [0])
         row_max = row_max.where(row_max.map(Mode.CMP_NEQ, -inf))
-        weights = (stats - row_max).map(Mode.EXP)
+        weights = (scores - row_max + stats if peaks else scores - row_max).map(Mode.EXP)
         total = weights.sum([0])
-        return (weights / total).where(total, unseen), row_max + total.map(Mode.LOG)
+        return (weights / total).where(total, op.unseen), row_max + total.map(Mode.LOG)
 
     # Each element of O computes its own weights, so that they need no kernel before it.
-    weights = softmax(stats.broadcast(o.dims))[0]
-    shares = (o * weights).where(weights.map(Mode.CMP_EQ, weights)) if hides_nan else o * weights
-    merged = shares.sum([0]), softmax(stats)[1]
-    return [x.reshaped(x.dims[1:]) for x in (*merged, *(each.reduce(Monoid.MAX, [0]) for each in maxima))]
+    weights = softmax(o.dims)[0]
+    shares = (o * weights).where(weights.map(Mode.CMP_EQ, weights)) if op.hides_nan else o * weights
+    merged = shares.sum([0]), softmax(stats.dims)[1], *(each.reduce(Monoid.MAX, [0]) for each in peaks)
+    return [x.reshaped(x.dims[1:]) for x in merged[: len(op.results)]]
