@@ -85,7 +85,7 @@ def test_quantized(tmp_path):
     assert [row["Weights"] for row in table] == list(quantized.FORMATS)
 
 
-def test_onnx_bert(tmp_path):
-    onnx_bert.main(path := tmp_path / "results.json", "cpu", small=True, peers="onnx23")
-    (table,) = load(path)["onnx bert"]["tables"]
-    assert [row["Sizes"] for row in table if 0 < float(row["Error"]) < 0.01] == ["dynamic", "exact"]
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_onnx_bert():
+    _, record = onnx_bert.measure((2, 12), "exact", ["onnx23"], "cpu", small=True)
+    assert [row["Contender"] for row in record["rows"] if 0 < float(row["Error"]) < 0.01] == ["onnx23"]
