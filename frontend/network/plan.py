@@ -22,7 +22,8 @@ from frontend.planner.compilation import Compilation
 from frontend.planner.dynamic import plan_traced
 from frontend.runtime.capture import Captured
 
-from .translation import Op, apply_op, check_types, in_order, with_fewer_roundings
+from .roundings import with_fewer_roundings
+from .translation import Op, apply_op, check_types, in_order
 
 
 class Declared(NamedTuple):
@@ -60,6 +61,7 @@ class Model(NamedTuple):
     inputs: Mapping[str, Declared | None]
     outputs: Sequence[str]
     opset: int
+    masks: frozenset[str] = frozenset()
 
     @staticmethod
     def checked(
@@ -70,7 +72,8 @@ class Model(NamedTuple):
         made, used = {name for op in ops for name in op.outputs}, {name for op in ops for name in op.inputs if name}
         if missing := {*used, *outputs} - {*filter(None, made), *filter(None, inputs)}:
             raise FrontendError(f"the model uses the tensor {min(missing)!r}, but nothing makes it")
-        return Model(with_fewer_roundings(in_order(ops, outputs)), inputs, outputs, opset)
+        ops, masks = with_fewer_roundings(in_order(ops, outputs))
+        return Model(ops, inputs, outputs, opset, masks)
 
     def held_as(self, input: str) -> DataType_t:
         """The type in which an input is expected."""
@@ -99,7 +102,7 @@ class Source(NamedTuple):
                 declared.check(name, feed)
 
     def inputs(self, scope: Scope, axes: Iterable[int]) -> dict[str, Operand]:
-        return {name: _input(scope, name, feed, self.model.inputs[name]) for name, feed in self.feeds_at(axes).items()}
+        return {name: _input(scope, name, feed, self.model) for name, feed in self.feeds_at(axes).items()}
 
 
 class Output(NamedTuple):
@@ -133,8 +136,8 @@ class Plan:
         return Plan(outputs, messages, scope.tensor(flags) if flags else None, inputs, compilation)
 
 
-def _input(scope: Scope, name: str, feed: Feed, declared: Declared | None) -> ModelTensor:
-    given = to_numpy(feed.held)
+def _input(scope: Scope, name: str, feed: Feed, model: Model) -> ModelTensor:
+    declared, given = model.inputs[name], to_numpy(feed.held)
     dtype = declared.dtype if declared else FLOAT32 if feed.held in FLOATING else given
     if 0 in feed.shape:
         return scope.empty(feed.shape, dtype)
@@ -144,6 +147,8 @@ def _input(scope: Scope, name: str, feed: Feed, declared: Declared | None) -> Mo
         x = scope.constant(np.frombuffer(feed.content, given).reshape(feed.shape))
     if declared and dtype != given:
         _require_fit(x, dtype, f"input {name!r} holds a number that does not fit the model's type, {dtype.name}")
+    if dtype == FLOAT32 and name in model.masks:
+        return x.widened()
     return x.retyped(dtype).held_in(scope.stored_as(dtype) if x.inputs else held_as(dtype))
 
 

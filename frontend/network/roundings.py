@@ -8,7 +8,7 @@ from .translation import Op
 
 _SCORING = {"Add", "Div", "Mul", "Reshape", "Sub", "Tanh", "Where"}  # what attention may do before its softmax
 _MASKING = _SCORING | {"Cast", "CastLike", "Clip", "Concat", "Expand", "Flatten", "Identity", "Max", "Min", "Neg"}
-_MASKING |= {"Pad", "Slice", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"}
+_MASKING |= {"Pad", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"}
 
 
 def with_fewer_roundings(ops: Sequence[Op]) -> tuple[list[Op], frozenset[str]]:

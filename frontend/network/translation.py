@@ -1,9 +1,8 @@
 """Turns operations that name their tensors into a graph."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -25,7 +24,7 @@ from frontend.importing import (  # noqa: F401  # which fill the table
     shapes,
     statistics,
 )
-from frontend.importing.dtypes import UINT64, UINT64_TOO_LARGE
+from frontend.importing.dtypes import FLOAT32, UINT64, UINT64_TOO_LARGE
 from frontend.importing.model_tensor import SIZES, Check, ModelTensor, Scope, Unknown
 from frontend.importing.operators import OPERATORS, call
 from frontend.importing.repeats import Repeats
@@ -37,7 +36,6 @@ _SIGN_SENSITIVE = re.compile(
     r"Abs|Arg.*|Cast.*|Clip|Div|Gemm|Greater.*|Less.*|Max|Min|Mod|OneHot|Pow|PRelu|Reduce.*|Resize|Sign|TopK"
 )
 _BROADCASTING = {"Add", "And", "Cast", "Mul", "Not", "Or", "Sub", "Where"}  # which skip the repeats of an Expand
-_SCORING = {"Add", "Div", "Mul", "Sub", "Tanh", "Where"}  # what attention may do to its scores before the softmax
 
 
 @dataclass
@@ -48,6 +46,7 @@ class Op:
     outputs: Sequence[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     is_unrounded: bool = False  # whether its result stays in the type of its arithmetic
+    is_mask: bool = False  # whether its result stays float32, on its way to attention's scores
 
 
 def check_types(ops: Iterable[Op]) -> None:
@@ -75,22 +74,6 @@ def in_order(ops: Sequence[Op], outputs: Sequence[str]) -> list[Op]:
         raise FrontendError(
             f"these operations form a cycle: {[ops[number].name for number in error.args[1]]}"
         ) from None
-
-
-def with_fewer_roundings(ops: Sequence[Op]) -> list[Op]:
-    """Leaves a product unrounded until its bias is added, as in Gemm; and scores until their softmax, as in sdpa."""
-    products = {name for op in ops if op.type in ("MatMul", "Einsum") for name in op.outputs}
-    constants = {name for op in ops if op.type == "Constant" for name in op.outputs}
-    readers, from_products, scores = Counter(name for op in ops for name in op.inputs), set(products), set[str]()
-    for op in ops:
-        if op.type in _SCORING and from_products.intersection(op.inputs):
-            from_products.update(op.outputs)
-    for op in reversed(ops):
-        if op.type == "Softmax" or (op.type in _SCORING and scores.intersection(op.outputs)):
-            scores.update(name for name in op.inputs if name in from_products and readers[name] == 1)
-    added = (name for op in ops if op.type == "Add" and constants.intersection(op.inputs) for name in op.inputs)
-    unrounded = scores | {name for name in added if name in products and readers[name] == 1}
-    return [replace(op, is_unrounded=not unrounded.isdisjoint(op.outputs)) for op in ops]
 
 
 def apply_op(op: Op, tensors: Mapping[str, Operand], scope: Scope, opset: int) -> dict[str, Operand]:
@@ -142,9 +125,13 @@ def _results(op: Op, inputs: list[Operand | None], scope: Scope, opset: int) -> 
 def _finished(op: Op, results: Sequence[Operand], count: int) -> list[Operand]:
     if len(results) < count:
         raise GraphNotSupportedError(f"it gives {len(results)} output(s), not {count}")
-    return [
-        y if isinstance(y, SizeTensor) or (op.is_unrounded and y.is_floating) else y.rounded() for y in results[:count]
-    ]
+    return [y if isinstance(y, SizeTensor) else _rounded(op, y) for y in results[:count]]
+
+
+def _rounded(op: Op, y: ModelTensor) -> ModelTensor:
+    if op.is_mask and y.dtype == FLOAT32 and y.reads_inputs and not y.is_wide:
+        return y.widened()
+    return y if op.is_unrounded and y.is_floating else y.rounded()
 
 
 def _weight(given: Any, scope: Scope) -> ModelTensor:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +32,12 @@ from frontend.ops.pointwise import Pointwise, copy_node
 from frontend.ops.views import Reshape, Transpose
 
 from .head_axes import Matrices, swapped, swaps_matrix_axes
+from .merge_equal import merge_equal
 from .pipeline import operation_nodes
 from .prune import prune
 
 BOOLEAN, FLOAT = DataType_t.BOOLEAN, DataType_t.FLOAT
+SWAMPING = 2.0**100  # a mask that lowers a score by this much leaves its key no weight
 
 
 class Match(NamedTuple):
@@ -55,7 +57,9 @@ def find_attention(nodes: Sequence[Node], is_wanted: Callable[[Match], bool]) ->
         if rewrite and taken.isdisjoint(rewrite.inside) and is_wanted(match := rewrite.match(nodes)):
             taken.update(rewrite.inside)
             replacements[links.makers[match.result]] = match.fused
-    return prune([new for node in nodes for new in replacements.get(node, [node])]) if taken else list(nodes)
+    if not taken:
+        return list(nodes)
+    return merge_equal(prune([new for node in nodes for new in replacements.get(node, [node])]))
 
 
 class _Mismatch(Exception):
@@ -134,6 +138,7 @@ class _Rewrite:
             if any(value in self._is_swapped for value in node.inputs):
                 self._follow(node)
         scoring = self.inside[1:]
+        self._last_added = self._only_tensor_in(scoring)
 
         (scores,), (weights,) = softmax[0].inputs, softmax[-1].outputs
         _require(scores in self._is_swapped and isinstance(op := softmax[0].op, Reduce))
@@ -197,6 +202,16 @@ class _Rewrite:
         self._is_swapped[result] = is_swapped
         self.inside.append(node)
 
+    def _only_tensor_in(self, scoring: Sequence[Node]) -> Value | None:
+        """The tensor that the last step adds to the scores, if all other operands are numbers."""
+        steps = [node for node in scoring if _mode(node) not in (None, Mode.IDENTITY)]
+        tensors = [v for node in steps for v in node.inputs if v not in self._is_swapped and not v.is_scalar]
+        return (
+            tensors[0]
+            if len(tensors) == 1 and _mode(steps[-1]) is Mode.ADD and tensors[0] in steps[-1].inputs
+            else None
+        )
+
     def _has_matrices(self, value: Value) -> bool:
         """Whether its last two axes are the queries and the keys, and not merged with others."""
         return swapped(value.dims[-2:], self._is_swapped[value]) == self._matrix
@@ -259,8 +274,20 @@ class _Rewrite:
             if None not in (numbers := [number_of(each) for each in node.inputs[:2]]):
                 a, b = reduce(cast, [FLOAT, *reversed(types), FLOAT], np.array(numbers)).tolist()
                 mask = self._placed(Matrices.traced(node.inputs[2], outer, is_swapped, makers, True))
-                return mask.lift(a).apply(Pointwise(self._dims, Mode.BINARY_SELECT), mask.lift(b), mask)[0]
+                return self._selected(mask, a, b, may_hide=value is self._last_added)
         return self._placed(Matrices.traced(value, outer, is_swapped, makers, True))
+
+    def _selected(self, mask: Term, a: float, b: float, may_hide: bool) -> Term:
+        """A number that swamps the scores, such as the lowest float, becomes -inf so that kernels skip its tiles.
+
+        It stays for a query that has only such keys, as that query still attends to them.
+        """
+        select = Pointwise(self._dims, Mode.BINARY_SELECT)
+        if not (may_hide and SWAMPING < abs(a - b) < inf):
+            return mask.lift(a).apply(select, b, mask)[0]
+        bias = mask.lift(a).where(mask, b)
+        peak = bias.reduce(Monoid.MAX, [3])
+        return peak.apply(select, -inf, bias.map(Mode.CMP_EQ, peak))[0]
 
     def _scores(self, q: Term, first: Node, scoring: list[Node], scores: Value) -> Term:
         (products,), (stored,) = q.apply(Placeholder(self._dims, PRODUCTS)), first.outputs

@@ -41,11 +41,6 @@ def test_exports_give_onnx_runtimes_results(real_handle, name, opset):
         for sizes in (sizes for pair in CALLS[name] for sizes in pair):
             feeds = feeds_of(name, *sizes)
             results, wanted = [*network.execute(feeds).values()], expected(name, opset, feeds)
-            if (name, opset, precision) == ("llama", None, HALF):
-                # The mask's lowest float becomes -inf, so padding on the left attends to nothing, as in PyTorch.
-                is_token = feeds["attention_mask"][:, sizes[2] :] == 1
-                assert np.isfinite(results[0]).all()
-                results[0], wanted[0] = results[0][is_token], wanted[0][is_token]
             for ours, theirs in zip(results, wanted, strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=tolerance)
 
@@ -66,22 +61,56 @@ def test_one_plan_with_fused_attention_serves_a_class(offline, name, opset):
         assert len(plan.messages) == (name != "vit")  # Only the tokens need a check.
 
 
-@pytest.mark.download
-def test_quantized_minilm_gives_onnx_runtimes_results(real_handle):
-    """One value that rounds the other way grows to the size of the quantization's error. So each quantizer reads ONNX
-    Runtime's input, and all that lies between two of them must agree."""
+def quantized_minilm():
     from huggingface_hub import hf_hub_download
 
-    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
-    ids, mask = np.random.default_rng(0).integers(1000, 20000, (2, 9)), np.tri(2, 9, 5, np.int64)
-    feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
-    quantizers = [node for node in model.graph.node if node.op_type == "DynamicQuantizeLinear"]
-    model.graph.output.extend(onnx.ValueInfoProto(name=node.input[0]) for node in quantizers)
-    theirs = onnx_runtime(model, feeds)
-    for node, array in zip(quantizers, theirs[1:], strict=True):
-        node.input[0] += " given"
+    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+
+
+def tokens(seed):
+    ids, mask = np.random.default_rng(seed).integers(1000, 20000, (3, 17)), np.arange(17) < np.array([[17], [9], [4]])
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
+
+
+def exposed(model, op_type, side):
+    """Makes these nodes' inputs or outputs the model's outputs too, and returns the nodes."""
+    nodes = [node for node in model.graph.node if node.op_type == op_type]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for node in nodes for name in getattr(node, side))
+    return nodes
+
+
+def by_name(model, feeds):
+    return dict(zip((value.name for value in model.graph.output), onnx_runtime(model, feeds, False), strict=True))
+
+
+@pytest.mark.download
+def test_quantized_minilms_layers_are_exact_on_onnx_runtimes_inputs(real_handle):
+    model, feeds = quantized_minilm(), tokens(0)
+    quantizers = exposed(model, "DynamicQuantizeLinear", "input")
+    layers = exposed(model, "DynamicQuantizeLinear", "output") + exposed(model, "MatMulInteger", "output")
+    theirs = by_name(model, feeds)
+    for node in quantizers:
+        array, node.input[0] = theirs[node.input[0]], f"{node.input[0]} given"
         feeds[node.input[0]] = array
         model.graph.input.append(onnx.helper.make_tensor_value_info(node.input[0], onnx.TensorProto.FLOAT, array.shape))
-    assert len(quantizers) == 24
-    for ours, array in zip(load(model, handle=real_handle).execute(feeds).values(), theirs, strict=True):
-        np.testing.assert_allclose(ours, array, atol=1e-4)
+    exact = {name for node in layers for name in node.output}
+    assert len(exact) == 24 * 3 + 36
+    for name, ours in load(model, handle=real_handle).execute(feeds).items():
+        np.testing.assert_allclose(ours, theirs[name], rtol=0, atol=0 if name in exact else 1e-4, err_msg=name)
+
+
+@pytest.mark.download
+def test_quantized_minilm_gives_onnx_runtimes_results_until_a_value_lies_on_a_tie(real_handle):
+    model = quantized_minilm()
+    quantizers = exposed(model, "DynamicQuantizeLinear", "input")
+    exposed(model, "DynamicQuantizeLinear", "output")
+    network = load(model, handle=real_handle)
+    for feeds in map(tokens, (0, 2)):
+        ours, theirs = network.execute(feeds), by_name(model, feeds)
+        for (x,), (codes, scale, _) in ((node.input, node.output) for node in quantizers):
+            np.testing.assert_allclose(ours[x], theirs[x], atol=1e-4)
+            if (is_flipped := ours[codes] != theirs[codes]).any():
+                np.testing.assert_allclose(theirs[x][is_flipped] / theirs[scale] % 1, 0.5, atol=1e-4)
+                break
+        else:
+            np.testing.assert_allclose(ours["last_hidden_state"], theirs["last_hidden_state"], atol=1e-4)

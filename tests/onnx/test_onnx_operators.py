@@ -51,7 +51,9 @@ def check(case, handle=None):
             case.model.ir_version = min(case.model.ir_version, 10)
             outputs = onnxruntime.InferenceSession(case.model.SerializeToString()).run(None, {"x": inputs[0]})
         results = network.execute(dict(zip(network.get_input_names(), arrays(inputs), strict=True)))
-        for actual, expected in zip(map(results.get, network.get_output_names()), map(np.asarray, arrays(outputs)), strict=True):
+        for actual, expected in zip(
+            map(results.get, network.get_output_names()), map(np.asarray, arrays(outputs)), strict=True
+        ):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), case.name
             wide = float if expected.dtype.kind not in "iub" else expected.dtype
             rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol  # as in ONNX's runner

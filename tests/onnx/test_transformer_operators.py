@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import numpy_helper, parser
+from onnx.reference import ReferenceEvaluator
 
 import frontend as fe
 from frontend.onnx import load
@@ -121,3 +122,33 @@ def test_positions_and_scores_keep_their_digits_in_half(cpu_handle):
     results = load(model, fe.DataType_t.HALF, cpu_handle).execute(feeds).values()
     for result, expected in zip(results, onnx_runtime(model, feeds), strict=True):
         np.testing.assert_allclose(result, expected, atol=1e-3)
+
+
+WRITTEN = "keys = Transpose<perm = [0, 1, 3, 2]>(x) scores = MatMul(x, keys) %s w = Softmax(s) y = MatMul(w, x)"
+ATTENTIONS = {
+    "added": WRITTEN % "s = Add(scores, mask)",
+    "reshaped": WRITTEN % "a = Add(scores, mask) shape = Shape(a) s = Reshape(a, shape)",
+    "node": "shape = Constant<value_ints = [5, 5]>() whole = Expand(mask, shape) y = Attention(x, x, x, whole)",
+}
+MASKS = {
+    "selected": "mask = Where(seen, zero, lowest)",
+    "from booleans": "hidden = Not(seen) real = Cast<to = 1>(hidden) mask = Mul(real, lowest)",
+    "from floats": "hidden = Sub(one, ones) mask = Mul(hidden, lowest)",
+    "given": "p, q = Split<axis = 3, num_outputs = 2>(bias) mask = Concat<axis = 3>(p, q)",
+}
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_query_whose_keys_all_have_the_lowest_float_attends_to_them(real_handle, attention, mask):
+    inputs = "float[2, 2, 5, 8] x, bool[2, 1, 1, 5] seen, float[2, 1, 1, 5] ones, float[2, 1, 1, 5] bias"
+    lowest, seen = np.finfo(np.float32).min, np.arange(5) < np.reshape([0, 3], (2, 1, 1, 1))
+    numbers = dict(zero=np.float32(0), one=np.float32(1), lowest=lowest)
+    model = model_of(f"({inputs}) => (float[] y) {{ {MASKS[mask]} {ATTENTIONS[attention]} }}", **numbers)
+    feeds = {"x": random(2, 2, 5, 8) / 2, "seen": seen, "ones": np.float32(seen), "bias": ~seen * lowest}
+    expected = ReferenceEvaluator(model).run(None, feeds)[0]
+    np.testing.assert_allclose(expected[0, :, 0], feeds["x"][0].mean(1), atol=1e-6)
+    for precision in (fe.DataType_t.HALF, fe.DataType_t.BFLOAT16):
+        np.testing.assert_allclose(
+            np.float32(load(model, precision, real_handle).execute(feeds)["y"]), expected, atol=0.02
+        )

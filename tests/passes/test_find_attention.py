@@ -17,7 +17,7 @@ from frontend.passes.find_attention import find_attention
 from tests.helpers import Net, assert_close, bfloat16
 
 B, H, M, N, D = 2, 4, 24, 40, 16
-HOPPER = fe.create_handle("sm_90")
+HOPPER, LOWEST = fe.create_handle("sm_90"), float(np.finfo(np.float32).min)
 
 
 class Model(Net):
@@ -69,7 +69,19 @@ def hidden_row(net):
 
 
 def row_of_the_lowest_float(net):
-    return net.softmax(net.masked(float(np.finfo(np.float32).min))) @ net.v
+    return net.softmax(net.masked(LOWEST)) @ net.v
+
+
+def added_lowest_float(net):
+    seen = net.input(np.tril(np.ones((M, N), bool), -1), dtype=bool)
+    return net.softmax(net.scores() + net.graph.binary_select(0.0, LOWEST, seen).set_data_type(Type.FLOAT)) @ net.v
+
+
+def two_lowest_floats(net):
+    """The first query attends to the keys that only one of the masks lowers."""
+    hiding = (np.triu(np.ones((M, N), bool)), np.arange(N) % 2 == 0)
+    a, b = (net.graph.binary_select(LOWEST / 2, 0.0, net.input(each, dtype=bool)) for each in hiding)
+    return net.softmax(net.scores() + a.set_data_type(Type.FLOAT) + b.set_data_type(Type.FLOAT)) @ net.v
 
 
 def padding_of_two_numbers(net):
@@ -179,7 +191,7 @@ def weights_by_column(net):
 
 FOUND = [plain, scaled_operands, rounded_scores, bias_from_a_matmul, capped, hidden_row, row_of_the_lowest_float]
 FOUND += [hidden_row_made_zero, dropout, expanded_softmax, rank_3, shifted_windows, repeated_heads, broadcast_heads]
-FOUND += [padding_of_two_numbers, keys_first, one_matrix, two_layers]
+FOUND += [added_lowest_float, two_lowest_floats, padding_of_two_numbers, keys_first, one_matrix, two_layers]
 LEFT = [weights_as_an_output, scores_read_again, softmax_over_queries, wider_weights, narrower_weights]
 LEFT += [squared_weights, shifted_weights, scores_as_values, mixed_rows, weights_by_column]
 
@@ -220,6 +232,18 @@ def test_kernels_give_a_masked_row_what_a_softmax_does(write, device_handle):
     assert np.isnan(expected[:, :, 0].astype(float)).all() == (write is hidden_row)
     assert_close(net.run(device_handle, o), expected, through=bfloat16)
     assert attentions(net.graph)
+
+
+def test_a_mask_of_the_lowest_float_skips_tiles_but_not_a_query_that_has_no_other_keys(device_handle):
+    net, lengths = Model(), np.array([0, 70])
+    q, k, v = (net.random((2, 2, length, D)) for length in (M, 300, 300))
+    seen = net.input(np.arange(300) < lengths.reshape(2, 1, 1, 1), dtype=bool)
+    mask = net.graph.binary_select(0.0, LOWEST, seen).set_data_type(Type.FLOAT)
+    net.feeds[v][1, :, 256:] = math.nan
+    o = net.run(device_handle, net.softmax(q @ net.swapped(k) / 4 + mask) @ v)
+    q, k, v = net.exact(q, k, v)
+    assert_close(o[0], v[0].mean(1, keepdim=True).expand(2, M, D), through=np.float16)
+    assert_close(o[1], (q[1] @ k[1, :, :70].mT / 4).softmax(2) @ v[1, :, :70], through=np.float16)
 
 
 @pytest.mark.parametrize("keys", [N, 600])
