@@ -167,9 +167,13 @@ def copy_node(cause: Node, source: Value, target: Value) -> Node:
     return Node(cause.name, op, (source,), (target,), source.dtype, origin=cause.origin)
 
 
+def mode_of(node: Node) -> PointwiseMode_t | None:
+    return node.op.mode if isinstance(node.op, Pointwise) else None
+
+
 def keeps_bits(node: Node) -> bool:
     """Whether a node is a copy that must skip its arithmetic type, as rounding from that would saturate infinities."""
-    is_copy = isinstance(node.op, Pointwise) and node.op.mode is PointwiseMode_t.IDENTITY
+    is_copy = mode_of(node) is PointwiseMode_t.IDENTITY
     return is_copy and node.inputs[0].dtype is node.outputs[0].dtype is node.compute is DataType_t.FP8_E5M2
 
 

@@ -28,7 +28,7 @@ from frontend.ops.attention.primitive import PRODUCTS, Attention, Placeholder
 from frontend.ops.composite import Term
 from frontend.ops.matmul import Matmul
 from frontend.ops.monoid import Monoid, Reduce
-from frontend.ops.pointwise import Pointwise, copy_node
+from frontend.ops.pointwise import Pointwise, copy_node, mode_of
 from frontend.ops.views import Reshape, Transpose
 
 from .head_axes import Matrices, swapped, swaps_matrix_axes
@@ -110,16 +110,16 @@ def _softmax(links: _Links, peak: Node) -> list[Node]:
     _require(isinstance(peak.op, Reduce) and peak.op.monoid is Monoid.MAX and peak.inputs[0].dims == peak.op.source)
     shift = links.only_reader(peak.outputs[0])
     exp = links.only_reader(shift.outputs[0])
-    _require(_mode(shift) is Mode.SUB and shift.inputs == (*peak.inputs, *peak.outputs) and _mode(exp) is Mode.EXP)
+    _require(mode_of(shift) is Mode.SUB and shift.inputs == (*peak.inputs, *peak.outputs) and mode_of(exp) is Mode.EXP)
     assert isinstance(peak.op, Reduce)
     sums = [node for node in links.readers[exp.outputs[0]] if node.op == replace(peak.op, monoid=Monoid.SUM)]
     _require(sums)
     nodes = [peak, shift, exp, sums[0], last := links.only_reader(sums[0].outputs[0])]
-    if _mode(last) is Mode.RECIPROCAL:
+    if mode_of(last) is Mode.RECIPROCAL:
         nodes.append(scale := links.only_reader(last.outputs[0]))
-        _require(_mode(scale) is Mode.MUL and {*scale.inputs} == {*exp.outputs, *last.outputs})
+        _require(mode_of(scale) is Mode.MUL and {*scale.inputs} == {*exp.outputs, *last.outputs})
     else:
-        _require(_mode(last) is Mode.DIV and last.inputs == (*exp.outputs, *sums[0].outputs))
+        _require(mode_of(last) is Mode.DIV and last.inputs == (*exp.outputs, *sums[0].outputs))
     _require(all(node.arithmetic is FLOAT for node in nodes) and peak.outputs[0].dtype in (FLOAT, peak.inputs[0].dtype))
     _require(all(node.outputs[0].dtype is FLOAT for node in nodes[1:-1]))
     return nodes
@@ -204,11 +204,11 @@ class _Rewrite:
 
     def _only_tensor_in(self, scoring: Sequence[Node]) -> Value | None:
         """The tensor that the last step adds to the scores, if all other operands are numbers."""
-        steps = [node for node in scoring if _mode(node) not in (None, Mode.IDENTITY)]
+        steps = [node for node in scoring if mode_of(node) not in (None, Mode.IDENTITY)]
         tensors = [v for node in steps for v in node.inputs if v not in self._is_swapped and not v.is_scalar]
         return (
             tensors[0]
-            if len(tensors) == 1 and _mode(steps[-1]) is Mode.ADD and tensors[0] in steps[-1].inputs
+            if len(tensors) == 1 and mode_of(steps[-1]) is Mode.ADD and tensors[0] in steps[-1].inputs
             else None
         )
 
@@ -228,7 +228,7 @@ class _Rewrite:
             elif _is_dropout(node, weights):
                 dropout.append(node)
             else:
-                _require(_mode(node) is Mode.IDENTITY or isinstance(node.op, Reshape | Transpose))
+                _require(mode_of(node) is Mode.IDENTITY or isinstance(node.op, Reshape | Transpose))
             _require(node.arithmetic is FLOAT)
             self._follow(node)
             (weights,) = node.outputs
@@ -268,9 +268,14 @@ class _Rewrite:
     def _operand(self, value: Value, outer: Dims, is_swapped: bool) -> Term:
         """A mask that selects one of two numbers is selected again inside, so that kernels read only its bits."""
         makers, types, source = self._links.makers, [value.dtype], value
-        while (node := makers.get(source)) and _mode(node) is Mode.IDENTITY and node.arithmetic is FLOAT:
+        while (node := makers.get(source)) and mode_of(node) is Mode.IDENTITY and node.arithmetic is FLOAT:
             types.append((source := node.inputs[0]).dtype)
-        if node and _mode(node) is Mode.BINARY_SELECT and node.arithmetic is FLOAT and node.inputs[2].dtype is BOOLEAN:
+        if (
+            node
+            and mode_of(node) is Mode.BINARY_SELECT
+            and node.arithmetic is FLOAT
+            and node.inputs[2].dtype is BOOLEAN
+        ):
             if None not in (numbers := [number_of(each) for each in node.inputs[:2]]):
                 a, b = reduce(cast, [FLOAT, *reversed(types), FLOAT], np.array(numbers)).tolist()
                 mask = self._placed(Matrices.traced(node.inputs[2], outer, is_swapped, makers, True))
@@ -330,21 +335,17 @@ class _Rewrite:
         return result
 
 
-def _mode(node: Node) -> Mode | None:
-    return node.op.mode if isinstance(node.op, Pointwise) else None
-
-
 def _is_dropout(node: Node, weights: Value) -> bool:
     """Whether it multiplies each weight by a number, or selects between it and 0."""
-    if _mode(node) is Mode.BINARY_SELECT:
+    if mode_of(node) is Mode.BINARY_SELECT:
         return node.inputs[2] is not weights and 0 in map(number_of, node.inputs[:2])
-    is_product = _mode(node) is Mode.MUL or (_mode(node) is Mode.DIV and node.inputs[0] is weights)
+    is_product = mode_of(node) is Mode.MUL or (mode_of(node) is Mode.DIV and node.inputs[0] is weights)
     return is_product and node.inputs.count(weights) == 1
 
 
 def _zeroes_nan(readers: Sequence[Node], weights: Value) -> bool:
     """Whether they are where(isnan(weights), 0, weights), as exporters write for PyTorch's attention."""
-    if [_mode(node) for node in readers] != [Mode.CMP_NEQ, Mode.BINARY_SELECT] or readers[0].arithmetic is not FLOAT:
+    if [mode_of(node) for node in readers] != [Mode.CMP_NEQ, Mode.BINARY_SELECT] or readers[0].arithmetic is not FLOAT:
         return False
     test, select = readers
     return (
@@ -355,5 +356,5 @@ def _zeroes_nan(readers: Sequence[Node], weights: Value) -> bool:
 
 
 def _narrows(node: Node) -> bool:
-    is_cast = _mode(node) is Mode.IDENTITY and node.arithmetic is FLOAT and node.inputs[0].dims == node.op.dims
+    is_cast = mode_of(node) is Mode.IDENTITY and node.arithmetic is FLOAT and node.inputs[0].dims == node.op.dims
     return is_cast and node.outputs[0].dtype in SIXTEEN_BIT

@@ -24,7 +24,7 @@ from frontend.ir.group import Group
 from frontend.ir.loops import Affine, LoopKind, Side, Walk, affine, axis_loops, count
 from frontend.ir.sizes import gcd, is_fixed
 from frontend.ops.nibbles import CUDA_NAMES, Unpack
-from frontend.ops.pointwise import Pointwise
+from frontend.ops.pointwise import Pointwise, mode_of
 from frontend.passes.fuse.views import fills
 from frontend.planner.candidate import Declined
 
@@ -37,7 +37,7 @@ _E4M3, E4M3_SHIFT = DataType_t.FP8_E4M3, 7
 _DECODING = (
     dict.fromkeys(_BYTES, 3.5) | dict.fromkeys(FP8, 1.5) | dict.fromkeys(CUDA_NAMES, 3) | {DataType_t.FP4_E2M1: 5}
 )
-_OPERATORS = {Mode.ADD: "+", Mode.SUB: "-", Mode.MUL: "*"}
+_OPERATORS: dict[Mode | None, str] = {Mode.ADD: "+", Mode.SUB: "-", Mode.MUL: "*"}
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Dequantization:
     def instructions(self) -> float:
         """Roughly those for each weight."""
         (paired, rest, _), (_, taken, _) = self._steps, self._decoding
-        pair = _DECODING[self.format] + sum(_mode(node) in _OPERATORS for node in paired) - len(taken)
+        pair = _DECODING[self.format] + sum(mode_of(node) in _OPERATORS for node in paired) - len(taken)
         return pair / 2 + (1.5 + instructions(rest)) * bool(rest)
 
     def define(self, source: Source) -> None:
@@ -132,7 +132,7 @@ class Dequantization:
         others = (f"cast<float>({operands[self._operand(node)]})" for node in taken)
         lines = [f"x = {decoding.format(*others)};"]
         for node in paired:
-            if (operator := _OPERATORS.get(_mode(node))) and node not in taken:
+            if (operator := _OPERATORS.get(mode_of(node))) and node not in taken:
                 terms = (f"x.both({operands[v]})" if v in names or v.is_scalar else "x" for v in node.inputs)
                 lines.append(f"x = {f' {operator} '.join(terms)};")
         if rest or self._decoded is not result.dtype:
@@ -159,18 +159,18 @@ class Dequantization:
     def _decoding(self) -> tuple[str, list[Node], int]:
         """The step that `Decoder` leaves undone; the node that it takes in, if any; and the result's SHIFT."""
         (paired, rest, _), limits = self._steps, ml_dtypes.finfo(to_numpy(self._decoded))
-        steps = [node for node in paired if _mode(node) in _OPERATORS]
+        steps = [node for node in paired if mode_of(node) in _OPERATORS]
         operand = self._operand(steps[0]) if steps else None
         numbers = _numbers_of(operand) if operand else None
         if self.format is DataType_t.FP4_E2M1:
             power = -limits.minexp
-            if len(steps) == 1 and not rest and _mode(steps[0]) is Mode.MUL and operand and operand.dtype is _E4M3:
+            if len(steps) == 1 and not rest and mode_of(steps[0]) is Mode.MUL and operand and operand.dtype is _E4M3:
                 return f"x * x.both({{}} * 0x1p{power - E4M3_SHIFT}f)", steps, E4M3_SHIFT
             return f"x * x.both(0x1p{power}f)", [], 0
         if self.format in FP8 or 8 // self.per_byte > limits.nmant:
             return "x", [], 0
         offset = 2**limits.nmant + CODE_RANGES[self.format][1]
-        if numbers is not None and _mode(steps[0]) is Mode.SUB and steps[0].inputs[1] is operand:
+        if numbers is not None and mode_of(steps[0]) is Mode.SUB and steps[0].inputs[1] is operand:
             if _holds(self._decoded, numbers - offset):
                 return f"x - x.both({{}} - {offset})", steps[:1], 0
         return f"x + x.both({offset}.f)", [], 0
@@ -222,11 +222,6 @@ class Dequantization:
             return []
         is_copy = later[0].op == Pointwise(first.op.dims, Mode.IDENTITY) and later[0].arithmetic is DataType_t.FLOAT
         return nodes if is_copy and later[0].outputs[0].dtype is self._decoded else []
-
-
-def _mode(node: Node) -> Mode:
-    assert isinstance(node.op, Pointwise)
-    return node.op.mode
 
 
 def _numbers(dtype: DataType_t) -> Array | None:
