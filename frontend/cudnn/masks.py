@@ -17,13 +17,13 @@ def block_mask(graph: fe.Graph, scores: Tensor, mask: Tensor) -> Tensor:
     """The mask is (batch, heads, blocks of queries, blocks of keys / 8), with a bit for each block that is seen."""
     queries, keys = (np.arange(size, dtype=np.int32) // BLOCK for size in scores.get_dim()[2:])
     rows = graph.gather(mask, graph.constant(queries), fe.Gather_attributes().set_axis(2))
-    return graph.binary_select(scores, -inf, _bits(graph, rows, keys, 8, fe.DataType_t.INT32))
+    return graph.binary_select(scores, -inf, _bits(graph, rows, keys, 8))
 
 
 def key_mask(graph: fe.Graph, scores: Tensor, mask: Tensor) -> Tensor:
     """The mask is (batch, 1, queries, keys / 32), with a bit for each key that is seen."""
     keys = np.arange(scores.get_dim()[3], dtype=np.int32)
-    return graph.binary_select(scores, -inf, _bits(graph, mask, keys, 32, fe.DataType_t.INT64))
+    return graph.binary_select(scores, -inf, _bits(graph, mask, keys, 32))
 
 
 def kv_mask(graph: fe.Graph, scores: Tensor, mask: Tensor) -> Tensor:
@@ -38,13 +38,11 @@ MASKS: dict[str, Callable[[fe.Graph, Tensor, Tensor], Tensor]] = {
 }
 
 
-def _bits(graph: fe.Graph, words: Tensor, positions: Any, width: int, wider: fe.DataType_t) -> Tensor:
+def _bits(graph: fe.Graph, words: Tensor, positions: Any, width: int) -> Tensor:
     """The bits at these positions along the last axis, whose words hold `width` bits each, the lowest first."""
     if len(dims := words.get_dim()) != 4 or dims[3] * width <= positions.max(initial=0):
         raise bad_shape(
             f"the mask {words.name!r} is {dims}, but needs 4 axes, and {positions.max() + 1} bits in each row"
         )
     chosen = graph.gather(words, graph.constant(positions // width), fe.Gather_attributes().set_axis(3))
-    weights = graph.constant(1 << (positions % width).astype(np.int64)).set_data_type(wider)
-    shifted = graph.floor_div(chosen, weights, compute_data_type=wider).set_data_type(wider)
-    return graph.remainder(shifted, 2, compute_data_type=wider)
+    return chosen >> graph.constant(positions % width) & 1

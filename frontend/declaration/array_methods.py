@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
+import numpy as np
+
 from frontend.enums import ReductionMode_t
 from frontend.errors import FrontendError, bad_shape
 from frontend.ir.layout import Dims
@@ -80,4 +82,4 @@ class ArrayMethods(Operators):
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray) else arguments

@@ -15,8 +15,8 @@ from frontend.ops.resample.api import Resample_attributes
 from . import integers
 from .model_tensor import ModelTensor
 from .operators import choice, operator
-from .quantized import Dequantized, Quantized, integer_matmul, summed_in_int32, sums
-from .shapes import flatten, pad, reshape
+from .quantized import Quantized, integer_matmul, summed_in_int32, sums
+from .shapes import flatten, pad, reshape, transpose
 from .size_arithmetic import are_equal
 
 A = TypeVar("A", Conv_attributes, Resample_attributes)
@@ -201,11 +201,7 @@ def local_response_norm(
 
 
 def swapped(x: ModelTensor) -> ModelTensor:
-    if x.rank < 2:
-        return x
-    y = x.transposed(axes := [*range(x.rank - 2), -1, -2])
-    x.scope.notes(Dequantized).note_transpose(x, y, axes)
-    return y
+    return x if x.rank < 2 else transpose(x, perm=[*range(x.rank - 2), -1, -2])
 
 
 def _scaled(total: ModelTensor, a: ModelTensor, b: ModelTensor) -> ModelTensor:

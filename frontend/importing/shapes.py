@@ -17,6 +17,7 @@ from frontend.ops.pad import Pad_attributes
 from .dtypes import INT64
 from .model_tensor import ModelTensor, Scope, check_computed, concatenated
 from .operators import choice, listed, operator
+from .quantized import Dequantized
 from .repeats import Repeats
 from .size_arithmetic import Operand, elements_of, tensor_of
 from .spans import Span, Spans, Stacks
@@ -107,7 +108,9 @@ def unsqueeze(x: ModelTensor, axes: _List) -> ModelTensor:
 
 @operator("Transpose")
 def transpose(x: ModelTensor, *, perm: Sequence[int] | None = None) -> ModelTensor:
-    return x.transposed(range(x.rank)[::-1] if perm is None else perm)
+    y = x.transposed(axes := range(x.rank)[::-1] if perm is None else perm)
+    x.scope.notes(Dequantized).note_transpose(x, y, axes)
+    return y
 
 
 @operator("Expand")

@@ -31,6 +31,7 @@ INTEGER = {
         both = Mul(s, scales) y = Mul(real, both)""",
     "matmul": f"{QDQ} b = DequantizeLinear(w, scales, zeros) y = MatMul(a, b)",
     "gemm": f"{QDQ} b = DequantizeLinear<axis = 0>(rows, scales) y = Gemm<transB = 1>(a, b, bias)",
+    "transposed": f"{QDQ} t = DequantizeLinear<axis = 0>(rows, scales) b = Transpose(t) y = MatMul(a, b)",
     "conv": f"{QDQ} b = DequantizeLinear<axis = 0>(filters, scales) y = Conv<pads = [1, 0, 2, 1]>(a, b, bias)",
 }
 FLOATING = {
