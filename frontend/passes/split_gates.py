@@ -45,16 +45,14 @@ class _Graph:
         return not self._following(first, MAX_DEPTH).isdisjoint(self._following(second, MAX_DEPTH))
 
     def is_thin(self, matmul: Node) -> bool:
-        if dequantizing(matmul, self._makers):
-            return False
         return ThinProduct.of(Group.of(replace(matmul, inputs=tuple(map(self._placed, matmul.inputs))))) is not None
 
     def chain(self, value: Value, depth: int) -> list[Node]:
         """A matmul, and the nodes that lead from it to this value, column by column. Nothing else reads those."""
         if value.role is not Role.VIRTUAL or not depth or (node := self._makers.get(value)) is None:
             return []
-        if isinstance(node.op, Matmul | GroupedMatmul):
-            return [node]
+        if isinstance(node.op, Matmul | GroupedMatmul):  # Quantized weights are streamed only whole.
+            return [] if dequantizing(node, self._makers) else [node]
         for source in node.inputs if isinstance(node.op, Pointwise | Reshape) else ():
             is_whole = source.dims[-1] == value.dims[-1] and prod(source.dims) == prod(value.dims)
             if is_whole and len(self.readers[source]) == 1 and (earlier := self.chain(source, depth - 1)):
