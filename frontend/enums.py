@@ -5,6 +5,8 @@ from typing import Any
 
 
 class _Named(Enum):
+    __hash__ = object.__hash__  # Enum's own runs in Python, and planning looks types up all the time
+
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
         return name

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from frontend.enums import DataType_t
 from frontend.errors import FrontendError, bad_shape, unknown
 from frontend.ir.layout import Dims
-from frontend.ir.sizes import Size
+from frontend.ir.sizes import Size, is_fixed
 
 from .data_type import DataType, DataTypeLike
 
@@ -126,6 +126,8 @@ def distinct_axes(axes: Dims, x: Dims) -> Dims:
 
 
 def broadcast_dims(*dims: Dims) -> Dims:
+    if len(set(dims)) == 1 and is_fixed(*dims[0]):
+        return dims[0]
     result = []
     for sizes in zip_longest(*map(reversed, dims), fillvalue=1):
         size, *others = [size for size in sizes if size != 1] or [1]

@@ -22,6 +22,7 @@ from .operators import check_operator
 from .tensor import Tensor_attributes as Tensor
 
 MAX_BYTES = 2**40  # the largest tensor, and the largest stride that TMA takes
+_UNSET = (None, DataType_t.NOT_SET)
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _check_defaults(attributes: Attributes) -> None:
 
 
 def _first(*choices: DataType_t | None) -> DataType_t | None:
-    return next((dtype for dtype in choices if dtype not in (None, DataType_t.NOT_SET)), None)
+    return next((dtype for dtype in choices if dtype not in _UNSET), None)
 
 
 def _common(dtypes: Sequence[DataType_t]) -> DataType_t | None:
@@ -202,8 +203,8 @@ def _value(
     first = int(tensor._ragged_offset is not None)  # only its offsets tell how much memory a ragged batch takes
     full = tuple(dim or 1 for dim in dims[first:])
     # A named size counts as its least value here, and as what it is when its class is planned.
-    counts = (least(count) for count in (prod(full), layout.span(full, strides[first:])))
-    if is_stored and any(count * size > MAX_BYTES for count in counts):
+    counts = prod(full), layout.span(full, strides[first:])
+    if is_stored and any(least(count) * size > MAX_BYTES for count in counts):
         raise bad_shape(f"tensor {name!r}, of dimensions {dims} and strides {strides}, exceeds the limit of 1 TiB")
     is_written = role in (Role.OUTPUT, Role.VIRTUAL)
     if tensor.stride and is_written and memory.overlaps_itself(dims[first:], strides[first:]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from pydantic import PrivateAttr, field_validator
 
@@ -50,6 +50,13 @@ class Tensor_attributes(ArrayMethods, Attributes):
     _owner: Owner | None = PrivateAttr(default=None)
     _in_place_of: Tensor_attributes | None = PrivateAttr(default=None)
     _ragged_offset: Tensor_attributes | None = PrivateAttr(default=None)
+
+    if not TYPE_CHECKING:  # which would then take any name
+
+        def __getattr__(self, name: str) -> Any:
+            """Finds a private attribute several times faster than pydantic does."""
+            private = object.__getattribute__(self, "__pydantic_private__")
+            return private[name] if private and name in private else super().__getattr__(name)
 
     def __setattr__(self, field: str, value: object) -> None:
         if not field.startswith("_") and self._owner:

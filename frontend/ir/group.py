@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from types import UnionType
 
 from .layout import Dims
-from .nodes import Node, Operation, Value
+from .nodes import Node, Operation, Value, record
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Group:
     """An optional anchor, then pointwise nodes and reductions.
 

@@ -1,11 +1,20 @@
 """Arithmetic on dimensions and strides. Strides count elements."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, wraps
 from math import prod
+from typing import TypeVar
 
-from .sizes import is_multiple
+from .sizes import is_fixed, is_multiple
 
 Dims = tuple[int, ...]
+T = TypeVar("T")
+
+
+def _cached(function: Callable[[Dims, Dims], T]) -> Callable[[Dims, Dims], T]:
+    """A model repeats few shapes. Named sizes are not cached, as comparing them must record guards."""
+    cached = lru_cache(maxsize=1024)(function)
+    return wraps(function)(lambda dims, strides: (cached if is_fixed(*dims, *strides) else function)(dims, strides))
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -32,6 +41,7 @@ def channels_last(rank: int) -> Dims:
     return (0, *range(2, rank), 1)
 
 
+@_cached
 def axis_order(dims: Dims, strides: Dims) -> Dims:
     """The axes from outermost to innermost. An axis whose stride is irrelevant keeps its row-major place."""
     telling = [axis for axis in range(len(dims)) if dims[axis] > 1 and strides[axis]]
@@ -39,6 +49,7 @@ def axis_order(dims: Dims, strides: Dims) -> Dims:
     return tuple(next(by_stride) if axis in telling else axis for axis in range(len(dims)))
 
 
+@_cached
 def span(dims: Dims, strides: Dims) -> int:
     """The number of elements from the first to the last, gaps included."""
     return 0 if 0 in dims else 1 + sum((dim - 1) * stride for dim, stride in zip(dims, strides, strict=True))
@@ -51,6 +62,12 @@ def same_strides(dims: Dims, a: Dims, b: Dims) -> bool:
 def broadcast_strides(dims: Dims, strides: Dims, rank: int) -> Dims:
     """The strides with which a tensor is read when it is broadcast to a larger one of this rank."""
     return (0,) * (rank - len(dims)) + tuple(s if dim > 1 else 0 for dim, s in zip(dims, strides, strict=True))
+
+
+@_cached
+def memory_runs(dims: Dims, strides: Dims) -> tuple[tuple[int, int], ...]:
+    """The runs in the order of memory, without broadcast axes. Reshaping and transposing keep them."""
+    return tuple(runs(dims, strides, [axis for axis in axis_order(dims, strides) if strides[axis]]))
 
 
 def runs(dims: Dims, strides: Dims, axes: Iterable[int]) -> list[tuple[int, int]]:

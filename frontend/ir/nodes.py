@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 
@@ -21,6 +21,15 @@ from .sizes import at, gcd, is_fixed
 ALIGNMENT = 256  # in bytes, of the tensors that a plan lays out itself
 
 
+T = TypeVar("T")
+
+
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+def record(cls: type[T]) -> type[T]:
+    """An immutable dataclass that compares by identity. Only mypy enforces that: `frozen` triples the cost of one."""
+    return dataclass(eq=False)(cls)
+
+
 class Role(Enum):
     INPUT = auto()
     OUTPUT = auto()
@@ -28,7 +37,7 @@ class Role(Enum):
     CONSTANT = auto()
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Value:
     """A tensor of the operation graph. Values compare by identity."""
 
@@ -74,7 +83,7 @@ class Value:
     def is_empty(self) -> bool:
         return 0 in self.dims
 
-    @property
+    @cached_property
     def is_scalar(self) -> bool:
         """Whether the tensor is one number that a kernel gets without reading memory."""
         return self.is_by_value or (self.data is not None and layout.span(self.dims, self.strides) == 1)
@@ -129,9 +138,12 @@ class Typing(NamedTuple):
     unrounded: tuple[int, ...] = ()  # the outputs that keep the compute type
 
 
+_PLAIN = Typing()
+
+
 @dataclass(frozen=True)
-class Operation(ABC):
-    """What a node computes, with all of its attributes settled."""
+class Operation:
+    """What a node computes, with all of its attributes settled. It is no ABC, as those slow `isinstance` down."""
 
     dims: Dims  # the dimensions of the first output
 
@@ -144,14 +156,14 @@ class Operation(ABC):
         """The dimensions that the operation's kernel iterates over."""
         return self.dims
 
-    @property
+    @cached_property
     def structure(self) -> str:
         """A key that is equal for operations that compute the same function."""
         return repr(self)
 
     @property
     def typing(self) -> Typing:
-        return Typing()
+        return _PLAIN
 
     @property
     def output_count(self) -> int:
@@ -196,7 +208,7 @@ class Operation(ABC):
         """Raises if the types of the node's tensors do not suit it."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Node:
     name: str
     op: Operation

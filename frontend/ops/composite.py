@@ -15,6 +15,7 @@ from frontend.errors import FrontendError
 from frontend.ir import Node, Operation, Role, Typing, Value, layout, size_as_value
 from frontend.ir.dtypes import FLOATING, TYPES, Array, cast, promote
 from frontend.ir.layout import Dims
+from frontend.ir.nodes import record
 from frontend.ir.sizes import Size, is_fixed
 
 from .monoid import Monoid, Reduce
@@ -22,7 +23,7 @@ from .pointwise import Iota, Pointwise
 from .views import Concatenate, Reshape, Slice, Transpose
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Term:
     """A tensor inside a formula. What is computed from it has the type `compute`."""
 
@@ -44,26 +45,28 @@ class Term:
 
     def apply(self, op: Operation, *others: Term | float, outputs: int = 1) -> list[Term]:
         inputs = (self.value, *(self.lift(other).value for other in others))
-        types = [op.fixed_type(n) or (self.value.dtype if op.typing.repeats else self.compute) for n in range(outputs)]
-        shapes = zip(map(op.output_dims, range(outputs)), types, strict=True)
-        results = [Value.free(self.name, dims, dtype) for dims, dtype in shapes]
+        dtype = self.value.dtype if op.typing.repeats else self.compute
+        results = [Value.free(self.name, op.output_dims(n), op.fixed_type(n) or dtype) for n in range(outputs)]
         self.nodes.append(Node(self.name, op, inputs, tuple(results), self.compute))
-        return [replace(self, value=result) for result in results]
+        return list(map(self._of, results))
+
+    def _of(self, value: Value) -> Term:
+        return Term(value, self.compute, self.nodes, self.name, self.is_trial, self.output_types)
 
     def lift(self, other: Term | float) -> Term:
         if isinstance(other, Size):
-            return replace(self, value=size_as_value(self.name, other))
+            return self._of(size_as_value(self.name, other))
         return other if isinstance(other, Term) else self.constant(np.array([other]))
 
     def constant(self, array: Array, dtype: DataType_t | None = None) -> Term:
         dtype = dtype or self.compute
-        value = Value("constant", array.shape, layout.packed(array.shape), dtype, Role.CONSTANT)
-        return replace(self, value=replace(value, data=cast(array, dtype)))
+        strides = layout.packed(array.shape)
+        return self._of(Value("constant", array.shape, strides, dtype, Role.CONSTANT, data=cast(array, dtype)))
 
     def counting(self, dims: Dims) -> Term:
         """A term of each element's row-major position. It is a constant, unless a size is named."""
         if self.is_trial:
-            return replace(self, value=Value("constant", dims, layout.packed(dims), self.compute))
+            return self._of(Value("constant", dims, layout.packed(dims), self.compute))
         if not is_fixed(*dims):
             return self.apply(Iota((prod(dims),), 0))[0].reshaped(dims)
         return self.constant(np.arange(prod(dims)).reshape(dims))
@@ -110,7 +113,7 @@ class Term:
             return self
         result = Value.free(self.name, self.dims, dtype)
         self.nodes.append(Node(self.name, Pointwise(self.dims, Mode.IDENTITY), (self.value,), (result,), self.compute))
-        return replace(self, value=result)
+        return self._of(result)
 
     def as_output(self, port: int) -> Term:
         """The term in an output's type, so that it can be written straight into a part or a view of that output."""

@@ -47,9 +47,10 @@ def _with_strides(nodes: Sequence[Node]) -> Iterator[Node]:
                 is_row_major = order is None or order[-1] == len(order) - 1
                 is_pitched = value in matrices and isinstance(node.op, Pointwise) and is_row_major
                 dims = padded_dims(value) if is_pitched else value.dims
-                chosen[value] = replace(value, strides=layout.packed(dims, order), alignment=16)
+                if ((strides := layout.packed(dims, order)), 16) != (value.strides, value.alignment):
+                    chosen[value] = replace(value, strides=strides, alignment=16)
                 if order is None and isinstance(node.op, Pointwise):
-                    broadcasts.add(chosen[value])
+                    broadcasts.add(chosen.get(value, value))
         yield node.given(chosen)
 
 

@@ -61,12 +61,12 @@ def _parts(node: Node) -> list[Node]:
             renamed[result] = output
         else:
             copies.append(replace(copy_node(node, renamed.get(result, result), output), origin=node))
-    return [*(replace(part, outputs=tuple(renamed.get(v, v) for v in part.outputs)) for part in parts), *copies]
+    return [*(part.given(renamed) for part in parts), *copies]
 
 
 def _with_inputs_in_memory(node: Node) -> list[Node]:
     """Copies by-value inputs into memory, as only pointwise nodes can take them directly."""
-    if isinstance(node.op, Pointwise | Iota | Random):
+    if isinstance(node.op, Pointwise | Iota | Random) or not any(value.is_by_value for value in node.inputs):
         return [node]
     stored = {v: replace(v, role=Role.VIRTUAL, is_by_value=False, number=None) for v in node.inputs if v.is_by_value}
     copies = [copy_node(node, *pair) for pair in stored.items()]
@@ -75,7 +75,7 @@ def _with_inputs_in_memory(node: Node) -> list[Node]:
 
 def _with_padded_tensors(node: Node) -> list[Node]:
     """Converts a node's ragged tensors to and from padded ones, as only attention can take them directly."""
-    ragged = [value for value in (*node.inputs, *node.outputs) if value.ragged_offset]
+    ragged = [value for value in node.values if value.ragged_offset]
     if not ragged or isinstance(node.op, Attention | Repack):
         return [node]
     padded = {value: Value(value.name, value.dims, layout.packed(value.dims), value.dtype) for value in ragged}

@@ -24,7 +24,7 @@ def fold_constants(nodes: Sequence[Node], kept: Container[Node] = ()) -> list[No
         if not (is_known and is_fixed(*getattr(node.op, "starts", ()))) or isinstance(
             node.op, Custom | Attention | Repack
         ):
-            remaining.append(replace(node, inputs=inputs))
+            remaining.append(node if inputs == node.inputs else replace(node, inputs=inputs))
             continue
         for value, array in zip(node.outputs, evaluate(node, arrays), strict=True):
             folded[value] = _constant(value, array)

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from frontend.ir import Node, Role, Value
+from frontend.ir import Node, Role
 
 
 def prune(nodes: Sequence[Node]) -> list[Node]:
-    needed: set[Value] = set()
+    needed = {value for node in nodes for value in node.outputs if value.role is Role.OUTPUT}
     kept = []
     for node in reversed(nodes):
-        if any(value.role is Role.OUTPUT or value in needed for value in node.outputs):
+        if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
             kept.append(node)
     return kept[::-1]

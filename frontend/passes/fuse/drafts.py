@@ -9,12 +9,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from frontend.enums import DataType_t
 from frontend.ir import Node, Role, Value
 from frontend.ir.dtypes import TYPES
-from frontend.ir.layout import Dims
 from frontend.ops.monoid import Reduce
 from frontend.ops.pointwise import Pointwise
 
@@ -37,22 +35,15 @@ class Draft:
     later: set[Draft] = field(default_factory=set)  # those that read its results
     siblings: set[Draft] = field(default_factory=set)  # independent ones that it might share a kernel with
 
-    @cached_property
-    def reduced(self) -> set[Dims]:
-        """The dimensions of its reductions' results."""
-        return {node.op.dims for node in self.nodes if node.op.is_reduction}
-
-    @cached_property
-    def anchor(self) -> Node | None:
-        return self.nodes[0] if is_anchor(self.nodes[0]) else None
+    def __post_init__(self) -> None:
+        first = self.nodes[0]
+        self.anchor, self.domain = first if is_anchor(first) else None, first.op.domain
+        self.reduced = {node.op.dims for node in self.nodes if node.op.is_reduction}  # its reductions' dimensions
+        self.full_loads = {region: value for region, value in self.loads.items() if fills(value, self.domain)}
 
     @property
     def epilogue(self) -> Sequence[Node]:
         return self.nodes[self.anchor is not None :]
-
-    @property
-    def domain(self) -> Dims:
-        return self.nodes[0].op.domain
 
 
 def distinct(nodes: Iterable[Node]) -> list[Node]:

@@ -5,18 +5,20 @@ from collections.abc import Hashable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count
 from math import prod
+from operator import attrgetter
 
 from frontend.ir import Node, Role, Value
 from frontend.ir.sizes import typical
 
 from .drafts import Draft, distinct
 from .rules import has_random, is_one_kernel, loads_of
-from .views import Region, Views, fills
+from .views import Region, Views
 
 MAX_PARAMETER_ELEMENTS = 2**14
 MAX_UNRELATED_ELEMENTS = 2**25  # larger drafts that share only a launch would hold each other's memory for no gain
 MAX_HELD_BYTES = 2**27  # see _held_bytes
 SIBLINGS = 3  # a draft is paired with so many earlier users of a tensor, which keeps the pairs linear in number
+_time = attrgetter("time")
 
 
 def merged(drafts: Sequence[Draft], views: Views) -> list[Draft]:
@@ -77,20 +79,22 @@ class _Merger:
             return
         # The work on a reduction's results saves little, but stands between the reduction and what uses it.
         is_following = is_reader and second.domain in first.reduced
-        holds_much = _is_delayed(first, second) and _held_bytes([first]) > MAX_HELD_BYTES
+        holds_much = bool(first.awaited) and _held_bytes([first]) > MAX_HELD_BYTES and _is_delayed(first, second)
         # Of equal savings, pointwise work is cheapest in an epilogue, and a reduction anywhere else.
         rank = not is_following, -saved, has_anchor is reduces, holds_much, first.time, second.time, next(self._clock)
         heappush(self._offers, (rank, first, second))
 
     def _saved_bytes(self, first: Draft, second: Draft) -> int:
-        full = {region: value for region, value in second.loads.items() if fills(value, second.domain)}
-        broadcast = (value for region, value in second.loads.items() if region in first.results and region not in full)
-        if any(_reduces_columns(result, value) for result in broadcast for value in full.values()):
-            return 0  # columns seldom stay on chip, so they are read again after their reduction
         if (first.anchor or second.anchor) and has_random((*first.nodes, *second.nodes)):
             return 0  # a memory-bound kernel hides the cost of random numbers, and an epilogue does not
-        reads = sum(region.nbytes for region in full if region in first.results or region in first.loads)
-        return reads + sum(region.nbytes for region in full if region in first.results and self._is_private(region))
+        full, saved = second.full_loads, 0
+        for region, value in second.loads.items():
+            is_result = region in first.results
+            if region in full and (is_result or region in first.loads):
+                saved += region.nbytes * (1 + (is_result and self._is_private(region)))
+            elif is_result and any(_reduces_columns(value, source) for source in full.values()):
+                return 0  # columns seldom stay on chip, so they are read again after their reduction
+        return saved
 
     def _is_private(self, region: Region) -> bool:
         """Whether a result need not be stored once its maker is merged with its one reader."""
@@ -107,17 +111,16 @@ class _Merger:
             nodes = distinct([*theirs[:anchors], *ours, *theirs[anchors:]])
             if not is_one_kernel(nodes) or {v for node in theirs for v in node.outputs}.intersection(loads_of(ours)):
                 continue
-            draft = Draft(nodes, results, {}, first.awaited | second.awaited, first.time)
-            made = {value for node in nodes for value in node.outputs}
-            draft.loads = {self._views.region(v): v for v in loads_of(draft.epilogue) if v not in made}
-            if results.isdisjoint(draft.loads):
+            given = nodes[0].outputs if first.anchor or second.anchor else ()
+            loads = {self._views.region(v): v for v in loads_of(nodes[bool(given) :]) if v not in given}
+            if results.isdisjoint(loads):
+                draft = Draft(nodes, results, loads, first.awaited | second.awaited, first.time)
                 return self._replace(first, second, draft, displaced)
 
     def _aligned(self, first: Draft, second: Draft) -> Iterator[tuple[Sequence[Node], Sequence[Node]]]:
         """The nodes of both drafts, restated in each way that makes them index their largest common tensor alike."""
         known = first.loads | {self._views.region(value): value for node in first.nodes for value in node.outputs}
-        full = (region for region, value in second.loads.items() if fills(value, second.domain))
-        if common := [region for region in full if region in known and second.loads[region] is not known[region]]:
+        if common := [region for region, value in second.full_loads.items() if known.get(region, value) is not value]:
             region = max(common, key=lambda region: (region in first.results, region.nbytes))
             ours, theirs = known[region], second.loads[region]
             if not second.anchor and (nodes := self._views.restated(second.nodes, theirs, ours)):
@@ -150,10 +153,6 @@ class _Merger:
 def _reduces_columns(result: Value, source: Value) -> bool:
     """Whether a broadcast result varies along its source's contiguous axis."""
     return any(kept > 1 and stride == 1 for kept, stride in zip(result.dims[::-1], source.strides[::-1], strict=False))
-
-
-def _time(draft: Draft) -> tuple[int, ...]:
-    return draft.time
 
 
 def _is_delayed(first: Draft, second: Draft) -> bool:

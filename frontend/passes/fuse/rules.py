@@ -12,10 +12,11 @@ from frontend.ops.rng import Random
 # These limits keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 96
 MAX_OPERANDS = 14
+_FUSED = Pointwise | Random | Reduce
 
 
 def is_anchor(node: Node) -> bool:
-    return not isinstance(node.op, Pointwise | Random | Reduce)
+    return not isinstance(node.op, _FUSED)
 
 
 def has_random(nodes: Sequence[Node]) -> bool:
@@ -25,7 +26,7 @@ def has_random(nodes: Sequence[Node]) -> bool:
 def loads_of(nodes: Sequence[Node]) -> list[Value]:
     """The tensors that the nodes read from memory."""
     made = {value for node in nodes for value in node.outputs}
-    return list(dict.fromkeys(v for node in nodes for v in node.inputs if v not in made and not v.is_scalar))
+    return list({v: None for node in nodes for v in node.inputs if v not in made and not v.is_scalar})
 
 
 def is_one_kernel(nodes: Sequence[Node]) -> bool:

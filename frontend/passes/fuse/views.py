@@ -11,6 +11,7 @@ import numpy as np
 from frontend.ir import Node, Value, layout
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims
+from frontend.ir.nodes import record
 from frontend.ir.sizes import is_fixed, typical
 from frontend.ops.monoid import Reduce
 from frontend.ops.views import Slice
@@ -18,7 +19,7 @@ from frontend.ops.views import Slice
 from .rules import has_random
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Region:
     """Some elements of a storage. Reshaping, transposing and broadcasting a value keep its region."""
 
@@ -32,7 +33,7 @@ class Views:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._by_place: dict[Hashable, Value] = {}
         self._by_runs: dict[Hashable, Region] = {}
-        self._regions: dict[Value, Region] = {}
+        self._regions, self._canonical = dict[Value, Region](), dict[Value, Value]()
         for node in nodes:
             for value in node.outputs:
                 self.canonical(value)
@@ -40,12 +41,15 @@ class Views:
     def canonical(self, value: Value) -> Value:
         if value.is_scalar:
             return value
-        strides = layout.broadcast_strides(value.dims, value.strides, len(value.dims))
-        return self._by_place.setdefault((value.storage, value.offset, value.dims, strides), value)
+        if value not in self._canonical:
+            strides = layout.broadcast_strides(value.dims, value.strides, len(value.dims))
+            place = value.storage, value.offset, value.dims, strides
+            self._canonical[value] = self._by_place.setdefault(place, value)
+        return self._canonical[value]
 
     def region(self, value: Value) -> Region:
         if value not in self._regions:
-            runs = layout.runs(value.dims, value.strides, [axis for axis in value.order if value.strides[axis]])
+            runs = layout.memory_runs(value.dims, value.strides)
             region = Region(value.storage, prod(typical(extent) for extent, _ in runs) * TYPES[value.dtype].size)
             self._regions[value] = self._by_runs.setdefault((value.storage, value.offset, *runs), region)
         return self._regions[value]
@@ -100,7 +104,9 @@ class Views:
 
 def fills(value: Value, dims: Dims) -> bool:
     """Whether a value has these dimensions, and is broadcast along none of them."""
-    return value.dims == dims and all(stride or dim == 1 for dim, stride in zip(dims, value.strides, strict=True))
+    if value.dims != dims:
+        return False
+    return all(value.strides) or all(stride or dim == 1 for dim, stride in zip(dims, value.strides, strict=True))
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,7 @@ class Tile(ABC):
     def raster_group(self, schedule: Schedule) -> int:
         """How many column tiles are rasterized together; see schedule.cuh."""
         divisible = gcd(schedule.column_tiles)
-        return max(n for n in range(1, ceil_div(RASTER_GROUP_COLUMNS, self.columns) + 1) if divisible % n == 0)
+        return next(n for n in range(ceil_div(RASTER_GROUP_COLUMNS, self.columns), 0, -1) if divisible % n == 0)
 
     @abstractmethod
     def resident(self, work: Work, target: Target) -> int:
@@ -225,8 +225,9 @@ def _ranked(works: tuple[Work, ...], tiles: tuple[Tile, ...], target: Target) ->
     """Ranks each tile unsplit and at its best split-K. The best unsplit one, which needs no workspace, always stays."""
     unsplit, split = [], []
     for tile in tiles:
-        if all(tile.resident(w, target) and (not w.total_words or w.fewest_rows > tile.part_rows()) for w in works):
-            options = [[(_microseconds(tile, w, s, target), s) for s in _schedules(tile, w, target)] for w in works]
+        waves = [(work, target.sms * tile.resident(work, target)) for work in works]
+        if all(wave and (not w.total_words or w.fewest_rows > tile.part_rows()) for w, wave in waves):
+            options = [[(_microseconds(tile, w, s, target), s) for s in _schedules(tile, w, n)] for w, n in waves]
             first, best = [option[0] for option in options], [min(option) for option in options]
             unsplit.append((sum(time for time, _ in first), GemmConfig(tile, tuple(s.splits for _, s in first))))
             if best != first:
@@ -244,7 +245,7 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
     return Schedule(batches, row_tiles, ceil_div(columns, tile.columns), k_tiles, each, splits)
 
 
-def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
+def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
     """The unsplit schedule, then the split-K factors that come closest to filling a few whole waves."""
     unsplit = _schedule(tile, work.sizes, 1)
     if work.segments and work.segments.side is Side.ROW:
@@ -254,8 +255,8 @@ def _schedules(tile: Tile, work: Work, target: Target) -> list[Schedule]:
         return [unsplit._replace(k_tiles=k_tiles, k_tiles_per_split=k_tiles)]
     if work.total_words or work.density < 1 or work.matrices > 1:
         return [unsplit]
-    wave, most = target.sms * tile.resident(work, target), min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
-    splits = {min(most, waves * wave // (2 * unsplit.tiles)) for waves in (1, 2, 4, 6, 8)}
+    tiles, most = unsplit.tiles, min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
+    splits = {min(most, waves * wave // (2 * tiles)) for waves in (1, 2, 4, 6, 8)}
     return [unsplit, *(_schedule(tile, work.sizes, n) for n in sorted(splits) if n > 1)]
 
 

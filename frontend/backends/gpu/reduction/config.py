@@ -195,8 +195,9 @@ class RowConfig(NamedTuple):
     def resident_blocks(self, problem: RowProblem, target: Target) -> int:
         return min(self.blocks_by_registers(problem), target.blocks_by_memory(self.shared_bytes(problem)))
 
-    def microseconds(self, problem: RowProblem, target: Target) -> float:
-        blocks, capacity = self.block_groups * self.row_blocks, target.sms * self.resident_blocks(problem, target)
+    def microseconds(self, problem: RowProblem, target: Target, capacity: int) -> float:
+        """`capacity` is the number of its blocks that the GPU holds at once."""
+        blocks = self.block_groups * self.row_blocks
         waves, block_tiles = max(1, blocks / capacity), ceil_div(self.tiles(problem) * self.splits, self.block_groups)
         memory = self._traffic(problem, min(blocks, capacity)) * (1 + Model.TAIL / waves) / target.bytes_per_microsecond
         if self.is_cooperative:
@@ -288,8 +289,16 @@ def ranked_configs(problem: RowProblem, target: Target) -> list[tuple[float, Row
 
 
 def all_configs(problem: RowProblem, target: Target) -> list[tuple[float, RowConfig]]:
-    configs = dict.fromkeys(config for shape in _shapes(problem, target) for config in _grids(shape, problem, target))
-    return sorted((config.microseconds(problem, target), config) for config in configs)
+    waves = _waves(problem._replace(rows=0), target)
+    configs = {config: wave for shape, wave in waves.items() for config in _grids(shape, problem, wave)}
+    return sorted((config.microseconds(problem, target, wave), config) for config, wave in configs.items())
+
+
+@lru_cache(maxsize=256)
+def _waves(problem: RowProblem, target: Target) -> dict[RowConfig, int]:
+    """The shapes that fit, each with the blocks that the GPU holds at once. All numbers of rows share them."""
+    waves = {shape: target.sms * shape.resident_blocks(problem, target) for shape in _shapes(problem, target)}
+    return {shape: wave for shape, wave in waves.items() if wave}
 
 
 def _shapes(problem: RowProblem, target: Target) -> Iterator[RowConfig]:
@@ -338,24 +347,20 @@ def _shapes(problem: RowProblem, target: Target) -> Iterator[RowConfig]:
                         yield RowConfig(threads, row_threads, 1, width, items)
 
 
-def _grids(config: RowConfig, problem: RowProblem, target: Target) -> Iterator[RowConfig]:
-    """Completes a config with each grid size worth trying.
+def _grids(config: RowConfig, problem: RowProblem, wave: int) -> Iterator[RowConfig]:
+    """Completes a config with each grid size worth trying. The GPU holds a `wave` of its blocks at once.
 
     Short-lived blocks keep memory busier than persistent ones, so blocks are persistent only for column reductions
     and in cooperative grids.
     """
-    tiles, chunks, wave = (
-        config.tiles(problem),
-        config.chunks(problem),
-        target.sms * config.resident_blocks(problem, target),
-    )
+    tiles, chunks = config.tiles(problem), config.chunks(problem)
     if config.is_cooperative:
         # Each merge synchronizes the whole grid, so all blocks must have the same number of tiles.
-        yield from [config] if wave and tiles % config.block_groups == 0 else []
-    elif wave and not problem.column_words:
+        yield from [config] if tiles % config.block_groups == 0 else []
+    elif not problem.column_words:
         splits = {min(chunks, max(1, n * wave // (2 * tiles))) for n in HALF_WAVES} if problem.may_split else set()
         yield from (config._replace(splits=splits, block_groups=tiles * splits) for splits in {1, *splits})
-    elif wave and problem.is_k_contiguous:
+    elif problem.is_k_contiguous:
         # Clusters cannot use every SM, as GPCs differ in their numbers of SMs.
         wave = max(1, wave // config.row_blocks * (10 - (config.row_blocks > 2)) // 10)
         block_groups = ceil_div(tiles, ceil_div(tiles, wave))
