@@ -35,6 +35,7 @@ def create_handle(device):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and few cycles
     if hasattr(config, "workerinput"):
         return  # Workers inherit the controller's environment, and so share its cache.
     if not (cache := os.environ.get("FRONTEND_TEST_CACHE")):  # a folder that keeps compiled kernels between runs

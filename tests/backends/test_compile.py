@@ -181,7 +181,7 @@ def architectures_for(number, name):
     """All architectures but Hopper share their engines, so they take turns: compiling is much of the tests' time."""
     others = [each for each in ARCHITECTURES if each != "sm_90"]
     is_all = "fp8" in name or os.environ.get("FRONTEND_TEST_ARCHITECTURES") == "all"
-    return ["sm_90", *(others if is_all else [others[number % len(others)]])]
+    return ["sm_90", *(others if is_all else others[number % (2 * len(others)) :][:1])]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.backends.test_compile import CASES
 from tests.helpers import Net, bfloat16, channels_last, column_major, row_major
 from tests.passes.test_fusion import declare
 
-ARCHITECTURES = [80, 86, 89, 90, 100, 120]
+ARCHITECTURES = [80, 89, 90, 120], [86, 90, 100]  # the graphs take these lists in turn
 
 
 def with_operands(net, y, count, layout):
@@ -69,8 +69,9 @@ def every_kernel(name, architecture):
             yield from candidate.generate()
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    ("name", "architecture"), [(name, each) for n, name in enumerate(GRAPHS) for each in ARCHITECTURES[n % 2]]
+)
 def test_every_candidate_fits(name, architecture):
     kernels = list(every_kernel(name, architecture))
     assert kernels

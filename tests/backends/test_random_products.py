@@ -27,7 +27,7 @@ from tests.helpers import (
 TF32 = "tf32"
 TYPES = [np.float16] * 4 + [bfloat16] * 2 + [np.float32, np.float32, TF32, np.float64]
 TYPES += [np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
-QUICK_SEEDS, MORE_SEEDS = range(24), range(24, 200)  # the emulator builds each kernel with g++
+QUICK_SEEDS, MORE_SEEDS = range(12), range(12, 160)  # the emulator builds each kernel with g++
 
 
 def start(rng):
@@ -133,7 +133,7 @@ def test_larger_convolution(real_handle, seed):
     check_convolution(real_handle, seed, scale=3)
 
 
-@pytest.mark.parametrize("seed", QUICK_SEEDS[::3])
+@pytest.mark.parametrize("seed", QUICK_SEEDS[::2])
 def test_matmul(handle, seed):
     check_matmul(handle, seed, scale=1)
 

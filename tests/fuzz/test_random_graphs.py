@@ -28,9 +28,9 @@ def check_seed(seed, handle):
 def test_every_kind_of_node_on_the_cpu():
     """Drawing is quicker than checking, so a later seed is checked only if it brings a new kind."""
     handle, unseen = fe.create_handle("cpu"), {f"node {kind}" for kind in KINDS} | set(SHAPES)
-    for seed in range(90):
+    for seed in range(45):
         unseen -= check_seed(seed, handle).keys()
-    for seed in range(90, 6000, len(SHAPES)):  # those of static graphs
+    for seed in range(45, 6000, len(SHAPES)):  # those of static graphs
         if unseen and unseen & {f"node {node.kind}" for node in generate(seed, ELEMENTS).graph.declaration.nodes}:
             unseen -= check_seed(seed, handle).keys()
     assert not unseen

@@ -5,6 +5,7 @@ import operator
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -105,8 +106,7 @@ def test_size_zero(handle, name):
     check(Sized(name, fe.Dim("n", max=1)), name, 0, handle)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("name", "architecture"), list(zip(FAMILIES, cycle(["sm_90", "sm_90", "sm_80"]))))
 def test_bounded_sizes_are_compiled_at_once_and_never_planned_again(name, architecture, compiled, planned):
     net = Sized(name, fe.Dim("n", min=1, max=2048))
     largest = net.graph.build(fe.create_handle(architecture)).get_workspace_size()

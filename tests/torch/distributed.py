@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._dynamo
 from torch import distributed, multiprocessing, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -80,4 +81,4 @@ def check(rank, folder):
 
 
 if __name__ == "__main__":
-    multiprocessing.spawn(check, (sys.argv[1],), RANKS)
+    multiprocessing.start_processes(check, (sys.argv[1],), RANKS, start_method="fork")  # so imports are shared

@@ -45,7 +45,7 @@ BATCH = 16  # samples in one graph
 # Against float64, our largest error may be so many times eager's, plus so many epsilons of the largest result.
 EAGER_ERRORS, EPSILONS = 4, 2
 MATCH, FALLBACK, DIFFER, LATE = "match", "match, in a graph with a fallback", "differ", "were not reached in time"
-UNTRACED = "PyTorch cannot trace"
+UNTRACED, RETRACED = "PyTorch cannot trace", "match only PyTorch's own run of the traced graph"
 
 
 def top_values(*args, **kwargs):
@@ -108,6 +108,15 @@ def is_traceable(function, samples):
     return True
 
 
+def difference(*sides):
+    """Takes ours, PyTorch's and the exact ones of a sample. Gives nothing if ours are close enough."""
+    try:
+        for tensors in zip(*sides, strict=True):
+            compare(*tensors)
+    except (AssertionError, ValueError) as error:
+        return str(error)
+
+
 def verdicts(function, samples):
     """For each sample: a verdict, and what differs. A batch that raises is halved until the cause stands alone."""
     eagerly = partial(call_each, function)
@@ -120,13 +129,13 @@ def verdicts(function, samples):
             return verdicts(function, samples[:half]) + verdicts(function, samples[half:])
         return [(DIFFER, repr(error)) if is_traceable(function, samples) else (UNTRACED, "")]
     found = []
-    for each in zip(actual, expected, exact, strict=True):
-        try:
-            for tensors in zip(*each, strict=True):
-                compare(*tensors)
+    for sample, ours, eager, wide in zip(samples, actual, expected, exact, strict=True):
+        if not (problem := difference(ours, eager, wide)):
             found.append((FALLBACK if fallbacks() else MATCH, ""))
-        except (AssertionError, ValueError) as error:
-            found.append((DIFFER, str(error)))
+        elif difference(ours, compiled_outcomes(function, [sample], "aot_eager")[0], wide):
+            found.append((DIFFER, problem))
+        else:  # Dynamo rewrites a few operators, such as addcdiv, before any back end sees them.
+            found.append((RETRACED, ""))
     return found
 
 

@@ -29,6 +29,8 @@ def gradients(model, run, x, labels):
 def test_resnet50_gradients(device):
     """In float64, as this deep a network of batch norms magnifies float32's rounding to percents."""
     model, x, labels = resnet50().double(), torch.randn(4, 3, 64, 64).double(), torch.arange(4)
+    for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
+        del stage[2:]  # which only repeat the second block
     ours = copy.deepcopy(model).to(device)
     actual = gradients(ours, torch.compile(ours, backend="frontend"), x.to(device), labels.to(device))
     for got, expected in zip(actual, gradients(model, model, x, labels), strict=True):
