@@ -9,10 +9,14 @@ from frontend.ir.sizes import is_fixed
 
 from .aten import MAX_FOLDED
 from .dropout import SEEDS
+from .graph_function import RUN_PASS
 from .settings import Settings
 from .support import is_mutation, is_view, refusal, results_of
 from .symbols import meta_of
 from .translation import Translation
+
+# Only PyTorch can use its generator, and a pass of a user's graph runs our kernels by itself.
+_NO_FALLBACKS = (getitem, SEEDS, RUN_PASS)
 
 
 def reason_of(error: Exception) -> str:
@@ -34,7 +38,7 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
         return failures[signature]
 
     for node in graph.nodes:
-        if node.op != "call_function" or node.target in (getitem, SEEDS):  # only PyTorch can use its generator
+        if node.op != "call_function" or node.target in _NO_FALLBACKS:
             continue
         if reason := refusal(node, constants) or ("" if is_view(node) else failure(node)):
             reasons[str(node.target)] = reason

@@ -173,3 +173,4 @@ _library.define(
 )
 _library.impl("run_pass", _run_pass, "CompositeExplicitAutograd")
 torch.library.register_fake("frontend::run_pass", _trace_pass, lib=_library)
+RUN_PASS = torch.ops.frontend.run_pass.default

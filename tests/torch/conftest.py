@@ -1,11 +1,22 @@
 import pytest
 import torch
 
-from frontend.torch import partition
+from frontend.torch import partition, planning
+from tests import emulator
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.emulator), pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """Where our kernels run. The emulator takes the CPU's tensors, and plans nothing ahead, as it compiles slowly."""
+    if request.param == "cpu":
+        handle = emulator.create_handle()
+        monkeypatch.setattr(planning, "handle_for", lambda _: handle)
+        monkeypatch.setattr("frontend.planner.tracing.points_near", lambda *_: ())
     return request.param
 
 

@@ -5,18 +5,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from frontend.torch import backend, fallbacks, planning
-from tests import emulator
+from frontend.torch import backend, fallbacks
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.emulator), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    """Where our kernels run. The emulator takes the CPU's tensors, and plans nothing ahead, as it compiles slowly."""
-    if request.param == "cpu":
-        handle = emulator.create_handle()
-        monkeypatch.setattr(planning, "handle_for", lambda _: handle)
-        monkeypatch.setattr("frontend.planner.tracing.points_near", lambda *_: ())
-    return request.param
+@pytest.fixture
+def device(kernel_device):
+    return kernel_device
 
 
 def check(function, calls, graphs, allowed=()):

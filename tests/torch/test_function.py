@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import frontend as fe
-from frontend.torch import function
+from frontend.torch import fallbacks, function
 
 from .conftest import close_to
 
@@ -52,7 +52,7 @@ def test_results_and_gradients_at_several_sizes(device, backend):
         gradients = (torch.autograd.grad(each.sin().sum(), inputs) for each in (y, expected))
         for pair in [(y, expected), *zip(*gradients, strict=True)]:
             close_to(*pair, 1e-4)
-    assert counter.frame_count == bool(backend)
+    assert counter.frame_count == bool(backend) and not fallbacks()
 
 
 def test_it_saves_only_what_the_wanted_gradients_need():

@@ -11,17 +11,16 @@ from frontend.torch import fallbacks, planning
 from tests import emulator
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.emulator), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    """On the CPU, the emulator runs the kernels. Either way, a plan's head is its first half."""
+@pytest.fixture
+def device(kernel_device, monkeypatch):
+    """A plan's head is its first half."""
     monkeypatch.setattr(program, "HEAD_SHARE", 2)
     monkeypatch.setattr(program, "MIN_GRAPH_KERNELS", 1)
-    if request.param == "cpu":
+    if kernel_device == "cpu":  # without the guard bands, which copy the workspace
         emulated = emulator.create_handle().backend.device
-        monkeypatch.setattr(
-            planning, "handle_for", lambda _: fe.Handle(CudaBackend("emulator", emulated.target, emulated))
-        )
-    return request.param
+        handle = fe.Handle(CudaBackend("emulator", emulated.target, emulated))
+        monkeypatch.setattr(planning, "handle_for", lambda _: handle)
+    return kernel_device
 
 
 def test_both_stages_get_their_tensors(device, graphs):

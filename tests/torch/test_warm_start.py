@@ -8,17 +8,12 @@ from torch.nn import functional as F
 
 from frontend.runtime import disk_cache
 from frontend.torch import backend, compiler, fallbacks, partition, planning
-from tests import emulator
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.emulator), pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    """Where our kernels run. The emulator takes the CPU's tensors."""
-    if request.param == "cpu":
-        handle = emulator.create_handle()
-        monkeypatch.setattr(planning, "handle_for", lambda _: handle)
-    monkeypatch.setattr("frontend.planner.tracing.points_near", lambda *_: ())
-    return request.param
+@pytest.fixture
+def device(kernel_device, monkeypatch):
+    monkeypatch.setattr("frontend.planner.tracing.points_near", lambda *_: ())  # on a GPU too
+    return kernel_device
 
 
 @pytest.fixture(autouse=True)
