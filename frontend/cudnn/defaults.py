@@ -102,7 +102,9 @@ def _default_strides(
             return like(first)
         case "rmsnorm_backward", _ if vars(node.attributes)["axes"] == (-1,):  # an adaptive one
             return layout.packed(dims)
-        case "matmul" | "moe_grouped_matmul" | "gather" | "adalayernorm_backward" | "sdpa" | "sdpa_backward", _:
+        case "matmul" | "moe_grouped_matmul" | "gather" | "adalayernorm_backward", _:
+            return layout.packed(dims)
+        case "sdpa" | "sdpa_backward" | "sdpa_fp8" | "sdpa_fp8_backward", _:
             return layout.packed(dims)
     return layout.packed(dims, layout.channels_last(len(dims)) if len(dims) > 1 else None)
 

@@ -272,7 +272,7 @@ _LINEAR_ATTENTION = [
     for part in ("", "_bwd", "_summary", "_summary_bwd")
 ]
 REFUSED = [
-    *("sdpa_fp8", "sdpa_fp8_backward", "sdpa_mxfp8", "sdpa_mxfp8_backward"),
+    *("sdpa_mxfp8", "sdpa_mxfp8_backward"),
     "custom_reduction",
     *_LINEAR_ATTENTION,
 ]

@@ -11,6 +11,8 @@ from frontend.ops.attention.primitive import (
     KEEP,
     OPERAND,
     PRODUCTS,
+    SCALE_DP,
+    SCALE_S,
     SCORE,
     SCORE_GRADIENT,
     Attention,
@@ -39,7 +41,7 @@ def absorb_scoring(nodes: Sequence[Node]) -> list[Node]:
 def _absorbing(node: Node, nodes: Sequence[Node], makers: Mapping[Value, tuple[int, Node]]) -> Node:
     assert isinstance(op := node.op, Attention)
     named = op.named(node.inputs)
-    results = {name: named.pop(name) for name in (SCORE, KEEP, GRADIENT) if name in named}
+    results = {name: named.pop(name) for name in (SCORE, KEEP, GRADIENT, SCALE_S, SCALE_DP) if name in named}
     operand = named.pop(OPERAND, None)
     between = _between(operand, results[SCORE], nodes) if operand else []
     inside, pending = dict[int, Node](), list(results.values())

@@ -265,7 +265,7 @@ def test_the_graph_wrapper(device):
         graph.set_io_tuples([x], ["out"])
 
 
-@pytest.mark.parametrize("name", ["sdpa_fp8", "gdn", "mamba2_bwd"])
+@pytest.mark.parametrize("name", ["sdpa_mxfp8", "gdn", "mamba2_bwd"])
 def test_what_we_lack_is_refused_by_name(name):
     with pytest.raises(cudnn.cudnnGraphNotSupportedError, match=name):
         getattr(new_graph(), name)(None)

@@ -25,6 +25,7 @@ LAYOUTS = {
     "gapped": gapped,
 }
 PROBABILITY, SEED, OFFSET = 0.25, 7, 11
+FP8_SCALE = 4
 
 
 def softcap(graph, scores):
@@ -65,6 +66,7 @@ class Case:
     mask: tuple | None = None  # as `bias`. It has empty, full and mixed blocks
     mask_form: str = "select"  # or "select the other", "add" or "bias"
     backward: bool = True
+    fp8: type | None = None  # in which K and V are stored, times FP8_SCALE
     seed: int = 0
 
     @staticmethod
@@ -109,6 +111,8 @@ class Case:
 class Problem:
     """Whatever lies past a sequence's length, or in no page of it, is NaN."""
 
+    IN_FP8 = ("k", "v")
+
     def __init__(self, case):
         self.case, self.net = case, Net(case.dtype)
         self.graph, self.rng = self.net.graph, np.random.default_rng(case.seed)
@@ -123,13 +127,19 @@ class Problem:
         self._choose_settings()
         names = ["logit_max", "score_sum_exp"] if case.seed % 4 == 1 else []
         given = {name: self.graph.tensor(fe.Tensor_attributes(data_type=fe.DataType_t.FLOAT)) for name in names}
-        o, stats = self.graph.sdpa(
-            q, k, v, self._attributes(configure(fe.SDPA_attributes(), generate_stats=True, **given))
-        )
+        o, stats = self._sdpa(q, k, v, self._attributes(configure(fe.SDPA_attributes(), generate_stats=True, **given)))
         for name, tensor in {"o": o, "stats": stats, **given}.items():
             self._output(name, tensor)
         if case.backward:
             self._add_backward(q, k, v, o, self._matrix("do", case.heads[0], case.sizes[1]), stats)
+
+    def _sdpa(self, q, k, v, attributes):
+        if self.case.fp8:
+            attributes.set_descale_k(self.net.input([1 / FP8_SCALE], dtype=np.float32)).set_descale_v(1 / FP8_SCALE)
+        return self.graph.sdpa(q, k, v, attributes)
+
+    def _sdpa_backward(self, *arguments):
+        return self.graph.sdpa_backward(*arguments)
 
     def _lengths_of(self, name):
         return self.lengths["kv" if name in ("k", "v", "dk", "dv") else "q"]
@@ -138,12 +148,13 @@ class Problem:
         case, lengths = self.case, self._lengths_of(name)
         shape = (case.batch, heads, case.keys if name in "kv" else case.queries, size)
         is_real = np.arange(shape[2])[:, None] < lengths.reshape(-1, 1, 1, 1)
-        values = self.rng.standard_normal(shape).astype(case.dtype)
-        self.arrays[name] = np.where(is_real, values, 0).astype(case.dtype)
-        values = np.where(is_real, values, np.nan).astype(case.dtype)
+        dtype, scale = (case.fp8, FP8_SCALE) if case.fp8 and name in self.IN_FP8 else (case.dtype, 1)
+        values = (self.rng.standard_normal(shape) * scale).astype(dtype).astype(np.float64)
+        self.arrays[name] = np.where(is_real, values / scale, 0).astype(case.dtype)
+        values = np.where(is_real, values, np.nan).astype(dtype)
         if case.page and name in "kv":
             return self._paged(name, values)
-        tensor = self.net.input(values, LAYOUTS[case.layout])
+        tensor = self.net.input(values, LAYOUTS[case.layout], dtype)
         if case.ragged:
             rows = values.swapaxes(1, 2)[is_real[:, 0, :, 0]]
             self.net.feeds[tensor] = np.pad(rows, [(0, 1), (0, 0), (0, 0)], constant_values=np.nan)
@@ -166,7 +177,7 @@ class Problem:
             table.reshape(batch, 1, pages, 1), dtype=np.int32
         )
         self.settings["paged_attention_max_seq_len_kv"] = keys
-        return self.net.input(container, LAYOUTS[self.case.layout])
+        return self.net.input(container, LAYOUTS[self.case.layout], values.dtype)
 
     def _choose_settings(self):
         case, net, settings = self.case, self.net, self.settings
@@ -246,7 +257,7 @@ class Problem:
             if name in self.arrays and (name == "sink" or self.case.dbias):
                 self.outputs[f"d{name}"] = self.graph.tensor_like(self.arrays[name])
                 setter(self.outputs[f"d{name}"])
-        for name, gradient in zip(("dq", "dk", "dv"), self.graph.sdpa_backward(*inputs, attributes), strict=True):
+        for name, gradient in zip(("dq", "dk", "dv"), self._sdpa_backward(*inputs, attributes), strict=True):
             self._output(name, gradient)
 
     def _output(self, name, tensor):
@@ -305,22 +316,26 @@ class Problem:
             whole[batch, :, :length] = rows[end - length : end].swapaxes(0, 1)
         return whole
 
-    def check(self, handle, engine=None, index=None):
-        """Runs one of the engine's plans. A result may be twice as far from float64's as PyTorch's is in the same type.
-
-        In a result of few numbers PyTorch can be exact by luck, so its error counts as at least one rounding.
-        """
-        expected, pytorch = self.reference(torch.float64), self.reference(TORCH_TYPES[self.case.dtype])
+    def run(self, handle, engine=None, index=None):
+        """Runs one of the engine's plans."""
         graph = self.graph.build_operation_graph(handle)
         if engine:
             graph.select_engines([engine]).create_plans([fe.HeurMode_t.B])
         if index is None:
             index = self.case.seed % graph.get_execution_plan_count() if engine else 0
         if handle.device.startswith("cuda"):
-            dirty_the_memory_pool(sum(8 * result.size for result in expected.values()))
-        results = graph.build_plan_at_index(index).run(self.net.feeds, handle)
+            dirty_the_memory_pool(sum(8 * math.prod(tensor.get_dim()) for tensor in self.outputs.values()))
+        return graph.build_plan_at_index(index).run(self.net.feeds, handle)
+
+    def check(self, handle, engine=None, index=None):
+        """A result may be twice as far from float64's as PyTorch's is in the same type.
+
+        In a result of few numbers PyTorch can be exact by luck, so its error counts as at least one rounding.
+        """
+        expected, pytorch = self.reference(torch.float64), self.reference(TORCH_TYPES[self.case.dtype])
+        results = self.run(handle, engine, index)
         for name, tensor in self.outputs.items():
-            label, is_finite = f"{name} for {self.case}\n{graph.explain()}", np.isfinite(expected[name])
+            label, is_finite = f"{name} for {self.case}\n{self.graph.explain()}", np.isfinite(expected[name])
             actual, wanted = self.padded(name, results[tensor], expected[name]), expected[name][is_finite]
             np.testing.assert_array_equal(actual[~is_finite], expected[name][~is_finite], label)
             ours, theirs = (np.abs(x[is_finite] - wanted).max(initial=0) for x in (actual, pytorch[name]))

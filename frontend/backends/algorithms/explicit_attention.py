@@ -9,7 +9,7 @@ from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, leading_to
 from frontend.ops.attention.formulas import by_batch, delta_of, positions
-from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention
+from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCALE_DP, SCALE_S, SCORE, SCORE_GRADIENT, WEIGHT_SCALE, Attention
 from frontend.ops.composite import Composite, Term
 from frontend.ops.lookup import Lookup
 from frontend.ops.matmul import Matmul
@@ -47,18 +47,26 @@ class _Steps:
         peak = greatest.where(greatest.map(Mode.CMP_NEQ, -inf))
         odds = (self._score - peak).map(Mode.EXP)
         total = odds.sum([3]) + (sink - peak).map(Mode.EXP) if sink else odds.sum([3])
+        if self._op.weight_type:
+            odds = (odds * WEIGHT_SCALE).rounded(self._op.weight_type) / WEIGHT_SCALE
         weights = (odds / total).where(total.map(Mode.CMP_GT, 0) if self._op.hides_nan else total, self._op.unseen)
-        results = [self._by_queries(self._dropped(weights), self._v), peak + total.map(Mode.LOG), greatest]
-        return results[: len(self._op.results)]
+        found = {"o": self._by_queries(self._dropped(weights), self._v), "stats": peak + total.map(Mode.LOG)}
+        found |= {"peak": greatest} | ({"o_amax": _row_amax(found["o"])} if self._op.weight_type else {})
+        return [found[name] for name, _ in self._op.results]
 
     def backward(self) -> list[Term]:
         do, stats = self._real("do"), self._terms["stats"]
         weights = self._masked((self._score - stats.where(stats.map(Mode.CMP_NEQ, -inf))).map(Mode.EXP))
         dscore = self._masked(weights * (self._dropped(self._by_keys(do, self._v)) - delta_of(self._real("o"), do)))
         gradient = self._masked(self._computed(GRADIENT, SCORE_GRADIENT, dscore))
+        found = {"dscore": dscore, "doperand": gradient}
+        if self._op.weight_type and self._op.gradient_type:
+            found["gradient_amax"] = _row_amax(gradient)
+            weights = self._rounded(weights, SCALE_S, self._op.weight_type)
+            gradient = self._rounded(gradient, SCALE_DP, self._op.gradient_type)
         dk = _product(_transposed(_grouped(gradient, self._k)), _grouped(self._q, self._k))
         dv = _product(_transposed(_grouped(self._dropped(weights), self._v)), _grouped(do, self._v))
-        found = {"dq": self._by_queries(gradient, self._k), "dk": dk, "dv": dv, "dscore": dscore, "doperand": gradient}
+        found |= {"dq": self._by_queries(gradient, self._k), "dk": dk, "dv": dv}
         return [found[name].sum([0] if dims[0] == 1 else []) for name, dims in self._op.results]
 
     def _real(self, name: str) -> Term:
@@ -90,6 +98,9 @@ class _Steps:
     def _dropped(self, x: Term) -> Term:
         return x * self._keep if self._keep else x
 
+    def _rounded(self, x: Term, scale: str, dtype: DataType_t) -> Term:
+        return (x * self._computed(scale, PRODUCTS, x)).rounded(dtype).rounded(x.compute)
+
     def _computed(self, name: str, kind: str, given: Term) -> Term:
         """A result of the scoring, once this kind of placeholder is known."""
         self._scoring = self._scoring.given(dict.fromkeys(self._scoring.placeholders(kind), given.value))
@@ -104,6 +115,10 @@ class _Steps:
 
     def _by_queries(self, weights: Term, keys: Term) -> Term:
         return _product(_grouped(weights, keys), keys).reshaped((*self._op.scores[:3], keys.dims[3]))
+
+
+def _row_amax(x: Term) -> Term:
+    return x.map(Mode.ABS).reduce(Monoid.MAX, [3])
 
 
 def _grouped(x: Term, keys: Term) -> Term:

@@ -135,6 +135,8 @@ class SDPA_attributes(AttentionAttributes):
     k_table: _Tensor | None = None
     v_table: _Tensor | None = None
     paged_max_seq_len_kv: Positive | None = None
+    descale_k: Finite | _Tensor | None = None
+    descale_v: Finite | _Tensor | None = None
 
     def set_generate_stats(self, generate: bool) -> Self:
         """Also gives each query's log-sum-exp, which `sdpa_backward` takes."""
@@ -165,8 +167,17 @@ class SDPA_attributes(AttentionAttributes):
         """Sets the number of keys, where that is less than the tables' pages hold."""
         return self._set(paged_max_seq_len_kv=length)
 
+    def set_descale_k(self, descale: Tensor | float) -> Self:
+        """Takes a number, or a tensor of one element, that multiplies K. It is for keys that are stored in FP8."""
+        return self._set(descale_k=descale)
+
+    def set_descale_v(self, descale: Tensor | float) -> Self:
+        """Takes a number, or a tensor of one element, that multiplies V. It is for values that are stored in FP8."""
+        return self._set(descale_v=descale)
+
     def _operands(self) -> dict[str, Tensor | float | None]:
-        return super()._operands() | {"k_table": self.k_table, "v_table": self.v_table}
+        own = ("k_table", "v_table", "descale_k", "descale_v")
+        return super()._operands() | {name: getattr(self, name) for name in own}
 
     def _outputs(self) -> dict[str, Tensor | None]:
         return super()._outputs() | {"logit_max": self.logit_max, "score_sum_exp": self.score_sum_exp}

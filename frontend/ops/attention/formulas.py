@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from math import inf, lcm, prod
+from operator import mul
 
 import numpy as np
 
@@ -26,16 +28,19 @@ from .primitive import GRADIENT, KEEP, OPERAND, PRODUCTS, SCORE, SCORE_GRADIENT,
 
 MAX_LENGTH, MAX_HEADS = 2**29, 2**20
 _MATRICES = ("q", "k", "v", "o", "do")
-_UNROUNDED = ("scores", "bprop", "stats", "logit_max", "score_sum_exp")
+_UNROUNDED = ("scores", "bprop", "stats", "logit_max", "score_sum_exp", "amax_")
+_OUTPUT_FACTORS = ("descale_v", "descale_s", "scale_s", "scale_o")
 _PASSED_ON = ("q", "k", "v", "seq_len_q", "seq_len_kv", "k_table", "v_table")
 
 
-def operation(attributes: AttentionAttributes, inputs: Sequence[Dims], output: Dims | None, ports: Ports) -> Operation:
+def operation(
+    kind: type[Call], attributes: AttentionAttributes, inputs: Sequence[Dims], output: Dims | None, ports: Ports
+) -> Operation:
     """The shape rule. One call is several nodes, told apart by their outputs, so that a score_mod's can lie between."""
     is_backward, wanted = "do" in ports.inputs, tuple(map(str.lower, ports.outputs))
 
     def formula(*terms: Term) -> list[Term]:
-        call = Call(attributes, dict(zip(ports.inputs, terms, strict=True)))
+        call = kind(attributes, dict(zip(ports.inputs, terms, strict=True)))
         if wanted in (("scores",), ("bprop",)):
             return [call.scaled_scores() if "scores" in wanted else call.score_gradient()]
         found = call.backward(wanted) if is_backward else call.forward(wanted)
@@ -47,12 +52,14 @@ def operation(attributes: AttentionAttributes, inputs: Sequence[Dims], output: D
         wants_io_type=True,
         io_inputs=sum(name in _MATRICES for name in ports.inputs),
         is_unstored=wanted[0] in ("scores", "bprop"),
-        unrounded=tuple(number for number, name in enumerate(wanted) if name in _UNROUNDED),
+        unrounded=tuple(number for number, name in enumerate(wanted) if name.startswith(_UNROUNDED)),
     )
-    return replace(Composite.of("sdpa_backward" if is_backward else "sdpa", formula, inputs), rules=rules)
+    return replace(Composite.of(kind.LABEL + "_backward" * is_backward, formula, inputs), rules=rules)
 
 
 class Call:
+    LABEL = "sdpa"
+
     def __init__(self, attributes: AttentionAttributes, terms: Mapping[str, Term]) -> None:
         self._attributes, self._terms, self._q = attributes, terms, terms["q"]
         self._check_matrices()
@@ -60,7 +67,7 @@ class Call:
         self._check_others()
 
     def scaled_scores(self) -> Term:
-        return self._placeholder(PRODUCTS) * self._terms["scale"]
+        return self._scaled(self._placeholder(PRODUCTS))
 
     def score_gradient(self) -> Term:
         return self._placeholder(SCORE_GRADIENT)
@@ -85,7 +92,7 @@ class Call:
             found = self._attention(inputs | {OPERAND: operand}, {"doperand": dims})
             return {"doperand": _summed_like(found["doperand"].map(Mode.IDENTITY), operand)}
         if "bprop" in terms:
-            inputs[GRADIENT] = terms["bprop"] * terms["scale"]
+            inputs[GRADIENT] = self._scaled(terms["bprop"])
         if "dbias" in wanted:
             bias = _of_rank_4(self._given("bias", "set_dbias needs set_bias").dims)
             results["dscore"] = resized(self._dims, 0, bias[0])
@@ -106,17 +113,27 @@ class Call:
         return found
 
     def _attention(self, inputs: Mapping[str, Term], results: Mapping[str, Dims]) -> dict[str, Term]:
-        attributes, terms, dropout = self._attributes, self._terms, self._dropout()
+        terms, dropout = self._terms, self._dropout()
         named = {name: terms[name] for name in _PASSED_ON if name in terms} | dict(inputs) | {SCORE: self._score()}
-        named |= {KEEP: dropout[0] * dropout[1]} if dropout else {}
-        low = None if attributes.left_bound is None else 1 - min(attributes.left_bound, MAX_LENGTH)
-        high = None if attributes.right_bound is None else min(attributes.right_bound, MAX_LENGTH)
-        band = Band(low, high, attributes.diagonal_alignment is DiagonalAlignment_t.BOTTOM_RIGHT)
-        op = Attention(next(iter(results.values())), self._dims, band, tuple(named), tuple(results.items()))
+        factors = [terms[name] for name in _OUTPUT_FACTORS if name in terms and "o" in results]
+        if dropout or factors:  # As large as the scores, these products move into attention.
+            mask, *scale = dropout or (self._q.lift(1),)
+            named[KEEP] = reduce(mul, [*scale, *factors], mask.broadcast(self._dims))
+        op = self._primitive(tuple(named), results)
         found = op.named_outputs(self._q.apply(op, *list(named.values())[1:], outputs=len(results)))
         if dropout:
             found["rng_dump"] = dropout[0].broadcast(self._dims)
         return found
+
+    def _primitive(self, ports: tuple[str, ...], results: Mapping[str, Dims]) -> Attention:
+        attributes = self._attributes
+        low = None if attributes.left_bound is None else 1 - min(attributes.left_bound, MAX_LENGTH)
+        high = None if attributes.right_bound is None else min(attributes.right_bound, MAX_LENGTH)
+        band = Band(low, high, attributes.diagonal_alignment is DiagonalAlignment_t.BOTTOM_RIGHT)
+        return Attention(next(iter(results.values())), self._dims, band, ports, tuple(results.items()))
+
+    def _scaled(self, x: Term) -> Term:
+        return reduce(mul, (self._terms[n] for n in ("scale", "descale_q", "descale_k") if n in self._terms), x)
 
     def _score(self) -> Term:
         score = self._terms["scores"]
@@ -196,7 +213,7 @@ class Call:
         terms, batch = self._terms, self._dims[0]
         exact = {"o": self._output_dims, "do": self._output_dims, "stats": self._row_dims}
         within = dict.fromkeys(["scores", "bprop", "bias", "dropout_mask", OPERAND], self._dims)
-        within |= {"sink": (*self._dims[:2], 1, 1), "scale": (1, 1, 1, 1), "dropout_scale": (1, 1, 1, 1)}
+        within |= {"sink": (*self._dims[:2], 1, 1)} | {name: (1, 1, 1, 1) for name in terms if "scale" in name}
         for name, term in terms.items():
             if term.dims != exact.get(name, term.dims):
                 raise bad_shape(f"{name} is {term.dims}, but must be {exact[name]}")
@@ -265,18 +282,18 @@ def _alibi_slopes(heads: int) -> Array:
     return np.asarray(2 ** (-8 * ranks / whole))
 
 
-_OPTIONAL = "scale bias seq_len_q seq_len_kv sink seed offset dropout_mask dropout_scale"
+OPTIONAL = "scale bias seq_len_q seq_len_kv sink seed offset dropout_mask dropout_scale"
 register_with_ports(
     "sdpa",
     SDPA_attributes,
-    operation,
-    f"q k v {_OPTIONAL} k_table v_table scores",
+    partial(operation, Call),
+    f"q k v {OPTIONAL} k_table v_table descale_k descale_v scores",
     "O Stats rng_dump logit_max score_sum_exp scores bprop",
 )
 register_with_ports(
     "sdpa_backward",
     SDPA_backward_attributes,
-    operation,
-    f"q k v o do stats {_OPTIONAL} scores bprop operand",
+    partial(operation, Call),
+    f"q k v o do stats {OPTIONAL} scores bprop operand",
     "dQ dK dV rng_dump dbias dsink doperand scores bprop",
 )

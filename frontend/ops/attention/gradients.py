@@ -17,6 +17,8 @@ def _gradient(node: Backward, *gradients: Tensor | None) -> Gradients:
         raise GraphNotSupportedError(f"its {min(others)} has no gradient; only its output and its statistics have one")
     if "k_table" in given or "v_table" in given:
         raise GraphNotSupportedError("it has no gradient, as only the forward pass takes pages")
+    if "descale_k" in given or "descale_v" in given:
+        raise GraphNotSupportedError("it has no gradient, as only the forward pass takes descales")
     for name in ("dropout_mask", "dropout_scale"):
         if given.get(name) in node.wanted:
             raise GraphNotSupportedError(f"its {name} has no gradient")
@@ -81,4 +83,5 @@ def _score_mod(node: Backward) -> tuple[Tensor, list[int]]:
     return nodes[start].outputs[0], steps[::-1]
 
 
-no_gradient("sdpa_backward", reason=SECOND_ORDER)
+no_gradient("sdpa_backward", "sdpa_fp8_backward", reason=SECOND_ORDER)
+no_gradient("sdpa_fp8", reason="its gradients need scales of their own; declare them with sdpa_fp8_backward")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from math import nan
 from typing import NamedTuple, TypeVar
 
+from frontend.enums import DataType_t
 from frontend.ir import Node, Operation, Value, leading_to
 from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
@@ -17,6 +18,8 @@ T = TypeVar("T")
 # result, and the gradient of the products. Kernels compute them as they go, from two placeholders.
 SCORE, KEEP, GRADIENT = "score", "keep", "gradient"
 PRODUCTS, SCORE_GRADIENT = "products", "score_gradient"
+SCALE_S, SCALE_DP = "scale_s", "scale_dp"  # numbers that multiply the weights and GRADIENT before they are rounded
+WEIGHT_SCALE = 256  # does so in the forward pass, where a row's greatest weight is 1
 OPERAND = "operand"  # a tensor that the scores depend on. With this input, GRADIENT is with respect to it
 
 
@@ -106,6 +109,9 @@ class Attention(Operation):
     Forward it gives "o", "stats" and perhaps "peak", each row's greatest score. Backward it also takes "o", "do"
     and "stats", and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over. For an
     OPERAND it gives "doperand" alone, which is as large as "dscore".
+
+    With a `weight_type`, the weights are rounded to that FP8 type before KEEP multiplies them; likewise GRADIENT, with a
+    `gradient_type`. The results "o_amax" and "gradient_amax" are each row's greatest magnitude, before any rounding.
     """
 
     scores: Dims  # batch, heads, queries, keys
@@ -115,12 +121,14 @@ class Attention(Operation):
     scoring: Scoring = Scoring()
     gives_nan: bool = field(default=False, repr=False)  # for a query that sees nothing, as a softmax does; else zeros
     hides_nan: bool = field(default=False, repr=False)  # whether a query whose weights are NaN gives zeros
+    weight_type: DataType_t | None = field(default=None, repr=False)
+    gradient_type: DataType_t | None = field(default=None, repr=False)
 
     takes_epilogue = False
 
     @property
     def structure(self) -> str:
-        return repr((self, self.scoring.structure, self.gives_nan, self.hides_nan))
+        return repr((self, self.scoring.structure, self.gives_nan, self.hides_nan, self.weight_type, self.gradient_type))
 
     @property
     def unseen(self) -> float:

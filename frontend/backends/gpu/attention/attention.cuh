@@ -15,7 +15,11 @@
 //   HAS_GRADIENT           whether the pass computes dS, and so has Resident1
 //   ADDS_DQ, DQ_COLUMNS    whether a transposed pass computes dQ too; see attention_dq.cuh
 //   IS_3XTF32              whether FLOAT is multiplied as three products in TF32
+//   Element                what the tensor cores multiply, and shared memory holds
+//   Weight, Gradient       the types to which P and dS are rounded: Element, or FP8
 #pragma once
+
+#include "codes.cuh"
 
 static_assert(TILE_ROWS % 16 == 0 && TILE_COLUMNS % 16 == 0, "a tile is made of whole MMA fragments");
 static_assert(TILE_COLUMNS < 256, "`scores_before` has 64 bits for a row");
@@ -24,8 +28,10 @@ static_assert(Streamed0::COLUMNS % 8 == 0 && Streamed1::COLUMNS % 8 == 0, "rows 
 static_assert(Resident0::COLUMNS == Streamed0::COLUMNS && (!HAS_GRADIENT || Resident1::COLUMNS == Streamed1::COLUMNS));
 
 constexpr int SCORES = TILE_COLUMNS / 2;  // per thread and step
-constexpr int ELEMENT = sizeof(Streamed0::Type), VECTOR = 16 / ELEMENT, SLAB = 128 / ELEMENT, MMA_K = 32 / ELEMENT;
+constexpr int ELEMENT = sizeof(Element), VECTOR = 16 / ELEMENT, SLAB = 128 / ELEMENT, MMA_K = 32 / ELEMENT;
 constexpr bool IS_TF32 = ELEMENT == 4 && !IS_3XTF32;
+// Whether Streamed1 has a line for each of its columns; see attention_transpose.cuh.
+constexpr bool HAS_TRANSPOSED_VALUES = PERSISTENT && ELEMENT != 2;
 using OperandA = Vec<Vec<u32, 4>, TILE_COLUMNS / MMA_K>;
 
 // A tile in shared memory is a series of slabs of 128 bytes, each with the 128-byte swizzle.
@@ -42,7 +48,9 @@ template <int ROWS, int SIZE = ELEMENT> DEVICE u32 tile_offset(u32 row, u32 colu
 enum Operand { RESIDENT, STREAMED0, STREAMED1, STATISTICS, STAGED_TILES, JOBS, DS_TILES, DQ_TILES, OPERANDS };
 constexpr u32 RESIDENT1_OFFSET = tile_bytes<Streamed0>(TILE_ROWS);  // from Resident0
 constexpr u32 OPERAND_BYTES[]{RESIDENT1_OFFSET + HAS_GRADIENT * tile_bytes<Streamed1>(TILE_ROWS),
-                              tile_bytes<Streamed0>(TILE_COLUMNS), tile_bytes<Streamed1>(TILE_COLUMNS),
+                              tile_bytes<Streamed0>(TILE_COLUMNS),
+                              HAS_TRANSPOSED_VALUES ? ceil_div(TILE_COLUMNS, SLAB) * PADDED<Streamed1> * 128
+                                                    : tile_bytes<Streamed1>(TILE_COLUMNS),
                               IS_TRANSPOSED * TILE_COLUMNS * 8, STAGED_BYTES, 0,
                               ADDS_DQ * TILE_ROWS * TILE_COLUMNS * ELEMENT, TILE_ROWS * DQ_COLUMNS * 4};
 
@@ -85,14 +93,30 @@ DEVICE Vec<u32, 4> rounded(Vec<u32, 4> words) {
   return words;
 }
 
-// In TF32 a thread's K indices are c and c + 4. They stand for its columns 2c and 2c + 1, which saves shuffles.
-template <class Type = Streamed0::Type> DEVICE OperandA as_operand(const float (&scores)[SCORES]) {
+// Two of a word's four FP8 numbers, as 16-bit Elements.
+template <class Format> DEVICE u32 widened(u32 word, int which) {
+  const Pair<f16> pair = Decoder<Format, f16>(0).pair(word, which);
+  return same<Element, f16> ? pair.bits : narrow_pair(pair[0], pair[1], bf16{});
+}
+
+// Rounds a step's scores to Type, as the A fragments of its MMAs. To save shuffles, a thread's K indices stand for its
+// own columns: c and c + 4 for 2c and 2c + 1 in TF32, and 4c to 4c + 3 for those and 2c + 8 and 2c + 9 in FP8.
+template <class Type> DEVICE OperandA as_operand(const float (&scores)[SCORES], float factor = 1) {
   OperandA probabilities;
 #pragma unroll
   for (int i = 0; i < TILE_COLUMNS / MMA_K; ++i) {
     const float* own = &scores[i * MMA_K / 2];
-    if constexpr (sizeof(Type) == 2) probabilities[i] = packed<Type>(own);
-    else probabilities[i] = reinterpret<Vec<u32, 4>>(Vec<float, 4>{own[0], own[2], own[1], own[3]});
+    if constexpr (sizeof(Type) == 1) {
+      const auto pair = [&](int j) { return narrow_pair(own[j] * factor, own[j + 1] * factor, Type{}); };
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        probabilities[i][j] = ELEMENT == 2 ? widened<Type>(pair(2 * j), 0)
+                                           : reinterpret<u32>(Vec<u16, 2>{pair(j / 2 * 8 + j % 2 * 2), pair(j / 2 * 8 + j % 2 * 2 + 4)});
+    } else if constexpr (sizeof(Type) == 2) {
+      probabilities[i] = packed<Type>(own);
+    } else {
+      probabilities[i] = reinterpret<Vec<u32, 4>>(Vec<float, 4>{own[0], own[2], own[1], own[3]});
+    }
     if (IS_TF32) probabilities[i] = rounded(probabilities[i]);
   }
   return probabilities;
@@ -118,12 +142,21 @@ DEVICE void put_rows(const Params& p, const TileCoord& coord, int warp, const au
   };
   const auto exists = [&](int tile_row) { return u32(coord.position(tile_row)) < u32(rows); };
   if constexpr (T::HAS_VECTORS) {
+    using Type = typename T::Type;
+    constexpr int SIZE = sizeof(Type), IN_SLAB = 128 / SIZE;
 #pragma unroll
-    for (int slab = 0; slab < COLUMNS; slab += 64) {
+    for (int slab = 0; slab < COLUMNS; slab += IN_SLAB) {
 #pragma unroll
-      for (int column = slab; column < smaller(slab + 64, COLUMNS); column += 16)
-        store_matrices(staging + tile_offset<16, 2>(lane % 16, lane / 16 * 8, column % 64),
-                       packed<typename T::Type>(&acc[column / 2], factors));
+      for (int column = slab; column < smaller(slab + IN_SLAB, COLUMNS); column += 16)
+        if constexpr (SIZE == 2) {
+          store_matrices(staging + tile_offset<16, 2>(lane % 16, lane / 16 * 8, column % 64),
+                         packed<Type>(&acc[column / 2], factors));
+        } else {
+#pragma unroll
+          for (int i = column / 2; i < column / 2 + 8; i += 2)
+            write(shared(staging + half_of(i) * 8 * 128 + tile_offset<16, 1>(lane / 4, lane % 4 * 2, column_of(i) % 128)),
+                  narrow_pair(acc[i] * factors[half_of(i)], acc[i + 1] * factors[half_of(i)], Type{}));
+        }
       sync_warp();
       Vec<Bits<16>, 4> vectors;
 #pragma unroll
@@ -132,7 +165,7 @@ DEVICE void put_rows(const Params& p, const TileCoord& coord, int warp, const au
       sync_warp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int tile_row = warp * 16 + 4 * i + lane / 8, column = slab + lane % 8 * 8;
+        const int tile_row = warp * 16 + 4 * i + lane / 8, column = slab + lane % 8 * (16 / SIZE);
         if (auto* to = start_of(tile_row) + column; exists(tile_row) && column < columns) write(to, vectors[i]);
       }
     }
@@ -152,6 +185,36 @@ DEVICE float across_row(float x, auto merge) {
     x = merge(x, reinterpret<float>(shuffle(reinterpret<u32>(x), thread_index() % 32 ^ bit)));
   return x;
 }
+
+// Stores a number for each of a thread's two rows. Two of a row's threads do that, one for each half.
+template <class T> DEVICE void put_for_rows(const Params& p, const TileCoord& coord, int warp, auto number_of_half) {
+  if constexpr (!same<T, void>) {
+    const int half = thread_index() % 2, tile_row = tile_row_of(warp, half), batch = coord.result_batch(p);
+    const float number = number_of_half(half);
+    if (first_column() < 4 && !coord.part && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
+      *T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) = cast<typename T::Type>(number);
+  }
+}
+
+// The greatest magnitudes in a thread's two rows, which go to Amax if that is wanted.
+struct RowAmax {
+  Vec<float, 2> own{};
+
+  template <int N> DEVICE void include(const float (&numbers)[N]) {
+#pragma unroll
+    for (int i = 0; i < N && !same<Amax, void>; ++i) own[half_of(i)] = maximum(own[half_of(i)], fabs(numbers[i]));
+  }
+
+  DEVICE void put(const Params& p, const TileCoord& coord, int warp, const Vec<float, 2>& factors) const {
+    const auto whole = [&](int half) {
+      return across_row(fabs(own[half] * factors[half]), [](float a, float b) { return maximum(a, b); });
+    };
+    put_for_rows<Amax>(p, coord, warp, [&](int half) {
+      const Vec<float, 2> both{whole(0), whole(1)};
+      return half ? both[1] : both[0];
+    });
+  }
+};
 
 // What the backward pass needs of a query: its log-sum-exp times STATS_UNIT, and its delta unless it computes that.
 template <class Stats, class Delta>

@@ -13,9 +13,18 @@
 //   2. While dP is computed, recompute the probabilities P from S and the saved log-sum-exp, and start dV += P' dO.
 //   3. dS = P * (dP - delta), and the other product in the table. The results are stored after the job's last step.
 //
-// Expects attention.cuh, a Mainloop, the results Out, OutSecond and ScoreGradient, and gradient() and GRADIENT_SCALE.
-// HAS_DERIVATIVE says whether gradient() does anything.
+// Expects attention.cuh, a Mainloop, the results Out, OutSecond, ScoreGradient and Amax, and gradient() and
+// gradient_scale(). HAS_DERIVATIVE says whether gradient() does anything. Where P and dS are rounded to FP8, scale_s()
+// and scale_dp() multiply them first.
 #pragma once
+
+constexpr bool ROUNDS_TO_FP8 = sizeof(Gradient) == 1;
+
+// What dQ and dK still lack. Rounding to FP8 depends on the scale, which then cannot wait.
+DEVICE Vec<float, 2> gradient_factors(const Params& p) {
+  const float factor = ROUNDS_TO_FP8 ? 1 : gradient_scale(p);
+  return {factor, factor};
+}
 
 #ifdef SECOND_WGMMA_INSTRUCTION
 #include "attention_dq.cuh"
@@ -43,7 +52,7 @@ template <class T> DEVICE void put_scores(const Params& p, const Job& job, const
       const int key = job.split * TILE_COLUMNS + first_column() + column_of(i);
       if (query < p.queries && key < p.keys)
         T::row(p, batch, job.head_of(tile_row_of(job.warp, half_of(i))), query)[key * T::step(p)] =
-            sums[i] * (same<Out, void> ? GRADIENT_SCALE : 1);
+            sums[i] * (same<Out, void> ? gradient_scale(p) : 1);
     }
   }
 }
@@ -81,6 +90,8 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
   constexpr bool HAS_OUT = !same<Out, void>;
   // dS comes before dV's MMA where registers are short, which frees those of dP and of what a derivative reads.
   constexpr bool IS_DS_FIRST = HAS_DERIVATIVE || ADDS_DQ;
+  const float keeping = keep_scale(p);
+  const float weight_scale = scale_s(Memory<1>{p}), ds_scale = gradient_scale(p) * scale_dp(Memory<1>{p});
   float sums[SCORES]{};
   for (Job job(mainloop.warp); job.next(p);) {
     const u32 resident = mainloop.begin(job);
@@ -92,6 +103,7 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
     }
     find_deltas<Output, OutputGradient, Delta>(p, job, of_rows);
     float acc[PADDED<Streamed0> / 2]{}, dv_acc[PADDED<Streamed1> / 2]{};
+    RowAmax amax;
     bool is_due = false;  // whether there is a previous step, whose term of dQ is still to come
     do {
       float products[SCORES], d_scores[SCORES]{}, probabilities[SCORES];
@@ -124,7 +136,7 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
       if (is_moderate(job)) {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i)
-          probabilities[i] = probabilities[i] * (SCORE_SCALE * LOG2_E) -
+          probabilities[i] = probabilities[i] * (job.score_unit(p) * LOG2_E) -
                              (STATS_UNIT == 1 ? multiply(statistic(0, i), LOG2_E) : statistic(0, i));
       } else {
 #pragma unroll
@@ -139,7 +151,7 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
         if (!ADDS_DQ) mainloop.release<RESIDENT>(job.is_last_step());
         dropout.apply(p, job, d_scores);
 #pragma unroll
-        for (int i = 0; i < SCORES; ++i) d_scores[i] = probabilities[i] * (d_scores[i] * KEEP_SCALE - statistic(1, i));
+        for (int i = 0; i < SCORES; ++i) d_scores[i] = probabilities[i] * (d_scores[i] * keeping - statistic(1, i));
         if (HAS_DERIVATIVE)
           each_score<true>(
               p, job, [&](int i, const auto& site) { d_scores[i] = gradient(site, products[i], d_scores[i]); }, tiles);
@@ -154,9 +166,10 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
       for (int i = 0; i < SCORES; ++i) kept[i] = probabilities[i];
       dropout.apply(p, job, kept);
       OperandA ds;
-      if (IS_DS_FIRST) ds = as_operand(d_scores), dq.store_ds(ds);
-      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand(kept), second);
-      if (!IS_DS_FIRST) find_gradient(), ds = as_operand(d_scores), dq.store_ds(ds);
+      if (IS_DS_FIRST) ds = as_operand<Gradient>(d_scores, ds_scale), dq.store_ds(ds);
+      if (HAS_DV) mainloop.start_accumulate<Streamed1>(dv_acc, as_operand<Weight>(kept, weight_scale), second);
+      if (!IS_DS_FIRST) find_gradient(), ds = as_operand<Gradient>(d_scores, ds_scale), dq.store_ds(ds);
+      amax.include(d_scores);
 #pragma unroll
       for (int i = 0; i < SCORES && SUMS_SCORES; ++i) sums[i] += d_scores[i];
       if (HAS_OUT) mainloop.start_accumulate<Streamed0>(acc, ds, first), dq.share_ds(), mainloop.await<0>(acc);
@@ -166,8 +179,9 @@ DEVICE void compute(const Params& p, Mainloop& mainloop) {
     DqTerm dq(mainloop);
     if (ADDS_DQ) dq.start(resident, true), dq.await<0>(), mainloop.release<RESIDENT>();
     if (SUMS_SCORES && job.ends_sum(p)) put_scores<ScoreGradient>(p, job, sums), clear(sums);
-    put_rows<Out>(p, job, mainloop.warp, acc, {GRADIENT_SCALE, GRADIENT_SCALE}, mainloop.staging());
-    put_rows<OutSecond>(p, job, mainloop.warp, dv_acc, {KEEP_SCALE, KEEP_SCALE}, mainloop.staging());
+    put_rows<Out>(p, job, mainloop.warp, acc, gradient_factors(p), mainloop.staging());
+    put_rows<OutSecond>(p, job, mainloop.warp, dv_acc, {keeping, keeping}, mainloop.staging());
+    amax.put(p, job, mainloop.warp, {gradient_scale(p), gradient_scale(p)});
     dq.take(), dq.put(p, job), dq.release();  // last, as the buffer is still busy with the term before
   }
 }

@@ -81,7 +81,7 @@ struct DqTerm {
 #pragma unroll
         for (int i = 0; i < DQ_COLUMNS / 2; ++i) term[i] += read<Vec<float, 4>>(own + i / 4 * STRIDE)[i % 4];
       put_rows<Dq, DQ_COLUMNS>(p, {job.batch, order.head, order.row + first_query(), 0, part()}, mainloop.warp % 4u, term,
-                               {GRADIENT_SCALE, GRADIENT_SCALE}, mainloop.staging());
+                               gradient_factors(p), mainloop.staging());
     } else {
 #pragma unroll
       for (int i = 0; i < DQ_COLUMNS / 2; i += 4)

@@ -3,24 +3,21 @@
 //
 // Phases of each step:
 //   1. S = Q K'. Modify and mask the scores, and find each row's maximum.
-//   2. Update the running maxima and sums, rescale the accumulators, and round the probabilities P to 16 bits.
+//   2. Update the running maxima and sums, rescale the accumulators, and round the probabilities P.
 //   3. O += P V.
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
-// Expects attention.cuh, a Mainloop, the results Out, Stats and RowMax, sink(), GIVES_NAN for a row that sees
+// Expects attention.cuh, a Mainloop, the results Out, Stats, RowMax and Amax, sink(), GIVES_NAN for a row that sees
 // nothing, and HIDES_NAN for one whose weights are NaN. A softmax that IS_LAZY keeps its maxima while they are near
 // enough; it HAS_SPARE_OPERAND if the registers hold two steps' P. With SUMS_ROUNDED, the row sums are those of P as
-// it is rounded, so that the weights add up to 1.
+// it is rounded, so that the weights add up to 1. P and the row sums are multiplied by 2 to the WEIGHT_EXPONENT, so that
+// P fills the range of FP8.
 #pragma once
 
-using Accumulators = float[PADDED<Streamed1> / 2];
+static_assert(!IS_LAZY || !WEIGHT_EXPONENT, "FP8 has no room for weights above the maximum's");
 
-template <class T> DEVICE void put_stats(const Params& p, const TileCoord& coord, int tile_row, float statistic) {
-  if constexpr (!same<T, void>)
-    if (const int batch = coord.result_batch(p);
-        first_column() < 4 && !coord.part && u32(coord.position(tile_row)) < u32(T::rows(p, batch)))
-      *T::row(p, batch, coord.head_of(tile_row), coord.position(tile_row)) = cast<typename T::Type>(statistic);
-}
+constexpr float WEIGHT_SCALE = 1 << WEIGHT_EXPONENT;
+using Accumulators = float[PADDED<Streamed1> / 2];
 
 // A step's maximum score in each of a thread's rows.
 DEVICE Vec<float, 2> maxima_of(const float (&scores)[SCORES]) {
@@ -42,7 +39,7 @@ struct Softmax {
       const int tile_row = tile_row_of(job.warp, half);
       row_max[half] =
           job.split || job.position(tile_row) >= job.rows ? -infinity() : sink(p, job.batch, job.head_of(tile_row));
-      row_sum[half] = row_max[half] == -infinity() ? 0 : 0.25f;
+      row_sum[half] = row_max[half] == -infinity() ? 0 : WEIGHT_SCALE / 4;
     }
   }
 
@@ -51,7 +48,7 @@ struct Softmax {
   DEVICE bool try_update(const Params& p, const Job& job, const float (&scores)[SCORES], const Dropout& dropout,
                          OperandA& probabilities) {
     constexpr float LARGEST_SUM = 256;
-    const float unit = job.has_bias() ? 1 : SCORE_SCALE;
+    const float unit = job.has_bias() ? 1 : job.score_unit(p);
     float weights[SCORES];
     Vec<float, 2> sums{-0.f, -0.f};
 #pragma unroll
@@ -62,7 +59,7 @@ struct Softmax {
       sums[half_of(i)] += weights[i];
     }
     dropout.apply(p, job, weights);
-    probabilities = as_operand(weights);
+    probabilities = as_operand<Weight>(weights);
 #pragma unroll
     for (auto& fragment : probabilities.items)
 #pragma unroll
@@ -76,7 +73,7 @@ struct Softmax {
   // rounding overlap the latency of the exponentials.
   DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& step_max,
                          const Dropout& dropout, Accumulators& acc) {
-    const float unit = job.has_bias() ? 1 : SCORE_SCALE;
+    const float unit = job.has_bias() ? 1 : job.score_unit(p);
     Vec<float, 2> base, rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -90,15 +87,16 @@ struct Softmax {
       for (int i = 0; i < SCORES; ++i) scores[i] -= base[half_of(i)];
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
-      const float offset = is_moderate(job) ? multiply(base[half_of(i)], -LOG2_E) : -0.f;
+      float offset = is_moderate(job) ? multiply(base[half_of(i)], -LOG2_E) : -0.f;
+      if (WEIGHT_EXPONENT) offset += WEIGHT_EXPONENT;
       scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset);
-      row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Streamed1::Type>(scores[i])) : scores[i];
+      row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Weight>(scores[i])) : scores[i];
     }
 #pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
     if (IS_LAZY) is_settled = !ballot(row_max[0] == -infinity() || row_max[1] == -infinity());
     dropout.apply(p, job, scores);
-    return as_operand(scores);
+    return as_operand<Weight>(scores);
   }
 
   DEVICE void finish(const Params& p, const TileCoord& coord, const Mainloop& mainloop, const Accumulators& acc) const {
@@ -106,13 +104,16 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       sums[half] = across_row(row_sum[half], [](float a, float b) { return a + b; });
-      factors[half] = sums[half] == 0 && (IS_SPLIT || !GIVES_NAN) ? 0 : rough_reciprocal(sums[half]) * KEEP_SCALE;
+      factors[half] = sums[half] == 0 && (IS_SPLIT || !GIVES_NAN) ? 0 : rough_reciprocal(sums[half]) * keep_scale(p);
     }
-    const int half = thread_index() % 2;  // two of a row's threads store the statistics, one for each half
-    const float peak = half ? row_max[1] : row_max[0];
-    const float origin = IS_SPLIT && !same<RowMax, void> ? 0 : peak;  // the merge adds the peak, which may be huge
-    put_stats<Stats>(p, coord, tile_row_of(mainloop.warp, half), origin + log(half ? sums[1] : sums[0]));
-    put_stats<RowMax>(p, coord, tile_row_of(mainloop.warp, half), peak);
+    const auto peak = [&](int half) { return half ? row_max[1] : row_max[0]; };
+    put_for_rows<Stats>(p, coord, mainloop.warp, [&](int half) {
+      const float origin = IS_SPLIT && !same<RowMax, void> ? 0 : peak(half);  // the merge adds the peak, which may be huge
+      return origin + log((half ? sums[1] : sums[0]) / WEIGHT_SCALE);
+    });
+    put_for_rows<RowMax>(p, coord, mainloop.warp, peak);
+    RowAmax amax;
+    amax.include(acc), amax.put(p, coord, mainloop.warp, factors);
     if constexpr (HIDES_NAN && !IS_SPLIT) {
       Accumulators kept;
 #pragma unroll

@@ -60,11 +60,14 @@ struct Job : TileCoord {
   u32 pending, partial, biased;
   u32 flags;  // of the current step
 
+  float scale;  // of the scores, if it HAS_SCORE_FACTOR
+
   DEVICE Job(int warp = 0) : warp(warp) {}
 
   // Moves to the block's next job, if it has one.
   DEVICE bool next(const Params& p) {
     if (!next_tile(p)) return false;
+    if (HAS_SCORE_FACTOR) scale = score_scale(p);
 
     const int queries = count_queries(p, batch), keys = count_keys(p, batch);
     const int shift = IS_BOTTOM_RIGHT ? keys - queries : 0;
@@ -109,6 +112,10 @@ struct Job : TileCoord {
   DEVICE bool is_cut() const { return u32(column - uncut_begin) >= uncut_span; }
   DEVICE bool has_mask() const { return HAS_MASK && (!HAS_SUMMARY || flags & HAS_HIDDEN); }
   DEVICE bool has_bias() const { return HAS_BIAS && (!SUMMARY_HAS_BIAS || flags & IS_BIASED); }
+
+  // The softmax can apply a scale for free, if that keeps the order of the scores. `modify` applies any other.
+  DEVICE bool defers_scale() const { return !HAS_SCORE_FACTOR || (scale > 0x1p-60f && scale < 0x1p60f); }
+  DEVICE float score_unit(const Params& p) const { return !HAS_SCORE_FACTOR ? score_scale(p) : defers_scale() ? scale : 1; }
 
   // How many tiles away, in a direction of 1 or -1, the nearest job is that takes the current step too. 0 if none does.
   DEVICE int distance_to_sharer(const Params& p, int direction) const {

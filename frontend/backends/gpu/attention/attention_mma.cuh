@@ -14,11 +14,15 @@ constexpr u32 FIRST_STAGE = OPERAND_BYTES[RESIDENT];
 static_assert(FIRST_STAGE + STAGES * STAGE_BYTES <= SHARED_BYTES, "mma.py reserves too little shared memory");
 static_assert(!PERSISTENT && !IS_DYNAMIC && !STAGED_BYTES);
 
+// The elements in one copy, and the threads that copy a row of a slab. A vector of FP8 lands where its first half belongs.
+template <class T> constexpr int COPIED = 16 / sizeof(typename T::Type);
+template <class T> constexpr int COPIERS = SLAB / COPIED<T>;
+
 // Copies a tile to shared memory with cp.async. Rows for which `start_of` gives null are filled with zeros.
 template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, auto start_of) {
-  constexpr int AT_ONCE = THREADS / 8, ROUNDS = ceil_div(ROWS, AT_ONCE);
+  constexpr int AT_ONCE = THREADS / COPIERS<T>, ROUNDS = ceil_div(ROWS, AT_ONCE);
   const u32 thread = opaque(thread_index());  // otherwise the addresses would hold registers in the mainloop
-  const int tile_row = thread / 8, column = thread % 8 * VECTOR;
+  const int tile_row = thread / COPIERS<T>, column = thread % COPIERS<T> * COPIED<T>;
   Vec<const typename T::Type*, ROUNDS> starts;  // found before any copy, as they may come from a page table
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i)
@@ -49,17 +53,29 @@ DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
   return words;
 }
 
-// Rounds to TF32 the vectors that this thread has fetched. Rounding the fragments would repeat that in every warp.
-template <class T, int ROWS> DEVICE void round_tile(u32 tile) {
-  const u32 thread = opaque(thread_index());
+// Widens the FP8 that this thread has fetched, or rounds it to TF32. Converting fragments would repeat that in every warp.
+template <class T, int ROWS> DEVICE void convert_tile(u32 tile) {
+  using Type = typename T::Type;
+  if constexpr (IS_TF32 || sizeof(Type) == 1) {
+    constexpr int AT_ONCE = THREADS / COPIERS<T>;
+    const u32 thread = opaque(thread_index()), column = thread % COPIERS<T> * COPIED<T>;
 #pragma unroll
-  for (int first = 0; first < ROWS; first += THREADS / 8)
+    for (int first = 0; first < ROWS; first += AT_ONCE)
 #pragma unroll
-    for (int slab = 0; slab < PADDED<T>; slab += SLAB)
-      if (const int tile_row = first + thread / 8; ROWS % (THREADS / 8) == 0 || tile_row < ROWS) {
-        char* vector = shared(tile + tile_offset<ROWS>(tile_row, thread % 8 * VECTOR, slab));
-        write(vector, rounded(read<Vec<u32, 4>>(vector)));
-      }
+      for (int slab = 0; slab < PADDED<T>; slab += SLAB)
+        if (const int tile_row = first + thread / COPIERS<T>; ROWS % AT_ONCE == 0 || tile_row < ROWS) {
+          const auto place = [&](int i) { return shared(tile + tile_offset<ROWS>(tile_row, column, slab + i * VECTOR)); };
+          const auto words = read<Vec<u32, 4>>(place(0));
+          if constexpr (IS_TF32) {
+            write(place(0), rounded(words));
+          } else {
+#pragma unroll
+            for (int i = 0; i < 2; ++i)
+              write(place(i), Vec<u32, 4>{widened<Type>(words[2 * i], 0), widened<Type>(words[2 * i], 1),
+                                          widened<Type>(words[2 * i + 1], 0), widened<Type>(words[2 * i + 1], 1)});
+          }
+        }
+  }
 }
 
 struct Mainloop {
@@ -111,19 +127,19 @@ struct Mainloop {
     if (WHICH == STREAMED0) {
       const u32 arrived = stage + 1 == STAGES ? 0 : stage + 1;
       await_copies<STAGES - 2>();
-      if constexpr (IS_TF32) round_arrivals(FIRST_STAGE + arrived * STAGE_BYTES);
+      convert_arrivals(FIRST_STAGE + arrived * STAGE_BYTES);
       sync_block(), fetch_step();
       stage = arrived;
     }
     return place<WHICH>();
   }
 
-  DEVICE void round_arrivals(u32 tiles) {
-    if (is_first) round_tile<Resident0, TILE_ROWS>(0);
-    if (is_first && HAS_GRADIENT) round_tile<Resident1, TILE_ROWS>(RESIDENT1_OFFSET);
+  DEVICE void convert_arrivals(u32 tiles) {
+    if (is_first) convert_tile<Resident0, TILE_ROWS>(0);
+    if (is_first && HAS_GRADIENT) convert_tile<Resident1, TILE_ROWS>(RESIDENT1_OFFSET);
     is_first = false;
-    round_tile<Streamed0, TILE_COLUMNS>(tiles),
-        round_tile<Streamed1, TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
+    convert_tile<Streamed0, TILE_COLUMNS>(tiles);
+    convert_tile<Streamed1, TILE_COLUMNS>(tiles + tile_bytes<Streamed0>(TILE_COLUMNS));
   }
 
   template <Operand WHICH> DEVICE void release(bool = true) const {}
@@ -177,8 +193,7 @@ struct Mainloop {
   // Two MMAs, side by side. 3xTF32 also multiplies by what rounding to TF32 drops of each operand.
   static DEVICE void multiply_add(float* acc, const Vec<u32, 4>& a, const Vec<u32, 4>& b) {
     const auto both = [&](const Vec<u32, 4>& a, const Vec<u32, 4>& b) {
-      using Type = Streamed0::Type;
-      mma<Type, Type>(acc, a, b[0], b[1]), mma<Type, Type>(acc + 4, a, b[2], b[3]);
+      mma<Element, Element>(acc, a, b[0], b[1]), mma<Element, Element>(acc + 4, a, b[2], b[3]);
     };
     if (IS_3XTF32) both(dropped(finite(a)), rounded(finite(b))), both(rounded(finite(a)), dropped(finite(b)));
     if (IS_3XTF32) both(rounded(a), rounded(b));

@@ -2,12 +2,12 @@
 // under a branch that is uniform in the warp, so a step pays only for what it has.
 //
 // Expects from scores.py:
-//   score(), SCORE_SCALE          a score is score(product) times this scale
+//   score(), score_scale()        a score is their product. The scale is a constant, unless it HAS_SCORE_FACTOR
 //   IS_MODERATE                   whether score() is the product itself, or a tanh
 //   HAS_BIAS, bias()              what is added to it
 //   HAS_MASK, is_visible()        the mask; with HAS_BITS, bits_at() finds it in the summary
 //   HAS_DROPOUT, dropout_seed(), dropout_offset(), and the names in dropout.cuh
-//   keep(), KEEP_SCALE            a weight is multiplied by both
+//   keep(), keep_scale()          a weight is multiplied by both
 //   STAGED_BYTES, ALWAYS_STAGED   the tiles of a step that TMA loads, and whether steps without a bias need them
 #pragma once
 
@@ -59,11 +59,15 @@ template <bool USES_TILES = false> DEVICE void each_score(const Params& p, const
   }
 }
 
-// Turns products into scores. In a step without a bias, they still lack SCORE_SCALE.
+// Turns products into scores. In a step without a bias, they still lack the job's `score_unit`.
 DEVICE void modify(const Params& p, const Job& job, float (&scores)[SCORES], u32 tiles) {
   each_score<true>(p, job, [&](int i, const auto& site) { scores[i] = score(site, scores[i]); }, tiles);
+  if (!job.defers_scale())
+#pragma unroll
+    for (float& score : scores) score *= job.scale;
+  const float unit = job.score_unit(p);
   if (job.has_bias())
-    each_score<true>(p, job, [&](int i, const auto& site) { scores[i] = scores[i] * SCORE_SCALE + bias(site); }, tiles);
+    each_score<true>(p, job, [&](int i, const auto& site) { scores[i] = scores[i] * unit + bias(site); }, tiles);
 }
 
 // A mask with a bit for each of a thread's scores in one row, set for those before the given column of the step.
@@ -152,7 +156,7 @@ struct Dropout {
     return !HAS_DROPOUT || words[i / 32] & 1u << row * ROW_STEP + column * COLUMN_STEP + i / 16 % 2 * 4;
   }
 
-  // The result still lacks KEEP_SCALE.
+  // The result still lacks keep_scale().
   DEVICE void apply(const Params& p, const Job& job, float (&weights)[SCORES]) const {
     each_score(p, job, [&](int i, const auto& site) { weights[i] = keeps(i) ? weights[i] * keep(site) : 0; });
   }

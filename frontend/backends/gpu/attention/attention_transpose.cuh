@@ -1,24 +1,35 @@
-// Transposes each step's tile of V, as wgmma takes TF32 only with K, here the keys, innermost.
+// Transposes V, as wgmma takes TF32 and FP8 only with K, here the keys, innermost. Past a length it writes zeros.
 //
-// To is V padded to whole tiles and slabs, and is loaded as V would be. In shared memory a tile then has a slab for each
-// 32 keys, with a line for each column. In each 8 keys the even ones come first; see `as_operand`. A thread moves 8.
+// Each GROUP of keys is in the order in which `as_operand` leaves their weights. A thread moves one word of each key of
+// a group, and neighbouring threads take the groups of a run, so that both reads and writes fill whole sectors.
 //
-// Expects From, To, TILE_COLUMNS, p.threads, p.heads and p.tiles.
+// Expects From, To, GROUP, GROUPS_IN_RUN, count_keys(), p.threads, p.heads and p.runs.
+
+using Type = From::Type;
+constexpr int IN_WORD = 4 / sizeof(Type), VECTOR = 16 / sizeof(Type);
+
+DEVICE constexpr int key_at(int i) { return IN_WORD == 1 ? i % 4 * 2 + i / 4 : i / 4 * 2 + i % 2 + i / 2 % 2 * 8; }
 
 KERNEL(THREADS, 1) {
   await_previous_kernel();
   Index batch = Index(block_index()) * THREADS + thread_index();
   if (batch >= p.threads) return;
-  const int eighth = take(batch, 4), line = take(batch, TILE_COLUMNS * To::COLUMNS / 32);
-  const Index first = take(batch, p.tiles) * TILE_COLUMNS, head = take(batch, p.heads);
-  const int column = line % To::COLUMNS;
-  Vec<Vec<float, 4>, 2> values;
+  const int group = take(batch, GROUPS_IN_RUN), column = take(batch, From::COLUMNS / IN_WORD) * IN_WORD;
+  const Index first = (take(batch, p.runs) * GROUPS_IN_RUN + group) * GROUP, head = take(batch, p.heads);
+  const int keys = count_keys(p, batch);
+  Vec<Vec<Type, IN_WORD>, GROUP> words;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const Index key = first + line / To::COLUMNS * 32 + eighth * 8 + i;
-    const bool is_real = key < From::rows(p, batch) && column < From::COLUMNS;
-    values[i % 2][i / 2] = read_if<float, 1>(From::row(p, batch, head, key) + column, is_real)[0];
+  for (int i = 0; i < GROUP; ++i) {
+    const Type* row = first + key_at(i) < keys ? From::row(p, batch, head, first + key_at(i)) : nullptr;
+    words[i] = read_if<Type, IN_WORD>(row + column, row);
   }
-  float* to = To::row(p, batch, head, first + line % TILE_COLUMNS) + line / TILE_COLUMNS * 32 + eighth * 8;
-  write(to, values[0]), write(to + 4, values[1]);
+#pragma unroll
+  for (int j = 0; j < IN_WORD; ++j)
+#pragma unroll
+    for (int start = 0; start < GROUP; start += VECTOR) {
+      Vec<Type, VECTOR> vector;
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) vector[i] = words[start + i][j];
+      write(To::row(p, batch, head, column + j) + first + start, vector);
+    }
 }

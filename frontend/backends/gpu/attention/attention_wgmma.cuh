@@ -92,12 +92,12 @@ template <class T, int ROWS> DEVICE void load_tile(const Params& p, u32 to, u32 
 
 // Copies a tile by cp.async, with zeros for the rows for which `start_of` gives null. TMA cannot stop at a length.
 template <class T, int ROWS> DEVICE void copy_tile(u32 to, auto start_of) {
-  const int column = thread_index() % 8 * 8;
+  const int column = thread_index() % 8 * VECTOR;
 #pragma unroll 2
   for (int tile_row = thread_index() % 32 / 8; tile_row < ROWS; tile_row += 4) {
     const auto* start = start_of(tile_row);
 #pragma unroll
-    for (int slab = 0; slab < T::COLUMNS; slab += 64)
+    for (int slab = 0; slab < T::COLUMNS; slab += SLAB)
       copy_async<16>(to + tile_offset<ROWS>(tile_row, column, slab), start + slab + column,
                      start && slab + column < T::COLUMNS);
   }
@@ -148,7 +148,12 @@ template <Operand WHICH, class T> DEVICE void fill(const Params& p, const Job& j
   const Pipeline<WHICH> pipeline{step};
   const bool is_by_tma = suits_tma<T, TILE_COLUMNS>(job.column, job.columns);
   pipeline.acquire(is_by_tma);
-  if (is_by_tma) {
+  if constexpr (WHICH == STREAMED1 && HAS_TRANSPOSED_VALUES) {
+    auto at = T::coordinates(p, job.batch, job.head, 0);
+    const int slab = thread_index() % 32;
+    at[0] = job.column + slab * SLAB;
+    if (slab * SLAB < TILE_COLUMNS) tma_load(pipeline.stage() + slab * T::BOX_ROWS * 128, T::map(p), pipeline.full(), at);
+  } else if (is_by_tma) {
     load_tile<T, TILE_COLUMNS>(p, pipeline.stage(), pipeline.full(), job.batch, job.head + job.serial_head, job.column);
   } else if constexpr (T::HAS_LENGTHS || !T::BOX_ROWS) {
     copy_tile<T, TILE_COLUMNS>(pipeline.stage(), [&](int tile_row) { return streamed_row<T>(p, job, tile_row); });
@@ -208,7 +213,7 @@ DEVICE void produce_for_scores(const Params& p) {
 
 // A tile in shared memory as a wgmma operand: K-major, or with ALONG = COLUMN, N-major.
 template <Side ALONG> struct SharedOperand {
-  using Type = Streamed0::Type;
+  using Type = Element;
   static constexpr Side MAJOR = ALONG;
 
   template <int ROWS> static DEVICE u64 descriptor(u32 tile, int row, int column) {
@@ -267,11 +272,12 @@ struct Mainloop {
 
   template <class T>
   DEVICE void start_accumulate(float (&acc)[PADDED<T> / 2], const OperandA& probabilities, u32 tile) const {
-    using L = SharedOperand<IS_TF32 ? K : COLUMN>;  // see attention_transpose.cuh
+    using L = SharedOperand<HAS_TRANSPOSED_VALUES ? K : COLUMN>;
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < TILE_COLUMNS; k += MMA_K) {
-      const u64 b = IS_TF32 ? L::descriptor<T::COLUMNS>(tile, 0, k) : L::descriptor<TILE_COLUMNS>(tile, k, 0);
+      const u64 b =
+          HAS_TRANSPOSED_VALUES ? L::descriptor<PADDED<T>>(tile, 0, k) : L::descriptor<TILE_COLUMNS>(tile, k, 0);
       wgmma_from_registers<L>(acc, probabilities[k / MMA_K], b);
     }
     wgmma_commit();

@@ -14,7 +14,7 @@ from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for, without_data
 from frontend.enums import DataType_t, NumericalNote_t
 from frontend.ir import Node, Value
-from frontend.ir.dtypes import SIXTEEN_BIT
+from frontend.ir.dtypes import FP8
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, packed, resized
 from frontend.ir.sizes import minimum, typical
@@ -30,12 +30,12 @@ from frontend.planner.engines import Engine, register
 
 from . import fused, mma, wgmma
 from .dropout import dropout_mask
+from .operands import OPERANDS, Form
 from .passes import MAX_ACCUMULATED, Pass, Tile
 from .summary import summarize
 from .varlen import Sequences, repack
 
 MAX_FORWARD_HEAD_SIZE, CANDIDATES, JOBS_PER_SM = 576, 8, 4
-_OPERANDS = ("q", "k", "v", "do")
 
 
 class AttentionConfig(NamedTuple):
@@ -50,17 +50,21 @@ Tiles = Callable[[Pass, Target], Iterable[Tile]]
 
 
 def _on_tensor_cores(
-    name: str, tiles: Tiles, fused_tiles: Tiles | None, group: Group, target: Target
+    name: str, form_of: Callable[[Node], Form], tiles: Tiles, fused_tiles: Tiles | None, group: Group, target: Target
 ) -> list[Candidate]:
     assert group.anchor and isinstance(op := group.anchor.op, Attention)
     _check(group.anchor)
-    node, copies = _with_aligned_operands(without_data(group.anchor))
+    form = form_of(group.anchor)
+    node, copies = form.given_to(without_data(group.anchor))
     copied = [value for copy in copies for value in copy.outputs]
     stored = {name: value for name, value in op.named_outputs(node.outputs).items() if value in group.stores}
     results, sums = _in_groups(node, stored, target)
     delta = Value("delta", rows := (*op.scores[:3], 1), packed(rows), DataType_t.FLOAT)
-    is_tf32 = node.inputs[0].dtype is DataType_t.FLOAT and node.allows_tf32
-    notes = frozenset([NumericalNote_t.TENSOR_CORE, *[NumericalNote_t.DOWN_CONVERT_INPUTS] * is_tf32])
+    notes = frozenset([NumericalNote_t.TENSOR_CORE])
+    if form.dtype is DataType_t.FLOAT and node.allows_tf32:
+        notes |= {NumericalNote_t.DOWN_CONVERT_INPUTS}
+    if form.dtype in FP8:
+        notes |= {NumericalNote_t.REDUCED_PRECISION_REDUCTION}
 
     def candidates(passes: list[Pass]) -> Iterator[Candidate]:
         deltas = _deltas(node, delta) if op.is_backward and not passes[0].computes_delta else []
@@ -80,7 +84,7 @@ def _on_tensor_cores(
             times, picks = zip(*(options[min(rank, len(options) - 1)] for options in rankings), strict=True)
             yield Candidate((name,), AttentionConfig(picks), sum(times) + extra, kernels, notes)
 
-    found = list(candidates(passes := Pass.all_for(node, results, delta)))
+    found = list(candidates(passes := Pass.all_for(node, results, delta, form.dtype)))
     if not found:
         raise Declined("its tiles do not fit in shared memory")
     return [*found, *candidates(together)] if fused_tiles and (together := Pass.fused(passes)) else found
@@ -99,11 +103,10 @@ def _deltas(node: Node, delta: Value) -> list[Node]:
 
 def _check(node: Node) -> None:
     assert isinstance(node.op, Attention)
-    operands = [value for name, value in node.op.named(node.inputs).items() if name in _OPERANDS]
-    types = {value.dtype for value in operands}
-    if len(types) > 1 or not types <= {*SIXTEEN_BIT, DataType_t.FLOAT} or node.arithmetic is not DataType_t.FLOAT:
-        raise Declined("it needs operands that are all HALF, all BFLOAT16 or all FLOAT, computed in FLOAT")
-    largest = MAX_ACCUMULATED if node.op.is_backward else MAX_FORWARD_HEAD_SIZE
+    operands = [value for name, value in node.op.named(node.inputs).items() if name in OPERANDS]
+    if node.arithmetic is not DataType_t.FLOAT:
+        raise Declined("it computes only in FLOAT")
+    largest = MAX_ACCUMULATED if node.op.is_backward or node.op.weight_type else MAX_FORWARD_HEAD_SIZE
     if any(value.dims[3] % 8 or value.dims[3] > largest for value in operands):
         raise Declined(f"it takes head sizes that are multiples of 8, up to {largest}")
     size = node.op.named(node.inputs)["v"].dims[3]
@@ -129,19 +132,6 @@ def _in_groups(node: Node, results: dict[str, Value], target: Target) -> tuple[d
     return results | {name: partials}, [Node(node.name, total, (partials,), (dscore,), node.compute)]
 
 
-def _with_aligned_operands(node: Node) -> tuple[Node, list[Node]]:
-    """The node on operands whose rows are aligned 16-byte vectors, and the copies that make them so."""
-    assert isinstance(node.op, Attention)
-    inputs, copies = list(node.inputs), []
-    for number, (name, value) in enumerate(node.op.named(node.inputs).items()):
-        if name in (*_OPERANDS, "o") and (
-            Sequences(value, 1).vector == 1 or (value.dims[2] > 1 and not value.strides[2])
-        ):
-            inputs[number] = Value(value.name, value.dims, packed(value.dims), value.dtype)
-            copies.append(copy_node(node, value, inputs[number]))
-    return replace(node, inputs=tuple(inputs)), copies
-
-
 def _direct(group: Group, target: Target) -> list[Candidate]:
     assert (node := group.anchor) and isinstance(op := node.op, Attention)
     matrices, head_dim = 16 if op.is_backward else 8, node.inputs[0].dims[3]
@@ -162,12 +152,10 @@ def _is_attention(group: Group) -> bool:
     return group.is_anchored_by(Attention)
 
 
-register(
-    Engine(
-        "attention_wgmma", _is_attention, partial(_on_tensor_cores, "attention_wgmma", wgmma.tiles, fused.tiles), 110
-    )
-)
-register(Engine("attention_mma", _is_attention, partial(_on_tensor_cores, "attention_mma", mma.tiles, None), 120))
+_wgmma = partial(_on_tensor_cores, "attention_wgmma", wgmma.form, wgmma.tiles, fused.tiles)
+_mma = partial(_on_tensor_cores, "attention_mma", mma.form, mma.tiles, None)
+register(Engine("attention_wgmma", _is_attention, _wgmma, 110))
+register(Engine("attention_mma", _is_attention, _mma, 120))
 register(Engine("direct", _is_attention, _direct, 190))
 register(Engine("repack", lambda group: group.is_anchored_by(Repack), repack))
 register(Engine("mask_summary", lambda group: group.is_anchored_by(MaskSummary), summarize))

@@ -60,6 +60,18 @@ def define_lengths(work: Pass, source: Source) -> None:
     source.constants(IS_BOTTOM_RIGHT=work.op.band.is_bottom_right)
     for name, bound in zip(("low", "high"), work.bounds, strict=True):
         source.integer(name, bound)
+    define_counts(work, source)
+    results, stored = [Sequences(value, work.op.scores[1]) for value in work.results.values()], "0"
+    stored = "count_queries(p, batch)" if work.computes_delta else stored  # the other passes read every delta
+    if skips := all(each.value.ragged_offset for each in results):
+        for number, each in enumerate(results):
+            stored = f"maximum<Index>({stored}, {each.define_row_count(source, f'Room{number}')})"
+    source.constants(SKIPS_JOBS=skips)
+    source.define(f"DEVICE int count_stored(const Params& p, int batch) {{ return {stored}; }}")
+
+
+def define_counts(work: Pass, source: Source) -> None:
+    """Defines count_queries() and count_keys(), which give a sequence's lengths."""
     for noun, port, most in zip(("queries", "keys"), ("seq_len_q", "seq_len_kv"), work.op.scores[2:], strict=True):
         count = source.integer(noun, most)
         if port in work.inputs:
@@ -69,13 +81,6 @@ def define_lengths(work: Pass, source: Source) -> None:
                 stored = work.sequences(name).define_row_count(source, f"Stored_{name}")
                 count = f"smaller<i64>({count}, {stored})"
         source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
-    results, stored = [Sequences(value, work.op.scores[1]) for value in work.results.values()], "0"
-    stored = "count_queries(p, batch)" if work.computes_delta else stored  # the other passes read every delta
-    if skips := all(each.value.ragged_offset for each in results):
-        for number, each in enumerate(results):
-            stored = f"maximum<Index>({stored}, {each.define_row_count(source, f'Room{number}')})"
-    source.constants(SKIPS_JOBS=skips)
-    source.define(f"DEVICE int count_stored(const Params& p, int batch) {{ return {stored}; }}")
 
 
 def staggering_section(work: Pass, tile: Tile, target: Target) -> int:

@@ -13,7 +13,7 @@ from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
-from frontend.ir import Value
+from frontend.ir import Node, Value
 from frontend.ir.layout import Dims, ceil_div, packed, resized, round_up
 from frontend.ir.sizes import typical
 from frontend.ops.attention.primitive import Attention
@@ -21,6 +21,7 @@ from frontend.ops.composite import Composite, Term
 from frontend.ops.monoid import Monoid
 
 from .kernel import source_of
+from .operands import Form
 from .passes import Pass, Tile
 
 ROWS, COLUMNS, STAGES = (16, 32, 64, 128), (16, 32, 64), (2, 3, 5)
@@ -36,9 +37,16 @@ class Model:
     ISSUE_RATE = 2.7  # instructions of warps that an SM issues in a cycle
     SERIAL = 2.5  # between two instructions of one warp
     STEP_INSTRUCTIONS = 90.0
+    WIDENING = 24.0  # instructions for each vector of FP8
     GAPS = 0.15  # the share of bandwidth lost when an SM has only one stage in flight
     ENOUGH_BYTES, CROWDING = 2**16, 0.025  # in flight for each SM; the share that is lost with as many again
     MERGE_MICROSECONDS = 1.5
+
+
+def form(node: Node) -> Form:
+    """The forward pass widens FP8 in shared memory. The backward passes read their operands often enough to copy them."""
+    assert isinstance(node.op, Attention)
+    return Form.wide(node, widens=not node.op.is_backward)
 
 
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
@@ -87,21 +95,22 @@ class MmaTile(Tile):
         loads = (self.columns * (sum(work.score_dims) + sum(work.accumulator_widths)) / 16 + sum(work.score_dims)) / 16
         loads *= work.element_bytes / 2
         each = 3 if work.element_bytes == 2 else 21 if work.scores.is_strict else 5  # instructions for each load
-        fetches = work.stage_bytes(self.columns) / 512 / warps
+        streamed = work.streamed_bytes(self.columns)
+        fetching = (6 * streamed + Model.WIDENING * (work.stage_bytes(self.columns) - streamed)) / 512 / warps
         issued = each * loads + self.columns / 2 * (work.instructions() + 1) + sum(work.accumulator_widths) / 2
-        issued += 6 * fetches + Model.STEP_INSTRUCTIONS
+        issued += fetching + Model.STEP_INSTRUCTIONS
         products = loads * max(Model.MATRICES, (3 if work.scores.is_strict else 1) * 4096 / target.mma_rate)
         working = (
             warps if work.op.is_backward else min(warps, ceil_div(typical(work.lengths[0]) * work.packable_heads, 16))
         )
-        loading = (warps - working) * (6 * fetches + Model.STEP_INSTRUCTIONS)
+        loading = (warps - working) * (fetching + Model.STEP_INSTRUCTIONS)
         busy = soft_maximum(working * products, (working * issued + loading) / Model.ISSUE_RATE)
         busy *= ceil_div(jobs, target.sms) * steps
         step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
         step += Model.LATENCY * work.sums_scores  # whose steps are not pipelined
         waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + Model.LATENCY)
         in_flight = min(blocks_per_sm, ceil_div(jobs, target.sms)) * (self.stages - 1)
-        gaps, surplus = Model.GAPS / in_flight**2, in_flight * work.stage_bytes(self.columns) / Model.ENOUGH_BYTES - 1
+        gaps, surplus = Model.GAPS / in_flight**2, in_flight * streamed / Model.ENOUGH_BYTES - 1
         if working < warps and surplus >= 0:  # warps that only load refill a stage at once
             gaps = Model.GAPS / 16 + Model.CROWDING * surplus
         memory = work.memory_microseconds(target) * (1 + gaps)
@@ -114,6 +123,7 @@ class MmaTile(Tile):
         if self.splits == 1:
             return [self._kernel(work, target)]
         dims = {name: resized(dims, 0, self.splits * dims[0]) for name, dims in work.op.results}
+        dims.pop("o_amax", None)  # which only the merged output has
         if work.scores.has_bias or not work.scores.is_moderate:  # A huge peak would swamp the logarithm of the sum.
             dims["peak"] = dims["stats"]
         partials = {name: Value("partials", each, packed(each), DataType_t.FLOAT) for name, each in dims.items()}
@@ -127,9 +137,9 @@ class MmaTile(Tile):
         source.constants(
             PERSISTENT=False, BLOCKS_PER_SM=self.blocks_per_sm(work, target), SHARED_BYTES=self.shared_bytes(work)
         )
-        tensor_cores.define_mma(
-            source, work.element_bytes, tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
-        )
+        operand_like = replace(work.inputs["q"], dtype=work.dtype)
+        types = tensor_cores.spell(source, [operand_like] * 2, DataType_t.FLOAT)
+        tensor_cores.define_mma(source, work.element_bytes, types)
         for role, operand in work.operands.items():
             operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
         source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False)
@@ -157,5 +167,6 @@ def _merged(splits: int, op: Attention, *partials: Term) -> list[Term]:
     # Each element of O computes its own weights, so that they need no kernel before it.
     weights = softmax(o.dims)[0]
     shares = (o * weights).where(weights.map(Mode.CMP_EQ, weights)) if op.hides_nan else o * weights
-    merged = shares.sum([0]), softmax(stats.dims)[1], *(each.reduce(Monoid.MAX, [0]) for each in peaks)
+    merged = [shares.sum([0]), softmax(stats.dims)[1], *(each.reduce(Monoid.MAX, [0]) for each in peaks)]
+    merged += [merged[0].map(Mode.ABS).reduce(Monoid.MAX, [4])] if op.weight_type else []
     return [x.reshaped(x.dims[1:]) for x in merged[: len(op.results)]]

@@ -12,6 +12,7 @@ import numpy as np
 from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.kernel import Kernel
+from frontend.enums import DataType_t
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import TYPES, Array
 from frontend.ir.layout import ceil_div, round_up
@@ -26,6 +27,7 @@ PLAIN_INSTRUCTIONS = 5
 ONE_STEP = 64  # keys, and a head size, with which a job's one step gives dq beside dscore
 MAX_ACCUMULATED = 256  # columns of a result
 MAX_ACCUMULATORS = 160  # per thread, if one kernel is to compute both dk and dv
+_DIFFERENTIATED = {"dq", "dk", "doperand", "gradient_amax"}  # the results that need GRADIENT
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,27 @@ class Pass:
     scores: Scores
     results: Mapping[str, Value]  # the outputs that this kernel stores
     delta: Value  # each query's rowsum(dO * O), for the backward passes
+    dtype: DataType_t  # what the tensor cores multiply. The kernel widens an operand that is narrower
 
     @staticmethod
-    def all_for(node: Node, results: Mapping[str, Value], delta: Value) -> list[Pass]:
+    def all_for(node: Node, results: Mapping[str, Value], delta: Value, dtype: DataType_t) -> list[Pass]:
         assert isinstance(op := node.op, Attention)
         k, v = (op.named(node.inputs)[name] for name in "kv")
         are_together = k.dims[3] + v.dims[3] <= 2 * MAX_ACCUMULATORS
         sets = [
-            ["o", "stats", "peak"],
-            ["dq"],
+            ["o", "stats", "peak", "o_amax"],
+            ["dq", "gradient_amax"],
             ["dscore"],
             ["doperand"],
             *([["dk", "dv"]] if are_together else [["dk"], ["dv"]]),
         ]
         scores = cache(partial(Scores, node))  # which passes share
         is_small = "dscore" in results and op.scores[3] <= ONE_STEP and max(k.dims[3], v.dims[3]) <= ONE_STEP
-        if is_small and not scores(differentiates=True).has_derivative:
+        if is_small and "gradient_amax" not in results and not scores(differentiates=True).has_derivative:
             sets[1:3] = [["dq", "dscore"]]
         found = ({name: results[name] for name in names if name in results} for names in sets)
         return [
-            Pass(node, scores(differentiates=bool({"dq", "dk", "doperand"} & stored.keys())), stored, delta)
+            Pass(node, scores(differentiates=not _DIFFERENTIATED.isdisjoint(stored)), stored, delta, dtype)
             for stored in found
             if stored
         ]
@@ -157,7 +160,7 @@ class Pass:
 
     @property
     def element_bytes(self) -> int:
-        return TYPES[self.inputs["q"].dtype].size
+        return TYPES[self.dtype].size
 
     @property
     def is_float(self) -> bool:
@@ -198,6 +201,11 @@ class Pass:
 
     def resident_bytes(self, rows: int) -> int:
         return rows * sum(round_up(size * self.element_bytes, SLAB_BYTES) for size in self.score_dims)
+
+    def streamed_bytes(self, columns: int) -> int:
+        """What a step reads from memory."""
+        streamed = (self.operands[role].value for role in ("Streamed0", "Streamed1"))
+        return self.stage_bytes(columns) * sum(TYPES[x.dtype].size for x in streamed) // (2 * self.element_bytes)
 
     def stage_bytes(self, columns: int) -> int:
         row_bytes = sum(round_up(size * self.element_bytes, SLAB_BYTES) for size in self.head_dims)

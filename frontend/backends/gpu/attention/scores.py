@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from math import prod
+from operator import mul
+from typing import NamedTuple
 
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import Statements, indented, instructions, literal
@@ -17,7 +20,8 @@ from frontend.ir.loops import Side, Walk, affine, axis_loops
 from frontend.ir.sizes import is_multiple
 from frontend.ops.attention.dropout import DropoutMask
 from frontend.ops.attention.masks import BIAS, VISIBLE, number_of, separated
-from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCORE, SCORE_GRADIENT, Attention, Scoring
+from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCALE_DP, SCALE_S, SCORE, SCORE_GRADIENT, Attention, Scoring
+from frontend.ops.composite import Term
 from frontend.ops.pointwise import Iota, Pointwise
 
 from .dropout import define_dropout
@@ -34,31 +38,42 @@ _FUNCTIONS = {
     GRADIENT: ("float", [PRODUCTS, SCORE_GRADIENT], SCORE_GRADIENT),
     _SEED: ("i64", [], "0"),
     _OFFSET: ("i64", [], "0"),
+    **{f"{name}_factor": ("float", [], "1") for name in (SCORE, KEEP, GRADIENT)},
+    **dict.fromkeys((SCALE_S, SCALE_DP), ("float", [], "1")),
 }
 # The hardware's tanh errs by at most 2**-11 of its result, which is no more than rounding the weights does.
 _ROUGH = {Mode.TANH_FWD: "rough_tanh({0})", Mode.TANH_BWD: "{0} * (1 - rough_tanh({1}) * rough_tanh({1}))"}
 _LOAD, _STAGED_LOAD, _DROPOUT, _TANH, _MANY = 4, 2, 4, 3, 20  # instructions
 
 
+class _Factors(NamedTuple):
+    """What multiplies all scores alike."""
+
+    number: float = 1.0
+    tensors: tuple[Value, ...] = ()  # of one element each
+
+
 class Scores:
-    """An attention node's work on its scores, without the constant factors, which kernels fold into other work."""
+    """An attention node's work on its scores, without the common factors, which kernels fold into other work."""
 
     def __init__(self, node: Node, differentiates: bool) -> None:
         assert isinstance(op := node.op, Attention)
         self.is_strict = node.inputs[0].dtype is DataType_t.FLOAT and not node.allows_tf32
         self._dims, scoring = op.scores, separated(op.scoring_of(node.inputs), op.scores)
-        results = dict(scoring.results)
-        rest, factor = _without_factor(scoring, results[SCORE])
+        results, nodes = dict(scoring.results), list(scoring.nodes)
+        self._factors = factors = dict.fromkeys((SCORE, GRADIENT, KEEP), _Factors())
+        rest, found = _without_factors(scoring, results[SCORE])
         is_tanh = getattr(getattr(scoring.maker(rest), "op", None), "mode", None) is Mode.TANH_FWD
-        self.is_moderate = (is_tanh or rest in scoring.placeholders(PRODUCTS)) and 2**-60 < factor < 2**60
-        self.is_plain = self.is_moderate and not is_tanh  # the products times a constant, before any bias
-        results[SCORE], self._scale = (rest, factor) if self.is_moderate else (results[SCORE], 1.0)
-        self._gradient_scale, self._keep_scale, self.dropout = 1.0, 1.0, None
+        self.is_moderate = (is_tanh or rest in scoring.placeholders(PRODUCTS)) and 2**-60 < found.number < 2**60
+        self.is_plain = self.is_moderate and not is_tanh  # the products times one number, before any bias
+        if self.is_moderate:
+            results[SCORE], factors[SCORE] = rest, found
+        self.dropout = None
         if (gradient := results.pop(GRADIENT, None)) and differentiates:
-            gradient, self._gradient_scale = _without_factor(scoring, gradient)
+            gradient, factors[GRADIENT] = _without_factors(scoring, gradient)
             results |= {} if gradient in scoring.placeholders(SCORE_GRADIENT) else {GRADIENT: gradient}
         if KEEP in results:
-            results[KEEP], self._keep_scale = _without_factor(scoring, results[KEEP])
+            results[KEEP], factors[KEEP] = _without_factors(scoring, results[KEEP])
             if (mask := scoring.maker(results[KEEP])) and isinstance(mask.op, DropoutMask):
                 self.dropout, (results[_SEED], results[_OFFSET]) = mask.op, mask.inputs
                 del results[KEEP]
@@ -66,7 +81,10 @@ class Scores:
         self.has_mask, self.has_bias = VISIBLE in results, BIAS in results
         if "query_bits" in op.ports:
             del results[VISIBLE]
-        self.scoring = Scoring.leading_to(scoring.nodes, results)
+        for name, (_, tensors) in factors.items():
+            if tensors:
+                results[f"{name}_factor"] = reduce(mul, (Term(x, DataType_t.FLOAT, nodes) for x in tensors)).value
+        self.scoring = Scoring.leading_to(nodes, results)
         self.instructions, self.registers = cache(self._instructions), cache(self._registers)  # asked for every tile
 
     @cached_property
@@ -113,8 +131,10 @@ class Scores:
         is_always = any(value in members for value in self.loads(SCORE, GRADIENT))
         source.constants(STAGED_BYTES=start, ALWAYS_STAGED=is_always, HAS_DERIVATIVE=self.has_derivative)
         source.constants(IS_MODERATE=self.is_moderate, HAS_MASK=self.has_mask, HAS_BIAS=self.has_bias)
-        for name, factor in dict(SCORE=self._scale, GRADIENT=self._gradient_scale, KEEP=self._keep_scale).items():
-            source.macro(f"{name}_SCALE", f"float({literal(factor)})")
+        source.constants(HAS_SCORE_FACTOR=bool(self._factors[SCORE].tensors))
+        for name, (number, _) in self._factors.items():
+            factor = f"float({literal(number)}) * {name}_factor(Memory<1>{{p}})"
+            source.define(f"DEVICE float {name}_scale(const Params& p) {{ return {factor}; }}")
         define_dropout(source, self.dropout)
 
 
@@ -158,13 +178,17 @@ def _map(source: Source, number: int, value: Value, queries: int, keys: int) -> 
     ]
 
 
-def _without_factor(scoring: Scoring, value: Value) -> tuple[Value, float]:
+def _without_factors(scoring: Scoring, value: Value) -> tuple[Value, _Factors]:
     node = scoring.maker(value)
     if node and isinstance(node.op, Pointwise) and node.op.mode is Mode.MUL and value.dtype is DataType_t.FLOAT:
         for rest, other in (node.inputs, node.inputs[::-1]):
-            if (factor := number_of(other)) is not None and abs(factor) < 2**60:
-                return rest, factor
-    return value, 1.0
+            if other in scoring.parameters and prod(other.dims) == 1:
+                rest, (number, tensors) = _without_factors(scoring, rest)
+                if (factor := number_of(other)) is None:
+                    return rest, _Factors(number, (*tensors, other))
+                if abs(number * factor) < 2**60:
+                    return rest, _Factors(number * factor, tensors)
+    return value, _Factors()
 
 
 def _body(source: Source, scoring: Scoring, name: str, loads: dict[Value, str], is_rough: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""The copy of V that wgmma needs for TF32; see attention_transpose.cuh."""
+"""The copy of V that wgmma needs for TF32 and FP8; see attention_transpose.cuh."""
 
 from math import prod
 
@@ -6,23 +6,27 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import THREADS
 from frontend.backends.gpu.kernel import Kernel
 from frontend.ir import Value
-from frontend.ir.layout import ceil_div, packed, round_up
+from frontend.ir.layout import ceil_div, packed
 
+from .jobs import define_counts
+from .passes import Pass
 from .varlen import Sequences
 
-SLAB, KEYS_PER_THREAD = 32, 8
+GROUPS_IN_RUN = 4
 
 
-def transposed_tiles(v: Value, columns: int) -> tuple[Value, Kernel]:
-    """The copy for steps of so many columns, and the kernel that makes it."""
-    batch, heads, keys, size = v.dims
-    tiles = ceil_div(keys, columns)
-    dims = batch, heads, tiles * columns, round_up(size, SLAB)
-    copy, source = Value("transposed tiles", dims, packed(dims), v.dtype), Source("transpose_tiles")
-    source.constants(THREADS=THREADS, TILE_COLUMNS=columns)
-    source.integer("threads", threads := prod(dims) // KEYS_PER_THREAD)
+def transposed_values(work: Pass) -> tuple[Sequences, Kernel]:
+    """The copy, and the kernel that makes it."""
+    (batch, query_heads, _, keys), (_, heads, _, size) = work.op.scores, work.inputs["v"].dims
+    group = 8 if work.is_float else 16
+    runs = ceil_div(keys, GROUPS_IN_RUN * group)
+    dims = batch, heads, size, runs * GROUPS_IN_RUN * group
+    copy, source = Value("transposed values", dims, packed(dims), work.dtype), Source("transpose_values")
+    source.constants(THREADS=THREADS, GROUP=group, GROUPS_IN_RUN=GROUPS_IN_RUN)
+    source.integer("threads", threads := prod((batch, heads, runs, GROUPS_IN_RUN, size * work.element_bytes // 4)))
     source.divisor("heads", heads)
-    source.divisor("tiles", tiles)
-    Sequences(v, heads).define(source, "From")
-    Sequences(copy, heads).define(source, "To", is_written=True)
-    return copy, source.kernel("attention_transpose.cuh", ceil_div(threads, THREADS), THREADS)
+    source.divisor("runs", runs)
+    define_counts(work, source)
+    Sequences(work.inputs["v"], heads, work.inputs.get("v_table")).define(source, "From")
+    Sequences(copy, heads).define_scores(source, "To")
+    return Sequences(copy, query_heads), source.kernel("attention_transpose.cuh", ceil_div(threads, THREADS), THREADS)

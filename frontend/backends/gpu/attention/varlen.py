@@ -10,9 +10,9 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise import kernel as elementwise
 from frontend.backends.gpu.kernel import Kernel, TensorMap
 from frontend.ir import Value
-from frontend.ir.dtypes import TYPES
+from frontend.ir.dtypes import FP8, SIXTEEN_BIT, TYPES
 from frontend.ir.group import Group
-from frontend.ir.layout import broadcast_strides, ceil_div
+from frontend.ir.layout import broadcast_strides, ceil_div, round_up
 from frontend.ops import ragged
 from frontend.planner.candidate import Candidate
 
@@ -57,11 +57,21 @@ class Sequences:
         members += self._map(source, prefix, box_rows) if box_rows else []
         source.define(struct(name, members))
 
+    def define_transposed(self, source: Source, name: str) -> None:
+        """Defines a struct with a tensor map, for an operand whose last two axes are swapped. A box is one slab."""
+        columns = self.value.dims[2]
+        members = [
+            f"using Type = {TYPES[self.value.dtype].cuda};",
+            f"static constexpr int COLUMNS = {columns}, BOX_ROWS = {round_up(columns, 16)}, HAS_LENGTHS = 0;",
+        ]
+        source.define(struct(name, [*members, *self._map(source, name.lower(), round_up(columns, 16))]))
+
     def _common(self, source: Source, prefix: str, parts: int = 1) -> list[str]:
-        value = self.value
+        value, columns = self.value, self.value.dims[3] // parts
+        has_vectors = value.dtype in (*SIXTEEN_BIT, *FP8) and self.vector > 1 and columns % self.vector == 0
         members = [
             f"using Type = {TYPES[value.dtype].cuda};",
-            f"static constexpr int COLUMNS = {value.dims[3] // parts}, HAS_VECTORS = {int(self.vector == 8)};",
+            f"static constexpr int COLUMNS = {columns}, HAS_VECTORS = {int(has_vectors)};",
         ]
         if value.ragged_offset:
             members.append(self._define_start(source, prefix))

@@ -11,7 +11,9 @@ from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
-from frontend.ir import Value
+from frontend.ir import Node, Value
+from frontend.ir.dtypes import FP8
+from frontend.ops.attention.primitive import Attention
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side
 from frontend.ir.sizes import gcd, minimum, typical
@@ -22,9 +24,12 @@ from frontend.planner.candidate import Declined
 
 from .kernel import source_of
 from .passes import MAX_ACCUMULATED, Pass, Tile
-from .transpose import transposed_tiles
+from .operands import Form
+from .scores import SLAB_BYTES
+from .transpose import transposed_values
 
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
+FP8_COLUMNS = (64, 128, 192)
 REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
@@ -44,6 +49,17 @@ class Model:
     LONE_STAGE = 300.0  # if a step waits for its staged tiles
 
 
+def form(node: Node) -> Form:
+    """FP8 stays so if all three operands have the type of the weights. Otherwise the kernel needs wide copies."""
+    assert isinstance(op := node.op, Attention)
+    operands = [op.named(node.inputs)[name] for name in "qkv"]
+    if not op.is_backward and all(x.dtype is op.weight_type and x.dims[3] % 16 == 0 for x in operands):
+        return Form(operands[0].dtype)
+    if any(x.dtype in FP8 and f"{name}_table" in op.ports for name, x in zip("qkv", operands, strict=True)):
+        raise Declined("it would have to widen every page of FP8")
+    return Form.wide(node)
+
+
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     if target.architecture != 90:
         raise Declined("it needs a Hopper GPU")
@@ -52,11 +68,12 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
     if work.value_parts > 1:
         raise Declined(f"it takes a head size of up to {MAX_ACCUMULATED} for V")
     is_by_blocks = work.is_float or "flags" in work.inputs or "k_table" in work.inputs
-    for columns in COLUMNS:
+    options = FP8_COLUMNS if work.dtype in FP8 else COLUMNS
+    for columns in options:
         if columns < work.fewest_columns or (columns % BLOCK and is_by_blocks):
             continue
         tile = WgmmaTile.deepest(work, columns, target)
-        if tile and (columns == COLUMNS[0] or tile.registers(work, target) <= REGISTERS):
+        if tile and (columns == options[0] or tile.registers(work, target) <= REGISTERS):
             yield tile
 
 
@@ -70,7 +87,11 @@ def _is_lazy(work: Pass) -> bool:
     """Whether the softmax keeps its maxima while it can. That pays where the MMAs take longer than the scores do."""
     if work.op.is_backward or "peak" in work.results or typical(work.lengths[0]) * _packed(work) < ROWS:
         return False  # a peak must be exact, and a row past the end never has a maximum
-    return work.scores.is_plain and not work.is_float and sum(work.head_dims) > 128
+    return work.scores.is_plain and not work.is_float and not work.op.weight_type and sum(work.head_dims) > 128
+
+
+def _transposes_values(work: Pass) -> bool:
+    return work.element_bytes != 2
 
 
 def zeroing(work: Pass, value: Value, target: Target) -> list[Kernel]:
@@ -92,7 +113,7 @@ class WgmmaTile(Tile):
         return max(fitting, key=lambda each: each.staged_stages(work, target), default=None)
 
     def shared_bytes(self, work: Pass, staged_stages: int) -> int:
-        pipelines = self.resident_stages * work.resident_bytes(self.rows) + self.stages * work.stage_bytes(self.columns)
+        pipelines = self.resident_stages * work.resident_bytes(self.rows) + self.stages * self._stage_bytes(work)
         pipelines += staged_stages * work.scores.staged_bytes(*self._queries_and_keys(work))
         return round_up(pipelines, 128) + 128 * self.rows + BARRIER_BYTES
 
@@ -103,7 +124,7 @@ class WgmmaTile(Tile):
 
     def registers(self, work: Pass, target: Target) -> float:
         each = 1.5 if work.sums_scores else 1.125 if work.is_transposed else 1 if work.op.is_backward else 0.75
-        each += 0.25 * work.is_float
+        each += (work.element_bytes - 2) / 8
         each += work.scoring_registers(self.staged_stages(work, target) > 0)
         return sum(work.accumulator_widths) / 2 + self.columns * each
 
@@ -112,7 +133,8 @@ class WgmmaTile(Tile):
         jobs = work.jobs(self.rows, self.columns, _packed(work))
         rounds = ceil_div(jobs, target.sms) if work.is_balanced or jobs < target.sms else jobs / target.sms + 0.25
         memory = work.memory_microseconds(target) * (1 + Model.GAPS)
-        copying = (LAUNCH_MICROSECONDS + 2 * memory_microseconds([work.inputs["v"]], target)) * work.is_float
+        copying = LAUNCH_MICROSECONDS + 2 * memory_microseconds([work.inputs["v"]], target)
+        copying *= _transposes_values(work)
         return LAUNCH_MICROSECONDS + soft_maximum(rounds * (job + self.JOB) / target.megahertz, memory) + copying
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
@@ -124,7 +146,13 @@ class WgmmaTile(Tile):
         return [*(zeroing(work, counter, target) if counter else []), *self._kernels(work, target, source, jobs)]
 
     def steps_by_tiles(self, work: Pass) -> bool:
-        return work.is_float or work.adds_dq
+        return _transposes_values(work) or work.adds_dq
+
+    def _stage_bytes(self, work: Pass) -> int:
+        if not _transposes_values(work):
+            return work.stage_bytes(self.columns)
+        lines = (self.columns, work.head_dims[0]), (work.head_dims[1], self.columns)
+        return sum(count * round_up(length * work.element_bytes, SLAB_BYTES) for count, length in lines)
 
     def _step(self, work: Pass, target: Target) -> float:
         products = (sum(work.score_dims) + sum(work.accumulator_widths)) * work.element_bytes / 32
@@ -140,9 +168,10 @@ class WgmmaTile(Tile):
     def _kernels(self, work: Pass, target: Target, source: Source, jobs: int) -> list[Kernel]:
         """The pass's kernel, after any that it needs."""
         operands, widths, before = work.operands, work.accumulator_widths, list[Kernel]()
-        if work.is_float:
-            values, *before = transposed_tiles(work.inputs["v"], self.columns)
-            operands["Streamed1"], widths = replace(operands["Streamed1"], value=values), [values.dims[3]]
+        if _transposes_values(work):
+            values, *before = transposed_values(work)
+            values.define_transposed(source, "Streamed1")
+            del operands["Streamed1"]
         staged = self.staged_stages(work, target)
         shared_bytes = self.shared_bytes(work, staged)
         source.constants(PERSISTENT=True, RESIDENT_STAGES=self.resident_stages, SHARED_BYTES=shared_bytes)

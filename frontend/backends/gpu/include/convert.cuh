@@ -36,6 +36,10 @@ template <int MANTISSA, int BIAS> DEVICE u8 to_fp8(float x, float largest) {
 }
 DEVICE void narrow(float x, e4m3& to) { to.bits = to_fp8<3, 7>(x, 448); }
 DEVICE void narrow(float x, e5m2& to) { to.bits = to_fp8<2, 15>(x, 57344); }
+#ifndef HAS_FP8_CONVERSIONS
+DEVICE u16 narrow_pair(float low, float high, e4m3) { return to_fp8<3, 7>(low, 448) | to_fp8<3, 7>(high, 448) << 8; }
+DEVICE u16 narrow_pair(float low, float high, e5m2) { return to_fp8<2, 15>(low, 57344) | to_fp8<2, 15>(high, 57344) << 8; }
+#endif
 DEVICE void narrow(float x, e8m0& to) {  // rounds the magnitude up
   const u32 size = reinterpret<u32>(x) & 0x7FFFFFFF;
   to.bits = x != x ? 255 : size <= 0x400000 ? 0 : smaller((size + 0x7FFFFF) >> 23, 254u);

@@ -144,6 +144,16 @@ DEVICE u32 widen_e4m3_pair(u16 bytes) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
   return halves;
 }
+DEVICE u16 narrow_pair(float low, float high, e4m3) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
+}
+DEVICE u16 narrow_pair(float low, float high, e5m2) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
+}
 #endif
 DEVICE int nearest_int(float x) { return __float2int_rn(x); }
 DEVICE i64 nearest_i64(double x) { return __double2ll_rn(x); }

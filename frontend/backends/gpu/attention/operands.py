@@ -1,0 +1,47 @@
+"""The form in which a fused engine takes Q, K, V and dO, and the copies that bring them into it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from frontend.enums import DataType_t
+from frontend.ir import Node, Value
+from frontend.ir.dtypes import FP8, SIXTEEN_BIT
+from frontend.ir.layout import packed
+from frontend.ops.attention.primitive import Attention
+from frontend.ops.pointwise import copy_node
+from frontend.planner.candidate import Declined
+
+from .varlen import Sequences
+
+OPERANDS = ("q", "k", "v", "do")
+
+
+class Form(NamedTuple):
+    dtype: DataType_t  # what the tensor cores multiply
+    widens: bool = False  # whether the kernel converts FP8 to that itself
+
+    @staticmethod
+    def wide(node: Node, widens: bool = False) -> Form:
+        """FP8 takes the type of the other operands, or else HALF. Both 16-bit types hold it exactly."""
+        assert isinstance(node.op, Attention)
+        types = {value.dtype for name, value in node.op.named(node.inputs).items() if name in OPERANDS}
+        dtype, *others = types - set(FP8) or {DataType_t.HALF}
+        if others or not (dtype in SIXTEEN_BIT or types == {DataType_t.FLOAT}):
+            raise Declined("it needs operands that are all FLOAT, or all HALF or all BFLOAT16 where they are not FP8")
+        return Form(dtype, widens)
+
+    def given_to(self, node: Node) -> tuple[Node, list[Node]]:
+        """The node on operands of this form, whose rows are aligned 16-byte vectors, and the copies that make those."""
+        assert isinstance(node.op, Attention)
+        inputs, copies = list(node.inputs), []
+        for number, (name, value) in enumerate(node.op.named(node.inputs).items()):
+            if name not in (*OPERANDS, "o"):
+                continue
+            dtype = value.dtype if name == "o" else self.dtype
+            is_aligned = Sequences(value, 1).vector > 1 and (value.dims[2] <= 1 or value.strides[2])
+            if not is_aligned or (value.dtype is not dtype and not self.widens):
+                inputs[number] = Value(value.name, value.dims, packed(value.dims), dtype)
+                copies.append(copy_node(node, value, inputs[number]))
+        return replace(node, inputs=tuple(inputs)), copies
