@@ -30,9 +30,9 @@ class Fp8Call(Call):
 
     def forward(self, wanted: Sequence[str]) -> dict[str, Term]:
         found = super().forward([*wanted, "logit_max"])
-        peak = found["peak"]
-        found["amax_s"] = _amax((peak - found["stats"]).map(Mode.EXP).where(peak.map(Mode.CMP_NEQ, -inf)))
-        found["amax_o"] = _amax(found["o_amax"] / self._terms["scale_o"])
+        sees_any = found["peak"].map(Mode.CMP_NEQ, -inf)  # which both read, so that one kernel reduces both
+        found["amax_s"] = _amax((found["peak"] - found["stats"]).map(Mode.EXP).where(sees_any))
+        found["amax_o"] = _amax((found["o_amax"] / self._terms["scale_o"]).where(sees_any))
         return found
 
     def backward(self, wanted: Sequence[str]) -> dict[str, Term]:

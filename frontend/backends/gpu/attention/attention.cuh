@@ -107,11 +107,10 @@ template <class Type> DEVICE OperandA as_operand(const float (&scores)[SCORES], 
   for (int i = 0; i < TILE_COLUMNS / MMA_K; ++i) {
     const float* own = &scores[i * MMA_K / 2];
     if constexpr (sizeof(Type) == 1) {
-      const auto pair = [&](int j) { return narrow_pair(own[j] * factor, own[j + 1] * factor, Type{}); };
+      const auto pair = [&](int j) -> u32 { return narrow_pair(own[2 * j] * factor, own[2 * j + 1] * factor, Type{}); };
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        probabilities[i][j] = ELEMENT == 2 ? widened<Type>(pair(2 * j), 0)
-                                           : reinterpret<u32>(Vec<u16, 2>{pair(j / 2 * 8 + j % 2 * 2), pair(j / 2 * 8 + j % 2 * 2 + 4)});
+        probabilities[i][j] = ELEMENT == 2 ? widened<Type>(pair(j), 0) : pair(j + j / 2 * 2) | pair(j + j / 2 * 2 + 2) << 16;
     } else if constexpr (sizeof(Type) == 2) {
       probabilities[i] = packed<Type>(own);
     } else {
