@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import linear_cross_entropy, onnx_bert, quantized
+from benchmarks import attention_fp8, linear_cross_entropy, onnx_bert, quantized
 from benchmarks.records import load
 from benchmarks.zoo import jobs
 from benchmarks.zoo.jobs import GIGABYTES
@@ -86,6 +86,12 @@ def test_quantized(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+def test_attention_fp8(tmp_path):
+    attention_fp8.main(path := tmp_path / "results.json", "cpu", small=True)
+    prompts, decoding = load(path)["attention on FP8"]["tables"]
+    assert "Our FP8 (µs)" in prompts[0] and "FP8 K and V (µs)" in decoding[0]
+
+
 def test_onnx_bert():
     _, record = onnx_bert.measure((2, 12), "exact", ["onnx23"], "cpu", small=True)
     assert [row["Contender"] for row in record["rows"] if 0 < float(row["Error"]) < 0.01] == ["onnx23"]

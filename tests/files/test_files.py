@@ -188,6 +188,9 @@ def test_every_kind_of_node_survives():
         *graph.linear_cross_entropy(rows, net.random((20, 6)), None, labels, loss.set_stored_bytes(0), 2.0)[:3],
         graph.sample(x, 1, 2, configure(fe.Sample_attributes(), temperature=0.5, top_k=4, top_p=0.75)),
     ]
+    fp8 = graph.identity(x).set_data_type(fe.DataType_t.FP8_E4M3)
+    outputs.append(graph.sdpa_fp8(fp8, fp8, fp8, 0.5, 2, 0.25)[3])
+    outputs += graph.sdpa_fp8_backward(fp8, fp8, fp8, o, fp8, stats, *range(1, 13))
     tokens, ends = net.random((4, 6)), net.input([1, 3], dtype=np.int32)
     experts = fe.Moe_grouped_matmul_attributes().set_offsets("ends")
     outputs.append(graph.moe_grouped_matmul_bwd(tokens, tokens, ends, experts))

@@ -96,14 +96,15 @@ def convolution(case):
 
 def attention(case):
     """tests/ops/attention_cases.py draws from all of the options. Here it meets other nodes, types and layouts."""
-    dtype = case.dtype if case.dtype in FLOATS else Type.HALF
+    is_fp8 = case.chance(0.2)
+    dtype = case.pick(*FP8) if is_fp8 else case.dtype if case.dtype in FLOATS else Type.HALF
     needs = {"exact": True, "finite": True, "dtype": dtype, "layout": [row_major]}
     side = math.sqrt(case.elements)
     shape = (case.batch(1, 2), case.pick(1, 2, 4), case.extent(side, 0.7), case.pick(8, 16, 32, 64, 128, case.size(72)))
 
     def operand(shape, fits=None):
         def suits(known):
-            is_shaped = known.dtype in FLOATS and (fits or shape.__eq__)(known.shape)
+            is_shaped = known.dtype in (FP8 if is_fp8 else FLOATS) and (fits or shape.__eq__)(known.shape)
             return is_shaped and case.allows(largest(known.bound.size) <= 8)
 
         return case.operand(shape, suits, **needs)
@@ -136,9 +137,12 @@ def attention(case):
     stats = scores.logsumexp(3, keepdim=True)
     weights = (scores - stats).exp().where(visible, 0)
     # Tensor cores round the weights and their gradients to 16 bits, and the least of those to nothing.
-    is_narrow = arithmetic is Type.FLOAT and TORCH_TYPES[q.dtype].itemsize == 2
-    relative = 4 * noise + is_narrow * torch.finfo(TORCH_TYPES[q.dtype]).eps + 2**-9 * case.allows_tf32
+    is_narrow = arithmetic is Type.FLOAT and TORCH_TYPES[q.dtype].itemsize <= 2
+    narrow = torch.bfloat16 if Type.BFLOAT16 in (dtype, q.dtype, k.dtype, v.dtype) else torch.float16
+    relative = 4 * noise + is_narrow * torch.finfo(narrow).eps + 2**-9 * case.allows_tf32
     least = 2.0**-24 if is_narrow else 2.0**-120
+    if is_fp8:  # which rounds them to FP8 on every engine, after a scale of 32 or more
+        relative, least = relative + max(torch.finfo(TORCH_TYPES[x]).eps for x in (dtype, q.dtype)) * 0.6, 2.0**-14
 
     def product(left, right, left_size=None):
         reach = relative * (left.abs() if left_size is None else left_size) + least
@@ -146,7 +150,8 @@ def attention(case):
 
     if case.chance(0.65):
         attributes = configure(fe.SDPA_attributes(), generate_stats=case.chance(0.5), **settings)
-        o, statistics = case.graph.sdpa(q.tensor, k.tensor, v.tensor, attributes)
+        arguments = q.tensor, k.tensor, v.tensor, *[0.5, 2, 4, 0.125, 8, 0.25] * is_fp8, attributes
+        o, statistics, *_ = (case.graph.sdpa_fp8 if is_fp8 else case.graph.sdpa)(*arguments)
         if statistics is not None:
             case.result(statistics, Bound.around(stats, relative * (1 + stats.abs())), arithmetic, arithmetic)
         return case.result(o, Bound.around(*product(weights, valued)), arithmetic, case.pick(dtype, dtype, None))
@@ -160,7 +165,10 @@ def attention(case):
     relative += epsilon * queries * heads
     expected = [product(change, keyed, reach), product(change.mT, queried, reach.mT), product(weights.mT, outer)]
     tensors = (x.tensor for x in (q, k, v, o, do, statistics))
-    gradients = case.graph.sdpa_backward(*tensors, configure(fe.SDPA_backward_attributes(), **settings))
+    scales = [0.5, 2, 4, 4, 0.25, 1 / 32, 1 / 32, 32, 0.5, 2, 4, 32] * is_fp8  # which cancel, as do those above
+    case.require(not is_fp8 or largest(change) <= 448 / 32)
+    method = case.graph.sdpa_fp8_backward if is_fp8 else case.graph.sdpa_backward
+    gradients = method(*tensors, *scales, configure(fe.SDPA_backward_attributes(), **settings))[:3]
     for tensor, x, parts in zip(gradients, (q, k, v), expected, strict=True):
         own = case.actual(x.shape[1])
         merged = (part.unflatten(1, (own, heads // own)).sum(2) for part in parts)

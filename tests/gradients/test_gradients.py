@@ -21,6 +21,7 @@ def test_every_kind_has_a_rule_or_is_listed_as_having_none():
     assert {kind for kind in WITHOUT_RULE if not kind.endswith("_backward")} == {
         "custom_kernel",
         "block_scale_quantize",
+        "sdpa_fp8",
     }
 
 

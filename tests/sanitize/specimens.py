@@ -103,6 +103,13 @@ def tf32_attention(net):
     return attention()(net)
 
 
+def fp8_attention(net):
+    """Integers in FP8 make scores so far apart that a row's weights are 0 or 1, whatever the order of its steps."""
+    inputs = (net.integers((1, 2, length, 48), dtype=ml_dtypes.float8_e4m3fn) for length in (70, 140, 140))
+    o, _, *amaxes = net.graph.sdpa_fp8(*inputs, 4, 4, 0.5)
+    return [o, *amaxes]
+
+
 def attention_options(net):
     q, do, k, v = (net.integers((2, 2, length, 16)) for length in (70, 70, 136, 136))
     bias, dbias, dump = net.integers((1, 1, 70, 136)), *(net.graph.tensor(fe.Tensor_attributes()) for _ in range(2))
@@ -207,6 +214,8 @@ SPECIMENS = {
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma(?!.*with dQ)"),
     "attention's fused backward pass": Specimen(attention(is_backward=True, size=72), "^attention_wgmma.*with dQ"),
     "attention in TF32": Specimen(tf32_attention, "^attention_wgmma", np.float32),
+    "attention in FP8": Specimen(fp8_attention, "^attention_wgmma"),
+    "attention that widens FP8": Specimen(fp8_attention, "^attention_mma"),
     "attention_mma": Specimen(attention(is_backward=True), "^attention_mma"),
     "attention's options": Specimen(attention_options, "^attention_wgmma"),
     "decoding": Specimen(attention(1, 1000), "^attention_mma"),

@@ -28,8 +28,7 @@ def dropout_mask(group: Group, target: Target) -> list[Candidate]:
     work = Work("dropout_mask", group, Nest.of([[0] * len(v.dims) for v in group.anchor.inputs], free, column=free))
 
     def configure(source: Source) -> None:
-        counter = Value("counter", op.dims, packed(op.dims), DataType_t.INT32)
-        Access(counter, work.arranged.output).define(source, "Counter", Side.COLUMN, 1, None)
+        Access.counter(op.dims, work.arranged.output).define(source, "Counter", Side.COLUMN, 1, None)
         source.divisor("queries", op.dims[2])
         source.divisor("keys", op.dims[3])
         define_dropout(source, op)

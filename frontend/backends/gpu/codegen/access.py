@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from frontend.enums import DataType_t
 from frontend.ir import Value
 from frontend.ir.dtypes import TYPES
-from frontend.ir.layout import Dims
+from frontend.ir.layout import Dims, packed
 from frontend.ir.loops import Affine, Loop, Loops, Side, Walk, count
 from frontend.ir.sizes import gcd, is_fixed, is_never_negative, typical
 
@@ -108,6 +109,11 @@ class Access:
         """The access to a value that is broadcast to the tensor that `walk` goes through."""
         indices = zip(value.dims, walk.indices[-len(value.dims) :], strict=True)
         return Access(value, replace(walk, indices=tuple(index if dim > 1 else Affine() for dim, index in indices)))
+
+    @staticmethod
+    def counter(dims: Dims, walk: Walk, strides: Dims | None = None) -> Access:
+        """A tensor with no memory. An element's offset is its index along these strides, by default row-major."""
+        return Access(Value("counter", dims, packed(dims) if strides is None else strides, DataType_t.INT32), walk)
 
     @property
     def size(self) -> int:

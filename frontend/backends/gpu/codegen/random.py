@@ -20,8 +20,7 @@ def define_generators(
     """The type of each random node's generator. `is_aligned`: every vector starts at a multiple of its width."""
     randoms = {node: node.op for node in nodes if isinstance(node.op, Random)}
     if randoms:
-        dims = next(iter(randoms)).op.dims
-        counter = Access(Value("counter", dims, packed(dims), DataType_t.INT32), walk)
+        counter = Access.counter(next(iter(randoms)).op.dims, walk)
         source.define('#include "random.cuh"\n')
         counter.define(source, f"{prefix}Counter", along, BLOCK_WORDS if is_aligned else 1, None)
     return {node: f"Random<{prefix}Counter, {int(op.is_normal)}>" for node, op in randoms.items()}

@@ -113,18 +113,16 @@ def sum_by_row(group: Group, target: Target) -> Candidate:
     summing = replace(group, anchor=replace(group.anchor, inputs=(dy, starts, order)))
     work = Work("sum_by_row", summing, nest, follows_input=True)
 
-    def counting(work: Work, steps: Dims) -> Candidate:
-        return work.candidate(target, lambda s: _counter(work, steps).define(s, "Counter", Side.COLUMN, 1, None))
-
-    searched = replace(counting(search, (1,)), microseconds=2 * LAUNCH_MICROSECONDS)  # its steps are not a loop over K
-    return counting(work, resized((0,) * len(free), op.axis, 1)).between([searched])
+    # The search's steps are not a loop over K, so its time is not the model's.
+    searched = replace(_counting(search, (1,), target), microseconds=2 * LAUNCH_MICROSECONDS)
+    return _counting(work, resized((0,) * len(free), op.axis, 1), target).between([searched])
 
 
 def iota(group: Group, target: Target) -> Candidate:
     assert group.anchor and isinstance(op := group.anchor.op, Iota)
     free, steps = axis_loops(op.dims), resized((0,) * len(op.dims), op.axis, 1)
     work = Work("iota", group, Nest.of([], free, column=free))
-    return work.candidate(target, lambda source: _counter(work, steps).define(source, "Counter", Side.COLUMN, 1, None))
+    return _counting(work, steps, target)
 
 
 KERNELS: dict[type[Operation], Callable[[Group, Target], Candidate]] = {
@@ -140,9 +138,10 @@ KERNELS: dict[type[Operation], Callable[[Group, Target], Candidate]] = {
 }
 
 
-def _counter(work: Work, strides: Dims) -> Access:
-    """A tensor with no memory: the offset of an element gives a thread its index along these strides."""
-    return Access(Value("counter", work.group.dims, strides, DataType_t.INT32), work.arranged.output)
+def _counting(work: Work, strides: Dims, target: Target) -> Candidate:
+    """The candidate of a kernel whose `Counter` gives a thread its index along these strides."""
+    counter = Access.counter(work.group.dims, work.arranged.output, strides)
+    return work.candidate(target, lambda source: counter.define(source, "Counter", Side.COLUMN, 1, None))
 
 
 def _candidates(group: Group, target: Target) -> list[Candidate]:

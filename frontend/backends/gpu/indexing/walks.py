@@ -65,5 +65,4 @@ def define_tables(source: Source, names: Iterable[str], sought: Loops) -> None:
 
 def define_counter(source: Source, columns: Loops, *loops: Loop) -> None:
     """Defines `Counter`, a tensor with no memory, whose offset is a thread's row-major index along some loops."""
-    counter = Value("counter", (count(loops),), (1,), DataType_t.INT32)
-    Access(counter, walk(columns, (), [flat(loops)])).define(source, "Counter", Side.COLUMN, 1, None)
+    Access.counter((count(loops),), walk(columns, (), [flat(loops)])).define(source, "Counter", Side.COLUMN, 1, None)
