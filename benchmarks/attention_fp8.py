@@ -67,13 +67,16 @@ def ours(shape: Shape, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Cal
     attributes = fe.SDPA_attributes().set_attn_scale(shape.size**-0.5).set_causal_mask(shape.is_causal)
     matrices = Q, K, V = list(map(graph.tensor_like, (q, k, v)))
     if q.dtype is E4M3:
-        O, _, *amaxes = graph.sdpa_fp8(Q, K, V, *(others := list(map(graph.tensor_like, given[:6]))), attributes)
+        Out, _, *amaxes = graph.sdpa_fp8(Q, K, V, *(others := list(map(graph.tensor_like, given[:6]))), attributes)
         others += [amax.set_output(True) for amax in amaxes]
     else:
         if others := list(map(graph.tensor_like, given[:2] if k.dtype is E4M3 else [])):
             attributes.set_descale_k(others[0]).set_descale_v(others[1])
-        O, _ = graph.sdpa(Q, K, V, attributes)
-    tensors, fixed = [*matrices, O.set_output(True).set_data_type(Q.get_data_type())], dict(zip(others, given, strict=False))
+        Out, _ = graph.sdpa(Q, K, V, attributes)
+    tensors, fixed = (
+        [*matrices, Out.set_output(True).set_data_type(Q.get_data_type())],
+        dict(zip(others, given, strict=False)),
+    )
     workspace = q.new_empty(graph.build(fe.create_handle(q.device.type)).get_workspace_size(), dtype=torch.uint8)
     return lambda *arrays: graph.execute(dict(zip(tensors, arrays, strict=True)) | fixed, workspace)
 
@@ -108,7 +111,10 @@ def microseconds(call: Call, arrays: list[torch.Tensor], expected: torch.Tensor)
     """Checks the result first. On the CPU that is all."""
     o = arrays[3].zero_()
     call(*arrays)
-    if not (error := float((o.float() / (SCALE_O if o.dtype is E4M3 else 1) - expected).norm() / expected.norm())) < TOLERANCE:
+    if (
+        not (error := float((o.float() / (SCALE_O if o.dtype is E4M3 else 1) - expected).norm() / expected.norm()))
+        < TOLERANCE
+    ):
         raise AssertionError(f"the relative error is {error:.3g}, but may be {TOLERANCE:.3g}")
     if not o.is_cuda:
         return math.nan
@@ -124,7 +130,10 @@ def prompt_row(shape: Shape, device: str) -> dict[str, str]:
     stored, expected = operands(shape, device)
     wide, fp8 = (time_ours(shape, inputs, expected) for inputs in ([x.bfloat16() * DESCALE for x in stored], stored))
     arrays = [*stored, torch.empty_like(stored[0])]
-    theirs = min((microseconds(call, arrays, expected) for call in (cudnns(shape, arrays) if device != "cpu" else [])), default=None)
+    theirs = min(
+        (microseconds(call, arrays, expected) for call in (cudnns(shape, arrays) if device != "cpu" else [])),
+        default=None,
+    )
     return {
         "Batch x heads x length x head size": str(shape),
         "Our bfloat16 (µs)": f"{wide:.1f}",

@@ -59,7 +59,8 @@ def test_both_passes():
 
 def test_a_cache_in_fp8():
     rng = np.random.default_rng(0)
-    q, (k, v) = rng.standard_normal((1, HEADS, 1, SIZE)).astype(np.float16), rng.standard_normal((2, 1, 1, LENGTH, SIZE))
+    q = rng.standard_normal((1, HEADS, 1, SIZE)).astype(np.float16)
+    k, v = rng.standard_normal((2, 1, 1, LENGTH, SIZE))
     (keys, descale_k), (values, descale_v) = quantized(k), quantized(v)
 
     graph = fe.Graph().set_io_data_type(fe.DataType_t.HALF)

@@ -42,7 +42,9 @@ class Fp8Problem(Problem):
             label, is_finite = f"{name} for {self.case}\n{self.graph.explain()}", np.isfinite(expected[name])
             actual, wanted = self.padded(name, results[tensor], expected[name]), expected[name][is_finite]
             np.testing.assert_array_equal(actual[~is_finite], expected[name][~is_finite], label)
-            relative = 2e-3 if name in ("stats", "logit_max", "score_sum_exp") else ml_dtypes.finfo(self.case.fp8).eps / 2
+            relative = (
+                2e-3 if name in ("stats", "logit_max", "score_sum_exp") else ml_dtypes.finfo(self.case.fp8).eps / 2
+            )
             # A sum that cancels, as the scores' gradient does in a row of one key, still has its terms' errors.
             size = np.linalg.norm(wanted) + np.sqrt(wanted.size) * (name[0] == "d") / 4
             size *= np.sqrt(self.case.batch * self.case.queries) if name == "dsink" else 1

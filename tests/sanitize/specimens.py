@@ -104,9 +104,8 @@ def tf32_attention(net):
 
 
 def fp8_attention(net):
-    """Integers in FP8 make scores so far apart that a row's weights are 0 or 1, whatever the order of its steps."""
     inputs = (net.integers((1, 2, length, 48), dtype=ml_dtypes.float8_e4m3fn) for length in (70, 140, 140))
-    o, _, *amaxes = net.graph.sdpa_fp8(*inputs, 4, 4, 0.5)
+    o, _, *amaxes = net.graph.sdpa_fp8(*inputs, 0.25, 0.5, 0.5)
     return [o, *amaxes]
 
 

@@ -52,7 +52,9 @@ class AttentionMethods(Core):
         """As sdpa, on FP8. Returns the output times scale_o, the statistics, and the amax of weights and of output."""
         attributes = or_default(attributes, SDPA_attributes, "sdpa_fp8")
         if attributes.descale_k is not None or attributes.descale_v is not None:
-            raise FrontendError("sdpa_fp8 takes its descales as arguments; set_descale_k and set_descale_v are for sdpa")
+            raise FrontendError(
+                "sdpa_fp8 takes its descales as arguments; set_descale_k and set_descale_v are for sdpa"
+            )
         scales = descale_q, descale_k, descale_v, descale_s, scale_s, scale_o
         inputs = {"q": q, "k": k, "v": v} | self._scales(FORWARD_SCALES, scales)
         found = _forward(self, "sdpa_fp8", attributes, inputs, "Amax_S", "Amax_O")

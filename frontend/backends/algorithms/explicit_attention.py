@@ -9,7 +9,17 @@ from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, leading_to
 from frontend.ops.attention.formulas import by_batch, delta_of, positions
-from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCALE_DP, SCALE_S, SCORE, SCORE_GRADIENT, WEIGHT_SCALE, Attention
+from frontend.ops.attention.primitive import (
+    GRADIENT,
+    KEEP,
+    PRODUCTS,
+    SCALE_DP,
+    SCALE_S,
+    SCORE,
+    SCORE_GRADIENT,
+    WEIGHT_SCALE,
+    Attention,
+)
 from frontend.ops.composite import Composite, Term
 from frontend.ops.lookup import Lookup
 from frontend.ops.matmul import Matmul

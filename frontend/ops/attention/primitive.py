@@ -110,8 +110,8 @@ class Attention(Operation):
     and "stats", and gives "dq", "dk", "dv" and perhaps "dscore", whose batch may be summed over. For an
     OPERAND it gives "doperand" alone, which is as large as "dscore".
 
-    With a `weight_type`, the weights are rounded to that FP8 type before KEEP multiplies them; likewise GRADIENT, with a
-    `gradient_type`. The results "o_amax" and "gradient_amax" are each row's greatest magnitude, before any rounding.
+    With a `weight_type`, the weights are rounded to that FP8 type before KEEP multiplies them; likewise GRADIENT, with
+    a `gradient_type`. The results "o_amax" and "gradient_amax" are each row's greatest magnitude, before any rounding.
     """
 
     scores: Dims  # batch, heads, queries, keys
@@ -128,7 +128,9 @@ class Attention(Operation):
 
     @property
     def structure(self) -> str:
-        return repr((self, self.scoring.structure, self.gives_nan, self.hides_nan, self.weight_type, self.gradient_type))
+        return repr(
+            (self, self.scoring.structure, self.gives_nan, self.hides_nan, self.weight_type, self.gradient_type)
+        )
 
     @property
     def unseen(self) -> float:

@@ -4,10 +4,8 @@ from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import Work
-from frontend.enums import DataType_t
-from frontend.ir import Value
 from frontend.ir.group import Group
-from frontend.ir.layout import ceil_div, packed
+from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Nest, Side, axis_loops
 from frontend.ops.attention.dropout import ROUNDS, DropoutMask
 from frontend.planner.candidate import Candidate

@@ -1,7 +1,6 @@
 """The attention engines: two fused ones on tensor cores, and a direct one that stores the score matrix."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from math import prod
 from operator import itemgetter
@@ -23,7 +22,6 @@ from frontend.ops.attention.formulas import delta_of
 from frontend.ops.attention.masks import MaskSummary
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Composite
-from frontend.ops.pointwise import copy_node
 from frontend.ops.ragged import Repack
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
@@ -33,7 +31,7 @@ from .dropout import dropout_mask
 from .operands import OPERANDS, Form
 from .passes import MAX_ACCUMULATED, Pass, Tile
 from .summary import summarize
-from .varlen import Sequences, repack
+from .varlen import repack
 
 MAX_FORWARD_HEAD_SIZE, CANDIDATES, JOBS_PER_SM = 576, 8, 4
 
@@ -53,8 +51,8 @@ def _on_tensor_cores(
     name: str, form_of: Callable[[Node], Form], tiles: Tiles, fused_tiles: Tiles | None, group: Group, target: Target
 ) -> list[Candidate]:
     assert group.anchor and isinstance(op := group.anchor.op, Attention)
-    _check(group.anchor)
     form = form_of(group.anchor)
+    _check(group.anchor)
     node, copies = form.given_to(without_data(group.anchor))
     copied = [value for copy in copies for value in copy.outputs]
     stored = {name: value for name, value in op.named_outputs(node.outputs).items() if value in group.stores}

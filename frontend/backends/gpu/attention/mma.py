@@ -44,7 +44,7 @@ class Model:
 
 
 def form(node: Node) -> Form:
-    """The forward pass widens FP8 in shared memory. The backward passes read their operands often enough to copy them."""
+    """The forward pass widens FP8 in shared memory. The backward passes take wide copies."""
     assert isinstance(node.op, Attention)
     return Form.wide(node, widens=not node.op.is_backward)
 

@@ -29,7 +29,7 @@ class Form(NamedTuple):
         types = {value.dtype for name, value in node.op.named(node.inputs).items() if name in OPERANDS}
         dtype, *others = types - set(FP8) or {DataType_t.HALF}
         if others or not (dtype in SIXTEEN_BIT or types == {DataType_t.FLOAT}):
-            raise Declined("it needs operands that are all FLOAT, or all HALF or all BFLOAT16 where they are not FP8")
+            raise Declined("it needs operands that are all HALF, all BFLOAT16 or all FLOAT; FP8 counts as 16 bits")
         return Form(dtype, widens)
 
     def given_to(self, node: Node) -> tuple[Node, list[Node]]:

@@ -20,7 +20,17 @@ from frontend.ir.loops import Side, Walk, affine, axis_loops
 from frontend.ir.sizes import is_multiple
 from frontend.ops.attention.dropout import DropoutMask
 from frontend.ops.attention.masks import BIAS, VISIBLE, number_of, separated
-from frontend.ops.attention.primitive import GRADIENT, KEEP, PRODUCTS, SCALE_DP, SCALE_S, SCORE, SCORE_GRADIENT, Attention, Scoring
+from frontend.ops.attention.primitive import (
+    GRADIENT,
+    KEEP,
+    PRODUCTS,
+    SCALE_DP,
+    SCALE_S,
+    SCORE,
+    SCORE_GRADIENT,
+    Attention,
+    Scoring,
+)
 from frontend.ops.composite import Term
 from frontend.ops.pointwise import Iota, Pointwise
 
@@ -132,8 +142,8 @@ class Scores:
         source.constants(STAGED_BYTES=start, ALWAYS_STAGED=is_always, HAS_DERIVATIVE=self.has_derivative)
         source.constants(IS_MODERATE=self.is_moderate, HAS_MASK=self.has_mask, HAS_BIAS=self.has_bias)
         source.constants(HAS_SCORE_FACTOR=bool(self._factors[SCORE].tensors))
-        for name, (number, _) in self._factors.items():
-            factor = f"float({literal(number)}) * {name}_factor(Memory<1>{{p}})"
+        for name, factors in self._factors.items():
+            factor = f"float({literal(factors.number)}) * {name}_factor(Memory<1>{{p}})"
             source.define(f"DEVICE float {name}_scale(const Params& p) {{ return {factor}; }}")
         define_dropout(source, self.dropout)
 

@@ -1,7 +1,7 @@
 """Attention with wgmma and TMA, on Hopper; see attention_wgmma.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
@@ -13,18 +13,18 @@ from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import FP8
-from frontend.ops.attention.primitive import Attention
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side
 from frontend.ir.sizes import gcd, minimum, typical
 from frontend.ops.attention.masks import BLOCK
+from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Term
 from frontend.ops.pointwise import copy_node
 from frontend.planner.candidate import Declined
 
 from .kernel import source_of
-from .passes import MAX_ACCUMULATED, Pass, Tile
 from .operands import Form
+from .passes import MAX_ACCUMULATED, Pass, Tile
 from .scores import SLAB_BYTES
 from .transpose import transposed_values
 

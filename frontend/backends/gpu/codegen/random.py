@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from frontend.enums import DataType_t
-from frontend.ir import Node, Value
-from frontend.ir.layout import packed
+from frontend.ir import Node
 from frontend.ir.loops import Side, Walk
 from frontend.ops.rng import Random
 

@@ -11,7 +11,7 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import Work
 from frontend.backends.gpu.elementwise.prologue import with_prologue
 from frontend.enums import DataType_t, ResampleMode_t
-from frontend.ir import Operation, Value
+from frontend.ir import Operation
 from frontend.ir.group import Group
 from frontend.ir.layout import Dims, resized
 from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, axis_loops

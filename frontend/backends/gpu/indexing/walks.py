@@ -6,7 +6,6 @@ from functools import cached_property
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import Work
-from frontend.enums import DataType_t
 from frontend.ir import Value
 from frontend.ir.loops import Affine, Loop, LoopKind, Loops, Nest, Side, Walk, affine, count, flat
 from frontend.ir.sizes import gcd, typical
