@@ -9,6 +9,7 @@ import torch
 
 import frontend as fe
 from conftest import create_handle
+from frontend.ir.sizes import is_fixed
 from tests.helpers import Net, assert_close, bfloat16, data_type
 from tests.ops.attention_cases import FP8_SCALE, Case, Problem
 
@@ -159,6 +160,15 @@ def test_the_backward_pass_needs_memory_in_proportion_to_the_length():
         return graph.build_operation_graph(fe.create_handle("sm_90")).get_workspace_size()
 
     assert workspace(16384) < 4.5 * workspace(4096)
+
+
+def test_one_plan_serves_many_lengths():
+    graph = fe.Graph().set_io_data_type(data_type(E4M3)).select_engines([WGMMA])
+    x = graph.tensor(fe.Tensor_attributes(dim=(fe.Dim("batch"), 4, fe.Dim("length"), 64)))
+    graph.sdpa_fp8(x, x, x, 0.5, 0.5, 0.5)[0].set_output(True)
+    kernels = graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().all_kernels
+    assert [kernel.name for kernel in kernels] == ["transpose_values", "sdpa"]
+    assert not is_fixed(*kernels[0].grid)
 
 
 def test_errors():
