@@ -2,8 +2,6 @@
 
 import torch
 
-import frontend.cudnn as cudnn
-
 from .test_cudnn import FLOAT, declared, new_graph, run
 
 E4M3 = torch.float8_e4m3fn
