@@ -20,6 +20,13 @@ TYPES = {
 
 
 def time_best_plan(row: Workload, problem: Problem) -> float:
+    calls = list(islice(plans(row, problem), MAX_PLANS))
+    if not calls:
+        raise RuntimeError("none of cuDNN's plans runs")
+    return min(microseconds(call, problem.copies) for call in calls)
+
+
+def plans(row: Workload, problem: Problem) -> Iterator[Callable[..., None]]:
     cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
     declared = Declaration(row, problem)
     graph = declared.graph
@@ -29,11 +36,7 @@ def time_best_plan(row: Workload, problem: Problem) -> float:
     if row["dtype"] == "float32":
         graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
     graph.check_support()
-
-    calls = list(islice(launchers(declared, problem.operands), MAX_PLANS))
-    if not calls:
-        raise RuntimeError("none of cuDNN's plans runs")
-    return min(microseconds(call, problem.copies) for call in calls)
+    return launchers(declared, problem.operands)
 
 
 @cache
@@ -62,9 +65,11 @@ class Declaration:
             self.tensors.append(shaped_like(result, output).set_output(True).set_data_type(TYPES[output.dtype]))
 
     def product(self, row: Workload, a: cudnn.tensor, b: cudnn.tensor, *rest: cudnn.tensor) -> list[cudnn.tensor]:
-        geometry = {key: row[key] for key in ("padding", "stride", "dilation") if key in row}
+        geometry = {
+            key: row[key] for key in ("padding", "pre_padding", "post_padding", "stride", "dilation") if key in row
+        }
         if len(row.get("x", ())) == 3:
-            geometry = {key: [0 if key == "padding" else 1, *value] for key, value in geometry.items()}
+            geometry = {key: [0 if "padding" in key else 1, *value] for key, value in geometry.items()}
         if row["op"] == "conv_wgrad":  # Its Python API takes x before dy.
             a, b = b, a
         y, addends = getattr(self.graph, row["op"])(a, b, **geometry), list(rest)

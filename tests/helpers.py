@@ -12,7 +12,8 @@ bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float16, bfloat16, np.float32, np.float64]
 TYPE_NAMES = {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE", "bool": "BOOLEAN"}
 TYPE_NAMES |= {"float8_e4m3fn": "FP8_E4M3", "float8_e5m2": "FP8_E5M2", "float8_e8m0fnu": "FP8_E8M0"}
-WINOGRAD_EPSILONS = 256  # of the largest result; its transforms amplify rounding errors
+TRANSFORMS = [fe.NumericalNote_t.WINOGRAD, fe.NumericalNote_t.FFT]
+TRANSFORM_EPSILONS = 256  # of the largest result; those transforms amplify and spread rounding errors
 MAX, AVG_INCLUDE, AVG_EXCLUDE = POOLING_MODES = ["MAXPOOL", "AVGPOOL_INCLUDE_PADDING", "AVGPOOL_EXCLUDE_PADDING"]
 
 

@@ -154,6 +154,11 @@ class Graph(Builder):
         more = _listed(notes, NumericalNote_t, "deselect_numeric_notes")
         return self._select(without_notes=self._selection.without_notes.union(more))
 
+    def allow_numeric_notes(self, notes: Sequence[NumericalNote_t]) -> Self:
+        """Lets the heuristics take FFT or WINOGRAD_TILE_6x6 where they are fastest. Otherwise these rank last."""
+        more = _listed(notes, NumericalNote_t, "allow_numeric_notes")
+        return self._select(allowed_notes=self._selection.allowed_notes.union(more))
+
     def deselect_workspace_greater_than(self, size: int) -> Self:
         """Drops the plans that need more than so many bytes of workspace."""
         if not isinstance(size, Integral) or size < 0:

@@ -23,6 +23,7 @@ class Measurement(BaseModel):
 
     engine: str
     plan: str
+    notes: list[str]
     microseconds: float
     gflops: float
     workspace_bytes: int
@@ -100,6 +101,7 @@ def _measure(problem: ConvProblem, inputs: dict[str, Array], engine: str, handle
     return Measurement(
         engine=engine,
         plan=graph.compilation.plan().name,
+        notes=[note.name for note in graph.compilation.plan().notes],
         microseconds=microseconds,
         gflops=problem.flops / microseconds / 1000,
         workspace_bytes=graph.get_workspace_size(),
@@ -117,7 +119,7 @@ def _describe(
     yield f"stride {problem.stride}, padding {problem.padding}, groups {problem.groups}"
     for rank, m in enumerate(measurements, 1):
         first, last = (" ".join(f"{number:.9g}" for number in numbers) for numbers in (m.first, m.last))
-        yield f"\n{rank}. {m.plan}"
+        yield f"\n{rank}. {m.plan}" + (f" ({', '.join(m.notes)})" if m.notes else "")
         yield f"   {duration(m.microseconds)}, {m.gflops:,.1f} GFLOP/s, workspace of {m.workspace_bytes:,} bytes"
         yield f"   {problem.result} = {first} ... {last}"
         yield f"   digest {m.digest:.17g}{'' if isfinite(m.digest) else f' (results overflow {problem.type.name})'}"

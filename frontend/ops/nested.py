@@ -29,7 +29,7 @@ class Remap(Operation):
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
         (x,) = inputs
-        return [_write(_read(x, self.nest.inputs[0]).sum(Side.K, x.dtype), self.nest.output, self.dims)]
+        return [scattered(gathered(x, self.nest.inputs[0]).sum(Side.K, x.dtype), self.nest.output, self.dims)]
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,16 @@ class Transform(Operation):
 
     nest: Nest
     matrix: tuple[tuple[float, ...], ...]
+    plain: Contraction | None = None  # what it is the last step of; that one's operands are two further inputs
 
     label = "winograd_transform"
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        tiles = _read(inputs[0], self.nest.inputs[0].with_side(Side.ROW, ())).reshape(self.nest.sizes[Side.COLUMN], -1)
-        return [_write(np.kron(self.matrix, self.matrix).astype(tiles.dtype) @ tiles.T, self.nest.output, self.dims)]
+        tiles = gathered(inputs[0], self.nest.inputs[0].with_side(Side.ROW, ())).reshape(
+            self.nest.sizes[Side.COLUMN], -1
+        )
+        result = scattered(np.kron(self.matrix, self.matrix).astype(tiles.dtype) @ tiles.T, self.nest.output, self.dims)
+        return [mended(result, self.plain, inputs[1:]) if self.plain else result]
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,9 @@ class NestedContraction(Contraction):
         return self.given
 
     def evaluate(self, *inputs: Array) -> Sequence[Array]:
-        a = _read(inputs[0], self.nest.inputs[0].with_side(Side.COLUMN, ()))[:, :, 0]
-        b = _read(inputs[1], self.nest.inputs[1].with_side(Side.ROW, ()))[:, 0]
-        return [_write(a @ b.swapaxes(1, 2), self.nest.output, self.dims)]
+        a = gathered(inputs[0], self.nest.inputs[0].with_side(Side.COLUMN, ()))[:, :, 0]
+        b = gathered(inputs[1], self.nest.inputs[1].with_side(Side.ROW, ()))[:, 0]
+        return [scattered(a @ b.swapaxes(1, 2), self.nest.output, self.dims)]
 
 
 def temporary(dims: Dims, dtype: DataType_t, order: Dims | None = None, source: Value | None = None) -> Value:
@@ -75,14 +79,21 @@ def remap(purpose: str, source: Value, target: Value, nest: Nest) -> Node:
     return Node(purpose, Remap(target.dims, nest, purpose), (source,), (target,), source.dtype)
 
 
-def _read(array: Array, walk: Walk) -> Array:
+def mended(result: Array, plain: Operation, operands: Sequence[Array]) -> Array:
+    """A transform spreads an infinity or a NaN over its tile. Such results are replaced by the plain operation's."""
+    is_finite = np.isfinite(result)
+    return result if is_finite.all() else np.where(is_finite, result, plain.evaluate(*operands)[0])
+
+
+def gathered(array: Array, walk: Walk) -> Array:
     """An array's elements by batch, row, column and K."""
     canvas, inside, walked = _canvas(array.shape, array.dtype, walk)
     canvas[inside] = array
     return walked.reshape([count(side) for side in walk.sides])
 
 
-def _write(values: Array, walk: Walk, dims: Dims) -> Array:
+def scattered(values: Array, walk: Walk, dims: Dims) -> Array:
+    """The array whose elements by batch, row and column are `values`."""
     canvas, inside, walked = _canvas(dims, values.dtype, walk)
     walked[...] = values.reshape(walked.shape)
     return canvas[inside]

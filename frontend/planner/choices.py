@@ -17,7 +17,7 @@ from .backend import Backend
 from .candidate import Candidate, Declined, Pick
 from .engines import engines_for, selectable
 from .plan import Plan
-from .selection import Selection
+from .selection import NONLOCAL_NOTES, Selection
 from .structure import rebound, structure_of
 
 RANKED_PLANS = {HeurMode_t.A: 4, HeurMode_t.B: 16, HeurMode_t.FALLBACK: 1}
@@ -61,8 +61,11 @@ class Choice:
         return next(iter(self.of(engine)), None)
 
     def shortlist(self, length: int) -> list[Candidate]:
-        """The candidates worth timing: the best few, then the best of every other engine."""
-        return list(dict.fromkeys([*self.candidates[:length], *filter(None, map(self.best_of, selectable()))]))
+        """The candidates worth timing: the best few, with and without last resorts, then the best of each engine."""
+        fastest = sorted(self.candidates, key=lambda candidate: candidate.microseconds)[:length]
+        return list(
+            dict.fromkeys([*self.candidates[:length], *fastest, *filter(None, map(self.best_of, selectable()))])
+        )
 
 
 Combination = tuple[Candidate, ...]  # one for each Choice
@@ -136,7 +139,11 @@ class Choices:
 
     def _declined(self, choice: Choice) -> tuple[tuple[str, str], ...]:
         """The engines that declined a group, with their reasons, except those that the user deselected."""
-        return tuple(pair for pair in choice.declined.items() if self.selection.selects(choice.competing, pair[0]))
+        reasons, fastest = dict(choice.declined), min(choice.candidates, key=lambda candidate: candidate.microseconds)
+        if self.selection.is_last_resort(fastest) and fastest.engines[0] != choice.candidates[0].engines[0]:
+            note = min(note.name for note in fastest.notes & NONLOCAL_NOTES)
+            reasons[fastest.engines[0]] = f"it is modelled faster, but needs allow_numeric_notes for {note}"
+        return tuple(pair for pair in reasons.items() if self.selection.selects(choice.competing, pair[0]))
 
     def _engine(self, name: str, choices: list[Choice]) -> EngineInfo:
         offers = [offer for choice in choices if (offer := choice.best_of(name))]
@@ -167,8 +174,7 @@ class Choices:
                 choice.candidates += self._allowed(choice, engines[name].candidates(group, self.backend.target))
             except Declined as reason:
                 choice.declined[name] = str(reason)
-        # Winograd rounds differently, so the heuristics take it only as a last resort.
-        choice.candidates.sort(key=lambda c: (NumericalNote_t.WINOGRAD in c.notes, c.microseconds))
+        choice.candidates.sort(key=lambda c: (self.selection.is_last_resort(c), c.microseconds))
         return choice
 
     def _allowed(self, choice: Choice, candidates: list[Candidate]) -> list[Candidate]:

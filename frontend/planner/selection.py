@@ -9,6 +9,9 @@ from frontend.errors import FrontendError
 from .candidate import Candidate
 from .engines import selectable
 
+# With these, an output's rounding error depends on inputs outside its window, such as a causal convolution's future.
+NONLOCAL_NOTES = frozenset({NumericalNote_t.FFT, NumericalNote_t.WINOGRAD_TILE_6x6})
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -18,6 +21,11 @@ class Selection:
     notes: frozenset[NumericalNote_t] = frozenset()
     without_notes: frozenset[NumericalNote_t] = frozenset()
     workspace_limit: int | None = None
+    allowed_notes: frozenset[NumericalNote_t] = frozenset()
+
+    def is_last_resort(self, candidate: Candidate) -> bool:
+        """Whether the heuristics rank a candidate behind the others, however fast it is."""
+        return not candidate.notes & NONLOCAL_NOTES <= self.allowed_notes
 
     def selects(self, competing: Sequence[str], engine: str) -> bool:
         """Whether the user allows an engine. Selecting only attention engines leaves matmuls free, and so on."""

@@ -137,6 +137,7 @@ CASES = {
     "strips": (np.float16, conv((32, 100, 56, 56), (100, 1, 3, 3), padding=[1, 1]), "narrow_groups"),
     "fma": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3), row_major), "implicit_gemm_fma"),
     "winograd": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3)), "winograd"),
+    "fft": (np.float16, conv((16, 64, 28, 28), (64, 1, 13, 13), row_major, padding=[6, 6]), "fft"),
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
     "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),
     "gradients": (np.float16, gradients, None),

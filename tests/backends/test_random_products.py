@@ -1,6 +1,6 @@
 """Seeded random convolutions and matmuls, on every engine that takes them, against PyTorch in float64.
 
-The data are small integers, so every engine but Winograd's must give exactly the rounded answer.
+The data are small integers, so every engine but Winograd and FFT must give exactly the rounded answer.
 """
 
 import random
@@ -12,7 +12,8 @@ import torch
 
 import frontend as fe
 from tests.helpers import (
-    WINOGRAD_EPSILONS,
+    TRANSFORM_EPSILONS,
+    TRANSFORMS,
     Net,
     assert_equal,
     bfloat16,
@@ -20,6 +21,7 @@ from tests.helpers import (
     column_major,
     conv_reference,
     data_type,
+    exact,
     gapped,
     row_major,
 )
@@ -59,9 +61,12 @@ def check(rng, handle, net, Y, y, dtype, layout):
     expected = y.numpy().astype(dtype)
     for index, results in net.each_plan(handle, Y):
         label = net.graph.explain()
-        if fe.NumericalNote_t.WINOGRAD in net.graph.get_numeric_notes_for_plan_at_index(index):
-            tolerance = WINOGRAD_EPSILONS * np.finfo(dtype).eps * max(1, np.abs(expected).max())
-            np.testing.assert_allclose(results[Y], expected, rtol=0, atol=tolerance, err_msg=label)
+        if set(TRANSFORMS).intersection(net.graph.get_numeric_notes_for_plan_at_index(index)):
+            # A 16-bit result that lies half way between two numbers may then round to either, as may the epilogue's.
+            rounding = 2 * ml_dtypes.finfo(dtype).eps if np.dtype(dtype).itemsize == 2 else 0
+            noise = TRANSFORM_EPSILONS * np.finfo(np.promote_types(dtype, np.float32)).eps
+            tolerance = (noise + float(rounding)) * max(1, float(np.abs(expected).max()))
+            np.testing.assert_allclose(exact(results[Y]), exact(expected), rtol=0, atol=tolerance, err_msg=label)
         else:
             assert_equal(results[Y], expected, label)
 

@@ -57,8 +57,9 @@ def test_commands_run_as_a_module_without_torch(command):
 def test_find_prints_each_algorithm():
     text = output_of(f"{SMALL} --device cpu")
     assert "x (2, 3, 29, 29), w (32, 3, 5, 5), y (2, 32, 29, 29)" in text
-    assert set(re.findall(r"^\d\. (\w+)", text, re.MULTILINE)) == {"direct", "explicit_gemm"}
-    assert text.count("digest 185650012523\n") == text.count("GFLOP/s, workspace of 0 bytes") == 2
+    assert set(re.findall(r"^\d\. (\w+)", text, re.MULTILINE)) == {"direct", "explicit_gemm", "fft"}
+    assert text.count("digest 185650012523\n") == 2 and text.count("GFLOP/s, workspace of 0 bytes") == 3
+    assert ". fft (FFT)\n" in text
     assert "winograd: it needs a 3x3 filter" in text
 
 
@@ -66,10 +67,10 @@ def test_find_accounts_for_every_engine_fastest_first(real_handle):
     report = report_of(f"{SMALL} --device {real_handle.device}")
     times = [algorithm["microseconds"] for algorithm in report["algorithms"]]
     assert len(times) > 1 and times == sorted(times)
-    assert len(times) + len(report["declined"]) == 7
+    assert len(times) + len(report["declined"]) == 8
     for algorithm in report["algorithms"]:
         assert algorithm["plan"].startswith(algorithm["engine"])
-        assert algorithm["digest"] == 185650012523
+        assert algorithm["digest"] == pytest.approx(185650012523, rel=1e-6 * ("FFT" in algorithm["notes"]))
         assert algorithm["gflops"] * algorithm["microseconds"] * 1000 == pytest.approx(2 * (2 * 32 * 29 * 29) * 75)
 
 
@@ -98,12 +99,13 @@ def test_find_obeys_its_flags(real_handle, conv_pass, layout):
 )
 def test_find_rounds_to_the_type(name, first):
     report = report_of(f"find conv --batch 1 --filters 1 --type {name} --device cpu")
-    assert [algorithm["first"][0] for algorithm in report["algorithms"]] == [first, first]
+    firsts = {algorithm["engine"]: algorithm["first"][0] for algorithm in report["algorithms"]}
+    assert firsts == {"direct": first, "explicit_gemm": first, "fft": pytest.approx(first, rel=1e-5)}
 
 
 def test_find_reports_overflow():
     command = f"{SMALL} --type half --device cpu"
-    assert [algorithm["digest"] for algorithm in report_of(command)["algorithms"]] == [None, None]
+    assert [algorithm["digest"] for algorithm in report_of(command)["algorithms"]] == [None] * 3
     assert "overflow HALF" in output_of(command)
 
 
@@ -113,7 +115,7 @@ def test_find_goes_on_when_an_engine_runs_out_of_memory(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "time", time)
     report = report_of(f"{SMALL} --device cpu")
-    assert [algorithm["engine"] for algorithm in report["algorithms"]] == ["direct"]
+    assert {algorithm["engine"] for algorithm in report["algorithms"]} == {"direct", "fft"}
     assert "memory" in report["declined"]["explicit_gemm"]
 
 

@@ -20,6 +20,8 @@ UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floo
 UNARY(atan) UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
 inline float sinpif(float x) { return __builtin_sin(3.141592653589793 * x); }
 inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
+inline void sincospi(double x, double* sine, double* cosine) { *sine = sin(3.141592653589793 * x), *cosine = cos(3.141592653589793 * x); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sinpif(x), *cosine = cospif(x); }
 
 // Threads
 

@@ -12,7 +12,7 @@ from frontend import DataType_t as Type
 from frontend.ir.sizes import is_fixed, mapped
 from tests.fuzz import named
 from tests.fuzz.bounds import EPSILON, FLOATS, TORCH_TYPES, Bound, Integers, largest
-from tests.helpers import channels_last, column_major, packed, row_major
+from tests.helpers import TRANSFORMS, channels_last, column_major, packed, row_major
 
 TYPES = [*TORCH_TYPES, *[Type.HALF] * 11, *[Type.BFLOAT16] * 7, *[Type.FLOAT] * 4]
 TILES = (4, 8, 8, 16, 16, 32, 64, 64, 128, 128, 192, 256, 512, 1024, 4096, 16384)
@@ -54,7 +54,7 @@ class Case:
         self.compute = self.pick(*[Type.NOT_SET] * 10, Type.FLOAT, Type.FLOAT, Type.HALF, Type.DOUBLE)
         self.leaves_types = self.chance(0.25)  # of the results, to the defaults
         self.allows_tf32 = self.chance(0.3)
-        self.allows_winograd = self.dtype in (Type.FLOAT, Type.DOUBLE) and not self.allows_tf32 and self.chance(0.5)
+        self.allows_transforms = self.dtype in (Type.FLOAT, Type.DOUBLE) and not self.allows_tf32 and self.chance(0.5)
         # Only tidy graphs reach the fastest kernels, which need whole vectors on aligned addresses.
         self.untidiness = self.pick(0, 0.1, 0.3, 0.7)
         self.has_specials = self.chance(0.2)
@@ -241,8 +241,8 @@ class Case:
             if is_output:
                 self.outputs.append(known)
                 known.tensor.set_output(True).set_alignment(self.alignment(known.dtype))
-        if not self.allows_winograd:
-            self.graph.deselect_numeric_notes([fe.NumericalNote_t.WINOGRAD])
+        if not self.allows_transforms:
+            self.graph.deselect_numeric_notes(TRANSFORMS)
 
     def _can_replace(self, source, result):
         is_free = source.is_fed and source not in self.homes.values() and not source.tensor.get_is_pass_by_value()

@@ -14,6 +14,7 @@ from frontend.planner import size_classes
 from tests.fuzz.arena import CALLS, STREAMS, Arena
 from tests.fuzz.case import NoReference
 from tests.fuzz.generate import ELEMENTS, generate
+from tests.helpers import TRANSFORMS
 
 UNFUSED = "unfused"
 STATIC, NAMED, OVERRIDDEN = SHAPES = ("static", "named", "overridden")
@@ -60,8 +61,8 @@ def check(seed, handle, plans=None, elements=ELEMENTS, length=1, shapes=SHAPES):
         graph = fe.Graph().deserialize(text)
         if device.device == "cpu":  # which needs what no file holds: a custom kernel's NumPy twin
             graph.declaration, _ = declaration.copy()
-        if not first.allows_winograd:
-            graph.deselect_numeric_notes([fe.NumericalNote_t.WINOGRAD])
+        if not first.allows_transforms:
+            graph.deselect_numeric_notes(TRANSFORMS)
         return graph.build_operation_graph(device)
 
     def check_sizes(graph, device, label):

@@ -6,10 +6,11 @@ import torch
 
 import frontend as fe
 from frontend import DataType_t as Type
+from frontend.backends.algorithms.fft import LEAST_TAPS
 from frontend.ir.sizes import gcd
 from tests.fuzz.bounds import FLOATS, FP8, TORCH_TYPES, Bound, largest, summed
 from tests.fuzz.moving import transposed, windows
-from tests.helpers import WINOGRAD_EPSILONS, channels_last, column_major, configure, conv_reference, row_major
+from tests.helpers import TRANSFORM_EPSILONS, channels_last, column_major, configure, conv_reference, row_major
 
 FP8_EPSILON, TF32_EPSILON = 2.0**-12, 2.0**-10  # of the tensor cores' sums, and of their operands
 IMAGES, MATRICES = [channels_last] * 3 + [row_major], [row_major, row_major, column_major]
@@ -20,16 +21,16 @@ def is_usual(case, known):
     return known.dtype is case.dtype or case.chance(0.2)
 
 
-def multiplied(case, tensor, function, *operands, may_be_winograd=False):
+def multiplied(case, tensor, function, *operands, may_be_transformed=False):
     arithmetic, epsilon, *bounds = case.computing(*operands)
     is_fp8 = arithmetic is Type.FLOAT and all(operand.dtype in FP8 for operand in operands)
     if case.allows_tf32 and arithmetic is Type.FLOAT:
         bounds = [bound if bound.is_whole else bound.widened(TF32_EPSILON * bound.size) for bound in bounds]
     bound = summed(function, *bounds, epsilon=FP8_EPSILON if is_fp8 else epsilon)
-    if may_be_winograd:
+    if may_be_transformed:
         reaches = [operand.size + operand.error for operand in bounds]
         scale = max(largest(function(*reaches)), math.prod(map(largest, reaches)))
-        bound = bound.widened(WINOGRAD_EPSILONS * epsilon * scale)
+        bound = bound.widened(TRANSFORM_EPSILONS * epsilon * scale)
     dtype = Type.FLOAT if TORCH_TYPES[case.dtype].itemsize == 1 and case.chance(0.6) else None
     case.result(tensor, bound, arithmetic, dtype)
 
@@ -48,6 +49,14 @@ def matmul(case):
     multiplied(case, a.tensor @ b.tensor, torch.matmul, a, b)
 
 
+def large_windows(case, rank):
+    """Filters that FFT takes, with enough padding for an input of any size."""
+    window = [case.pick(*[(16, 17, 31, 70), (4, 5, 9), (3, 3, 4)][rank - 1]) for _ in range(rank)]
+    pre = [case.pick(0, size // 2, size - 1, size + 1) for size in window]
+    post = [max(size - 1 - before, case.pick(0, 0, 3)) for size, before in zip(window, pre, strict=True)]
+    return dict(window=window, stride=[1] * rank, dilation=[1] * rank, pre_padding=pre, post_padding=post)
+
+
 def convolution(case):
     kind, rank = case.pick("fprop", "fprop", "dgrad", "wgrad"), case.pick(1, 2, 2, 2, 2, 3)
     groups = case.pick(1, 1, 1, 1, 2, 3, 8, 16, 17)
@@ -55,17 +64,17 @@ def convolution(case):
     batch = case.batch(1, 2, 3)
     side = (2 * case.elements / case.typical(batch, groups, channels)) ** (1 / rank)
     shape = (batch, groups * channels, *(case.extent(max(1, min(side, 130)), 0.8 / rank) for _ in range(rank)))
-    # Winograd spreads a NaN over its tile.
-    needs = {"finite": case.allows_winograd, "layout": IMAGES}
     x = (
         None
         if kind == "dgrad"
-        else case.operand(shape, lambda known: 3 <= len(known.shape) <= 5 and is_usual(case, known), **needs)
+        else case.operand(shape, lambda known: 3 <= len(known.shape) <= 5 and is_usual(case, known), layout=IMAGES)
     )
     shape = x.shape if x else shape
     groups = gcd(groups, shape[1])
     channels, settings = shape[1] // groups, windows(case, shape[2:])
-    if len(shape) == 4 and case.chance(0.8 if case.allows_winograd else 0.2):
+    if case.allows_transforms and case.chance(0.4):
+        settings = large_windows(case, len(shape) - 2)
+    elif len(shape) == 4 and case.chance(0.8 if case.allows_transforms else 0.2):
         settings = dict(window=[3, 3], stride=[1, 1], dilation=[1, 1], pre_padding=[1, 1], post_padding=[1, 1])
     window, is_flipped = settings.pop("window"), case.chance(0.2)
     most = case.elements * min(2 / case.typical(shape[0], groups, *shape[2:]), 8 / case.typical(shape[1], *window))
@@ -84,14 +93,15 @@ def convolution(case):
     if kind == "fprop":
         y, function, operands = case.graph.conv_fprop(x.tensor, w.tensor, attributes), forward, (x, w)
     elif kind == "dgrad":
-        operands = dy, _ = case.shaped(y_shape, **needs), w
+        operands = dy, _ = case.shaped(y_shape, layout=IMAGES), w
         y = case.graph.conv_dgrad(dy.tensor, w.tensor, attributes).set_dim(shape)
         function = lambda dy, w: transposed(lambda x: forward(x, w), no_x)(dy)  # noqa: E731
     else:
         operands = dy, _ = case.shaped(y_shape, finite=True, layout=IMAGES), x
         y = case.graph.conv_wgrad(dy.tensor, x.tensor, attributes).set_dim(w_shape)
         function = lambda dy, x: transposed(lambda w: forward(x, w), no_w)(dy)  # noqa: E731
-    multiplied(case, y, function, *operands, may_be_winograd=case.allows_winograd and window == [3, 3])
+    may_be_transformed = case.allows_transforms and (window == [3, 3] or math.prod(window) >= LEAST_TAPS)
+    multiplied(case, y, function, *operands, may_be_transformed=may_be_transformed)
 
 
 def attention(case):

@@ -15,6 +15,7 @@ ENGINES = [
     "narrow_groups",
     "explicit_gemm",
     "winograd",
+    "fft",
     "direct",
 ]
 DEVICES = ["cpu", "sm_80", "sm_90"]
@@ -196,7 +197,7 @@ def test_impossible_request_gives_a_line_for_each_engine(device, ask, reason):
 @pytest.mark.parametrize(
     "ask, word",
     [
-        (lambda graph: graph.select_engines(["fft"]), "no engine 'fft'"),
+        (lambda graph: graph.select_engines(["strassen"]), "no engine 'strassen'"),
         (lambda graph: graph.deselect_engines("direct"), "list of str"),
         (lambda graph: graph.select_numeric_notes(["WINOGRAD"]), "list of NumericalNote_t"),
         (lambda graph: graph.create_plans([]), "one or more"),

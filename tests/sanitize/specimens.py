@@ -34,10 +34,10 @@ class Specimen(NamedTuple):
         return net
 
 
-def conv(channels=64, filters=72, groups=1, has_statistics=False):
+def conv(channels=64, filters=72, groups=1, has_statistics=False, window=3):
     def outputs(net):
         x = net.integers((2, groups * channels, 9, 11), channels_last)
-        y = net.conv(x, net.integers((groups * filters, channels, 3, 3), channels_last), padding=[1, 1])
+        y = net.conv(x, net.integers((groups * filters, channels, window, window), channels_last), padding=[1, 1])
         y = net.graph.relu(y + net.integers(y.get_dim(), channels_last))
         return [y, *(net.graph.genstats(y, fe.Genstats_attributes()) if has_statistics else ())]
 
@@ -201,7 +201,10 @@ SPECIMENS = {
     "grouped simt": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
     "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups"),
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
-    "winograd": Specimen(conv(5, 33), "^winograd", np.float32),
+    "winograd": Specimen(conv(5, 33), "^winograd on", np.float32),
+    "fused winograd": Specimen(conv(21, 70), "^winograd .*fused", np.float32),
+    "fused fft": Specimen(conv(1, 1, groups=5, window=7), "^fft .*fused"),
+    "fft": Specimen(conv(3, 5, window=7), "^fft .*products stored", np.float32),
     "direct": Specimen(conv(3, 5), "^direct"),
     "matvec": Specimen(matmul(1, 35, 200), "^matvec"),
     "few rows": Specimen(matmul(5, 35, 1160), r"^matvec \d+x(?!.*cluster)"),

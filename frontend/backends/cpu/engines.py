@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from frontend.backends.algorithms import winograd
+from frontend.backends.algorithms import fft, winograd
 from frontend.backends.algorithms.explicit_attention import explicit_attention
 from frontend.backends.algorithms.im2col import explicit_gemm
 from frontend.enums import NumericalNote_t
@@ -22,7 +22,7 @@ def _register(
 ) -> None:
     def candidates(group: Group, target: None) -> list[Candidate]:
         nodes = [part for node in group.nodes for part in rewrite(node)]
-        return [Candidate((name,), None, len(nodes), lambda _: nodes, notes)]  # the plainest ranks first
+        return [Candidate((name,), None, len(nodes) + len(notes), lambda _: nodes, notes)]  # the plainest ranks first
 
     register(Engine(name, takes, candidates, platform="cpu"))  # its twin on the GPU makes it selectable
 
@@ -34,3 +34,4 @@ def _direct(node: Node) -> list[Node]:
 _register("direct", _direct, lambda group: True)
 _register("explicit_gemm", explicit_gemm, lambda group: group.is_anchored_by(Contraction))
 _register("winograd", winograd.winograd, lambda group: group.is_anchored_by(Contraction), winograd.NOTES)
+_register("fft", fft.by_numpy, lambda group: group.is_anchored_by(Contraction), fft.NOTES)

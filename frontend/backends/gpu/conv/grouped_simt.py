@@ -22,7 +22,7 @@ from frontend.ir.sizes import typical
 from frontend.ops.nested import remap, temporary
 from frontend.planner.candidate import Candidate
 
-MAX_TAPS = 15  # in a row of the filter
+MAX_TAPS = 31  # in a row of the filter
 REGISTERS = 150  # for accumulators and inputs
 SIZES = tuple(product((8, 4, 2, 1), (1, 2, 4, 7, 8)))  # of a thread's tile: output channels, and pixels
 SLOWDOWN = 1.2  # measured time over the roofline of memory and instructions, on Hopper

@@ -14,6 +14,8 @@ from frontend.ir.group import Group
 from frontend.ops.contraction import Contraction
 from frontend.planner.candidate import Candidate, Declined
 
+from . import fused_winograd
+
 VARIANTS = 3  # how many candidates each GEMM engine offers for the matmul
 
 
@@ -24,7 +26,8 @@ def explicit_gemm_candidates(group: Group, target: Target) -> list[Candidate]:
 
 def winograd_candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
-    return _candidates("winograd", group, winograd.winograd(group.anchor), target, winograd.NOTES)
+    apart = _candidates("winograd", group, winograd.winograd(group.anchor), target, winograd.NOTES)
+    return [*fused_winograd.candidates(group, target), *apart]
 
 
 def _candidates(

@@ -17,7 +17,7 @@ from frontend.ir import Node, Role, Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, round_up
-from frontend.ir.loops import Loop, Loops, Nest, Side, axis_loops, count
+from frontend.ir.loops import Loop, Loops, Nest, Side, Walk, axis_loops, count
 from frontend.ir.sizes import is_fixed, is_multiple, typical
 from frontend.ops.contraction import Contraction
 from frontend.ops.nested import Remap, Transform
@@ -60,11 +60,25 @@ def moved(group: Group, target: Target) -> Candidate:
         return summation(group, op.nest, target)
     assert isinstance(op, Transform)
 
+    tiles, *operands = group.anchor.inputs
+    transform = replace(group, anchor=replace(group.anchor, inputs=(tiles,)))
+    work = Work("transform", transform, replace(op.nest, inputs=op.nest.inputs[:1]), owns_rows=True)
+
     def configure(source: Source) -> None:
         source.constants(NEW_SIZE=len(op.matrix), SIZE=len(op.matrix[0]))
         source.macro("MATRIX", repr(op.matrix).replace("(", "{").replace(")", "}"))
+        if op.plain:
+            source.macro("IS_LAST", "1")
+            define_plain_sum(source, operands, op.nest.with_free_sides(*work.arranged.sides[: Side.K]).inputs[1:])
 
-    return Work("transform", group, op.nest, owns_rows=True).candidate(target, configure)
+    return work.candidate(target, configure)
+
+
+def define_plain_sum(source: Source, operands: Sequence[Value], walks: Sequence[Walk]) -> None:
+    """Defines what plain_sum.cuh expects."""
+    source.integer("terms", count(walks[0].sides[Side.K]))
+    for name, value, walk in zip("XW", operands, walks, strict=True):
+        Access(value, walk).define_input(source, name, Side.COLUMN, 1)
 
 
 def copy(node: Node, target: Target) -> Candidate:
