@@ -138,6 +138,7 @@ CASES = {
     "fma": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3), row_major), "implicit_gemm_fma"),
     "winograd": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3)), "winograd"),
     "fft": (np.float16, conv((16, 64, 28, 28), (64, 1, 13, 13), row_major, padding=[6, 6]), "fft"),
+    "planar": (np.float32, conv((16, 3, 99, 99), (32, 3, 5, 5), row_major), "narrow_groups"),
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
     "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),
     "gradients": (np.float16, gradients, None),

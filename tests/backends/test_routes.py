@@ -15,6 +15,11 @@ FEW_CHANNELS = {
     "padded channels": ((3, 3, 9, 20), (24, 3, 3, 3), dict(dilation=[2, 1], padding=[1, 1]), row_major),
     "two slices": ((1, 5, 21, 70), (71, 5, 2, 4), dict(stride=[3, 4], pre_padding=[0, 5], post_padding=[1, 0]), gapped),
 }
+PLANAR = {
+    "stem": ((2, 3, 21, 45), (24, 3, 7, 5), dict(stride=[2, 3], pre_padding=[3, 0], post_padding=[1, 4])),
+    "volume": ((2, 5, 4, 19, 9), (5, 1, 2, 3, 3), dict(dilation=[1, 2, 1], padding=[1, 2, 1])),
+    "dgrad": ((1, 8, 13, 18), (6, 4, 3, 3), dict(stride=[2, 1], padding=[1, 1])),
+}
 SLIDING = {
     "3x3": ((3, 64, 14, 17), (32, 64, 3, 3), dict(padding=[1, 1])),
     "short rows": ((2, 16, 30), (48, 16, 4), dict(dilation=[3], pre_padding=[7], post_padding=[2])),
@@ -72,6 +77,20 @@ def dgrad(net, x_shape, w_shape, settings):
 def test_few_channels(check, name):
     net = Net(np.float16)
     check(net, "patches", *fprop(net, *FEW_CHANNELS[name]))
+
+
+@pytest.mark.parametrize("name", PLANAR)
+def test_planar(check, name):
+    net, (x_shape, w_shape, settings) = Net(np.float16), PLANAR[name]
+    x, W = torch.zeros(x_shape, dtype=torch.float64, requires_grad=True), net.integers(w_shape)
+    y = conv_reference(x, *net.exact(W), **settings)
+    A = net.integers(y.shape if name == "dgrad" else x_shape)
+    net.feeds[A][0, 0, ..., 2] = np.inf
+    if name == "dgrad":
+        Y, (y,) = net.dgrad(A, W, **settings).set_dim(x_shape), torch.autograd.grad(y, x, net.exact(A))
+    else:
+        Y, y = net.conv(A, W, **settings), conv_reference(*net.exact(A, W), **settings)
+    check(net, "planar", (Y + 1).set_stride(row_major(y.shape)), y + 1)
 
 
 @pytest.mark.parametrize("name, plan", [("stem", r"split \d+"), ("padded channels", "ping-pong"), ("two slices", "")])

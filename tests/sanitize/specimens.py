@@ -44,6 +44,10 @@ def conv(channels=64, filters=72, groups=1, has_statistics=False, window=3):
     return outputs
 
 
+def planar(net):
+    return [net.conv(net.integers((2, 3, 9, 11)), net.integers((8, 3, 5, 5)), padding=[2, 2])]
+
+
 def gradients(net):
     dy, w, x = (net.integers(shape, channels_last) for shape in [(2, 72, 5, 6), (72, 64, 3, 3), (2, 64, 9, 11)])
     settings = {"stride": [2, 2], "padding": [1, 1]}
@@ -200,6 +204,7 @@ SPECIMENS = {
     "grouped mma": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
     "grouped simt": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
     "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups"),
+    "planar": Specimen(planar, "^narrow_groups planar", np.float32),
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
     "winograd": Specimen(conv(5, 33), "^winograd on", np.float32),
     "fused winograd": Specimen(conv(21, 70), "^winograd .*fused", np.float32),

@@ -11,7 +11,9 @@ from frontend.enums import DataType_t, ResampleMode_t
 from frontend.errors import FrontendError
 from frontend.ir import Node, Operation, Typing, Value
 from frontend.ir.dtypes import FLOATING, Array, cast, from_library, promote, to_numpy
+from frontend.ir.layout import ceil_div
 from frontend.ir.loops import LoopKind, Nest, axis_loops
+from frontend.ir.sizes import is_fixed
 from frontend.ops.window import Axis, padded, taps, unpadded, windows
 
 _INDEX_TYPES = (DataType_t.INT8, DataType_t.UINT8, DataType_t.INT32, DataType_t.INT64)
@@ -111,6 +113,26 @@ class Unpool(Operation):
         paths = zip(self.axes, pixels, cells, strict=True)
         seeing = [(cell * -a.dilation + pixel + a.pre) / a.stride for a, pixel, cell in paths]
         return Nest.of([[image, channel, *seeing]] * 2, free, column=free, k=cells)
+
+    def by_phases(self, most_pairs: int) -> tuple[Nest, list[list[int]]] | None:
+        """A nest whose rows are the pixels within one stride, and whose K has the windows that hold any of them.
+
+        The table says which cell of each window each pixel is, or -1. None if it would be large, or has one row.
+        """
+        lasts = [(a.pre + a.stride - 1) // a.stride for a in self.axes]  # the furthest window ahead of the pixels
+        extents = [last + 1 + (a.reach - 1 - a.pre) // a.stride for a, last in zip(self.axes, lasts, strict=True)]
+        strides = [axis.stride for axis in self.axes]
+        if not is_fixed(*extents, *strides) or prod(strides) == 1 or prod(strides) * prod(extents) > most_pairs:
+            return None
+        phases, near = axis_loops(strides, "phase", LoopKind.FIXED), axis_loops(extents, "window", LoopKind.FIXED)
+        image, channel, *blocks = free = axis_loops([*self.dims[:2], *map(ceil_div, self.dims[2:], strides)], fixed=[1])
+        seeing = [window * -1 + block + last for window, block, last in zip(near, blocks, lasts, strict=True)]
+        pixels = [block * phase.extent + phase for block, phase in zip(blocks, phases, strict=True)]
+        table = [[-1] * prod(extents) for _ in range(prod(strides))]
+        for number, cell in enumerate(np.ndindex(*(axis.window for axis in self.axes))):
+            ahead, phase = np.divmod([at * a.dilation - a.pre for at, a in zip(cell, self.axes, strict=True)], strides)
+            table[np.ravel_multi_index(phase, strides)][np.ravel_multi_index(ahead + lasts, extents)] = number
+        return Nest.of([[image, channel, *seeing]] * 2, [image, channel, *pixels], [], phases, free, near), table
 
     def operands(self, inputs: Sequence[Array], arithmetic: DataType_t) -> Sequence[Array]:
         return cast(inputs[0], arithmetic), inputs[1]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import log2, prod
+from operator import mul
 
 from frontend.backends.algorithms.fft import NOTES, Correlation, Indices, checked_correlation
 from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, SECTOR_BYTES, memory_microseconds, soft_maximum
@@ -21,7 +22,7 @@ from frontend.backends.gpu.kernel import Kernel
 from frontend.ir import Node, Role, Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
-from frontend.ir.layout import ceil_div
+from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Affine, Loop, LoopKind, Loops, Nest, Side, Walk, affine, axis_loops, count, flat
 from frontend.ir.sizes import is_fixed, typical
 from frontend.ops.nested import remap, temporary
@@ -37,10 +38,10 @@ PRODUCT_THREADS = 128
 class Model:
     """In cycles, fitted to the times of many candidates on Hopper."""
 
-    INSTRUCTION = 1.3 / 128  # that an SM spends on one thread's instruction
+    INSTRUCTION = 1.2 / 128  # that an SM spends on one thread's instruction
     SERIAL = 2.0  # that a warp spends on one
     LATENCY = 1500.0  # of a round of loads
-    CELL = 6.0  # instructions to load or store one cell of a tile
+    CELL = 3.0  # instructions to load or store one cell of a tile, for each axis
     L2_BYTE = 1 / 32  # that an SM spends on a byte of a spectrum
     PRODUCT = 8.0 / 128  # that an SM spends on a complex multiply-add of the product kernel
     DOUBLE = 2.5  # how much slower DOUBLE is
@@ -161,14 +162,15 @@ class Tiling:
             prod(typical(loop.extent) for loop in loops)
             for loops in (self._signal_planes, self._pattern_planes, self._result_planes, self._summed)
         )
-        finishing, stores = Model.CELL + instructions(self.group.epilogue), [*self.group.loads, *self.group.stores]
+        cell = Model.CELL * len(self.block.sizes)
+        finishing, stores = cell + instructions(self.group.epilogue), [*self.group.loads, *self.group.stores]
 
         def spectra(value: Value, planes: int) -> float:
-            return 0 if value.role is Role.CONSTANT else self._transforms(planes, 1, Model.CELL, 1, [value], planes)
+            return 0 if value.role is Role.CONSTANT else self._transforms(planes, 1, cell, 1, [value], planes)
 
         total = spectra(self._pattern, patterns)
         if route is Route.FUSED:
-            return total + self._transforms(results, 2, Model.CELL + finishing, 1, [self._signal, *stores], patterns)
+            return total + self._transforms(results, 2, cell + finishing, 1, [self._signal, *stores], patterns)
         total += spectra(self._signal, signals)
         if route is Route.SPECTRA_STORED:
             return total + self._transforms(results, 1, finishing, 2 * terms, stores, signals + patterns)
@@ -191,8 +193,9 @@ class Tiling:
         rounds = [ceil_div(points // radix, threads) for radix in block.passes]
         serial = sum(each * radix * times for each, radix, times in zip(per_point, block.passes, rounds, strict=True))
         alone = serial * Model.SERIAL * self._slowdown + Model.LATENCY * (rounds[0] + rounds[-1] * (1 + accesses // 2))
-        issued = sum(per_point) * Model.INSTRUCTION * self._slowdown
-        busy = points * soft_maximum(issued, accesses * block.point_bytes * Model.L2_BYTE)
+        lanes = (round_up(points // radix, WARP) * radix for radix in block.passes)  # with those that idle
+        issued = sum(map(mul, per_point, lanes)) * Model.INSTRUCTION * self._slowdown
+        busy = soft_maximum(issued, points * accesses * block.point_bytes * Model.L2_BYTE)
         cycles = soft_maximum(
             ceil_div(count, target.sms) * busy, ceil_div(count, target.sms * block.resident(target)) * alone
         )

@@ -15,7 +15,7 @@ from frontend.ir.layout import Dims, ceil_div, round_up
 from frontend.ir.sizes import is_fixed, typical
 
 WARP, MAX_THREADS = 32, 512
-SPARE_REGISTERS = 48  # for everything but a butterfly's points
+LEAST_REGISTERS, SPARE_REGISTERS = 80, 24  # of a thread; the latter beside a butterfly's points
 SIZES = sorted(odd << shift for odd in (1, 3, 5, 7, 9) for shift in range(1, 16) if odd << shift >= 4)
 
 
@@ -149,7 +149,7 @@ class Block:
 
     @property
     def registers(self) -> int:
-        return round_up((2 * max(self.passes) + SPARE_REGISTERS) * self.point_bytes // 8, 8)
+        return round_up(max(LEAST_REGISTERS, 2 * max(self.passes) + SPARE_REGISTERS) * self.point_bytes // 8, 8)
 
     def threads(self, target: Target) -> int:
         """Enough for one butterfly each of the largest radix; or else a part of that, so that more blocks fit an SM."""

@@ -64,13 +64,16 @@ struct Loader {
     has_filter = column < p.filters;
   }
 
-  DEVICE Square fetch(Index channel, u32 stage) const {
+  DEVICE void copy_filter(Index channel, u32 stage) const {
     const u32 thread = thread_index(), row = thread / 16 % CHANNELS;
     const float* from = filter + B::k(p, channel).offset;
 #pragma unroll
     for (int point = 0; point < POINTS; point += 2, from += B::batch(p, 2).offset)
       copy_async<16>(stage + filter_at(thread / 128 + point, row, thread % 16 * 4), from, has_filter && channel + row < p.channels);
     commit_copies();
+  }
+
+  DEVICE Square fetch(Index channel) const {
     const u32 wanted = channel + own_channel() < p.channels ? inside : 0;
     Square x;
 #pragma unroll
@@ -97,7 +100,7 @@ DEVICE void finish(const Params& p, Index first_tile, Index first_filter) {
     if (at[BATCH] >= p.tiles || at[COLUMN] >= p.filters) return;
     Square sums;
 #pragma unroll
-    for (int point = 0; point < POINTS; ++point) sums[point / 4][point % 4] = read<float>(sum_at(point, filter, own_tile()));
+    for (int point = 0; point < POINTS; ++point) sums[point / 4][point % 4] = read<float>(sum_at(point, filter, own_tile() ^ 1));
     const auto y = transformed<2>(sums, [](auto m) { return Vec<float, 2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; });
 #pragma unroll
     for (at[ROW] = 0; at[ROW] < 4; ++at[ROW]) {
@@ -112,17 +115,24 @@ KERNEL(THREADS, 1) {
   const Index first_filter = take(block, p.filter_blocks) * FILTERS, first_tile = block * TILES;
   const Loader loader(p, first_tile, first_filter);
   await_previous_kernel();
-  loader.deliver(loader.fetch(0, 0), 0);
+  loader.copy_filter(0, 0);
+  const Square first = loader.fetch(0);
+  Square next = loader.fetch(CHANNELS);
+  loader.deliver(first, 0);
 
   // A thread has runs of 4 tiles and of 4 filters, 16 apart. Lanes that read the same run are neighbours, which halves
   // the cost of the read.
   const u32 thread = thread_index(), point = thread / 16, tile = thread / 2 % 4 * 4, filter = (thread % 2 + thread / 8 % 2 * 2) * 4;
+  // Neighbouring tiles' sums change places. Otherwise each FMA would read its sum and its tile from one register bank.
   Vec<float, 4> acc[16][2]{};
   u32 stage = 0;
 #pragma unroll 1
   for (Index channel = 0; channel < p.channels; channel += CHANNELS, stage = STAGE_BYTES - stage) {
     await_copies<0>(), sync_block();
-    const Square next = loader.fetch(channel + CHANNELS, STAGE_BYTES - stage);
+    // Tiles are fetched two steps ahead. If they were used in the same step, the compiler would wait for them at once.
+    loader.deliver(next, STAGE_BYTES - stage);
+    next = loader.fetch(channel + 2 * CHANNELS);
+    loader.copy_filter(channel + CHANNELS, STAGE_BYTES - stage);
 #pragma unroll
     for (int k = 0; k < CHANNELS; ++k) {
       Vec<float, 4> a[2], b[4];
@@ -133,9 +143,8 @@ KERNEL(THREADS, 1) {
 #pragma unroll
       for (int j = 0; j < 16; ++j)
 #pragma unroll
-        for (int i = 0; i < 8; ++i) acc[j][i / 4][i % 4] += a[i / 4][i % 4] * b[j / 4][j % 4];
+        for (int i = 0; i < 8; ++i) acc[j][i / 4][i % 4 ^ 1] += a[i / 4][i % 4] * b[j / 4][j % 4];
     }
-    loader.deliver(next, STAGE_BYTES - stage);
   }
 
   await_copies<0>();

@@ -31,8 +31,8 @@ SHARED_BYTES = 2 * 16 * CHANNELS * (TILES + FILTERS) * 4
 class Model:
     """In cycles, fitted on Hopper."""
 
-    STEP = 2800.0  # of the mainloop
-    BLOCK = 6000.0  # to start and to finish one
+    STEP = 3500.0  # of the mainloop
+    BLOCK = 8000.0  # to start and to finish one
     INSTRUCTION = 64.0  # of the epilogue
 
 

@@ -1,6 +1,9 @@
 """Convolutions whose groups have few channels, such as depthwise ones. Memory bounds them, not arithmetic."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.elementwise import kernel as elementwise
@@ -11,7 +14,7 @@ from frontend.ir.loops import Nest, Side
 from frontend.ops.conv.primitive import Convolution, Wgrad
 from frontend.planner.candidate import Candidate, Declined
 
-from . import grouped_simt, grouped_wgrad
+from . import grouped_simt, grouped_wgrad, planar
 from .grouped_mma import TILES, MmaPhase
 
 NAME = "narrow_groups"
@@ -23,32 +26,49 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if not anchor or not isinstance(anchor.op, Convolution):
         raise Declined("it only does convolutions")
     conv, is_wgrad = anchor.op.geometry, isinstance(anchor.op, Wgrad)
-    if max(conv.channels, conv.filters) > MAX_CHANNELS and (conv.groups == 1 or conv.channels > 1):
+    is_narrow = max(conv.channels, conv.filters) <= MAX_CHANNELS or (conv.groups > 1 and conv.channels == 1)
+    is_planar = not is_wgrad and anchor.op.nest.sides[Side.K][-1].extent <= MAX_CHANNELS and planar.suits(group)
+    if not (is_narrow or is_planar):
         raise Declined(f"it takes groups of up to {MAX_CHANNELS} channels")
-    before, inputs = [], list(anchor.inputs)
-    for number, value in enumerate(inputs[: 1 + is_wgrad]):
+    found = _with_channels_last(group, target) if is_narrow else []
+    if is_planar and (planes := _by_phases(group, target, partial(_tiled, planar.PlanarPhase, planar.TILES))):
+        lost = planar.scattering_microseconds(group, target)
+        found = [*(replace(each, microseconds=each.microseconds + lost) for each in found), *planes]
+    if not found:
+        raise Declined("it cannot hold a row of this filter in registers")
+    return [replace(candidate, engines=(NAME,)) for candidate in found]
+
+
+def _with_channels_last(group: Group, target: Target) -> list[Candidate]:
+    assert group.anchor and isinstance(op := group.anchor.op, Convolution)
+    before, inputs = [], list(group.anchor.inputs)
+    for number, value in enumerate(inputs[: 1 + isinstance(op, Wgrad)]):
         if value.dims[1] > 1 and value.strides[1] != 1:
             copy, inputs[number] = repack(value, 1, target)
             before.append(copy)
-    group = replace(group, anchor=replace(anchor, inputs=tuple(inputs)))
-    found = grouped_wgrad.candidates(group, anchor.op.nest, target) if is_wgrad else _fprop_or_dgrad(group, target)
-    if not found:
-        raise Declined("it cannot hold a row of this filter in registers")
-    return [replace(candidate, engines=(NAME,)).between(before) for candidate in found]
+    group = replace(group, anchor=replace(group.anchor, inputs=tuple(inputs)))
+    if isinstance(op, Wgrad):
+        found = grouped_wgrad.candidates(group, op.nest, target)
+    else:
+        found = _by_phases(group, target, partial(_tiled, MmaPhase, TILES), grouped_simt.candidates)
+    return [candidate.between(before) for candidate in found]
 
 
-def _fprop_or_dgrad(group: Group, target: Target) -> list[Candidate]:
+def _by_phases(
+    group: Group, target: Target, *kernels: Callable[[Group, list[Nest], Target], list[Candidate]]
+) -> list[Candidate]:
     """Each candidate launches a kernel for each phase."""
     nests = as_given(group).nests
     empty = [elementwise.summation(group, nest, target) for nest in nests if not nest.sizes[Side.K]]
     phases = [with_taps_forwards(nest) for nest in nests if nest.sizes[Side.K]]
-    found = [*_on_tensor_cores(group, phases, target), *grouped_simt.candidates(group, phases, target)]
-    return [candidate.between([], empty) for candidate in found]
+    return [candidate.between([], empty) for kernel in kernels for candidate in kernel(group, phases, target)]
 
 
-def _on_tensor_cores(group: Group, nests: list[Nest], target: Target) -> list[Candidate]:
-    phases, found = [MmaPhase(group, nest, target) for nest in nests], []
-    for tile in TILES:
+def _tiled(
+    kind: type[MmaPhase | planar.PlanarPhase], tiles: Sequence[Any], group: Group, nests: list[Nest], target: Target
+) -> list[Candidate]:
+    phases, found = [kind(group, nest, target) for nest in nests], []
+    for tile in tiles:
         if phases and all(phase.allows(tile) for phase in phases):
             first, *others = (phase.candidate(tile, len(phases)) for phase in phases)
             found.append(first.between([], others))

@@ -62,7 +62,7 @@ def moved(group: Group, target: Target) -> Candidate:
 
     tiles, *operands = group.anchor.inputs
     transform = replace(group, anchor=replace(group.anchor, inputs=(tiles,)))
-    work = Work("transform", transform, replace(op.nest, inputs=op.nest.inputs[:1]), owns_rows=True)
+    work = Work("transform", transform, replace(op.nest, inputs=op.nest.inputs[:1]), owns_rows=True, widest=1)
 
     def configure(source: Source) -> None:
         source.constants(NEW_SIZE=len(op.matrix), SIZE=len(op.matrix[0]))
@@ -143,8 +143,6 @@ class Work:
 
     @cached_property
     def width(self) -> int:
-        if self.owns_rows:
-            return 1
         tensors = (*self.operands, *self.group.loads, *self.group.stores)
         most = min(self.widest, VECTOR_BYTES // min(TYPES[value.dtype].size for value in tensors))
         width = Access(self.group.stores[0], self.arranged.output).contiguous(Side.COLUMN, most)

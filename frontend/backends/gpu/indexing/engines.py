@@ -34,6 +34,8 @@ from .scattered_stores import scattering_pointwise
 from .sort import sort
 from .walks import broadcast, define_tables, selected, sharing_columns, walk
 
+MAX_UNPOOL_PAIRS = 64  # of a pixel and a window, that one thread unrolls
+
 
 def pooling(group: Group, target: Target) -> Candidate:
     assert group.anchor and isinstance(pool := group.anchor.op, Pool)
@@ -53,7 +55,15 @@ def pooling(group: Group, target: Target) -> Candidate:
 
 def unpool(group: Group, target: Target) -> Candidate:
     assert group.anchor and isinstance(op := group.anchor.op, Unpool)
-    return Work("unpool", group, op.nest).candidate(target, engine="pooling")
+    if (phases := op.by_phases(MAX_UNPOOL_PAIRS)) is None:
+        return Work("unpool", group, op.nest).candidate(target, engine="pooling")
+    nest, cells = phases
+
+    def define_cells(source: Source) -> None:
+        source.constants(PHASES=len(cells), WINDOWS=len(cells[0]))
+        source.macro("CELLS", repr(cells).replace("[", "{").replace("]", "}"))
+
+    return Work("unpool", group, nest, owns_rows=True, widest=8).candidate(target, define_cells, engine="pooling")
 
 
 def lookup(group: Group, target: Target) -> Candidate:
