@@ -55,10 +55,12 @@ template <class Format, class T> struct Decoder {
       else return {widen_e4m3_pair(word >> 16 * i)};
     } else if constexpr (same<Format, e2m1>) {
       // The code's exponent becomes the low bits of T's, which makes its subnormal number one of T.
-      const u32 code = word >> i / 2 * 8 & TWICE * 15 << i % 2 * 4;
-      const u32 to_sign = 1 << 12 - i % 2 * 4, to_size = 1 << MANTISSA<T> - 1 - i % 2 * 4;
-      const u32 copies = same<T, bf16> ? code * (to_sign + to_size) : code * to_sign | code * to_size;
-      return {copies & TWICE * (0x8000 | 7 << MANTISSA<T> - 1)};
+      // Two codes, APART nibbles from each other, move their signs and their sizes together.
+      constexpr int APART = same<T, f16> ? 2 : 1;
+      constexpr u32 SIZE = TWICE * (7 << MANTISSA<T> - 1), SIZES = SIZE | SIZE >> 4 * APART;
+      const int upper = 4 * (i | APART), to_size = MANTISSA<T> - 1 - upper;
+      const u32 both = (to_size < 0 ? word >> -to_size : word << to_size) & SIZES | word << 12 - upper & ~SIZES;
+      return {both << upper - 4 * i & (SIZE | TWICE << 15)};
     } else if constexpr (FITS) {
       return {word >> BITS<Format> * i & TWICE * MASK ^ biased};
     } else {

@@ -35,7 +35,7 @@ _BYTES = (DataType_t.INT8, DataType_t.UINT8, *FP8)
 _E4M3, E4M3_SHIFT = DataType_t.FP8_E4M3, 7
 # Instructions for a pair of codes.
 _DECODING = (
-    dict.fromkeys(_BYTES, 3.5) | dict.fromkeys(FP8, 1.5) | dict.fromkeys(CUDA_NAMES, 3) | {DataType_t.FP4_E2M1: 5}
+    dict.fromkeys(_BYTES, 3.5) | dict.fromkeys(FP8, 1.5) | dict.fromkeys(CUDA_NAMES, 3) | {DataType_t.FP4_E2M1: 4}
 )
 _OPERATORS: dict[Mode | None, str] = {Mode.ADD: "+", Mode.SUB: "-", Mode.MUL: "*"}
 

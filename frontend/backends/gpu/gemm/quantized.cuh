@@ -78,7 +78,7 @@ DEVICE void fetch(const Params& p, const Point& origin, Index end, Round& round)
       const Index k = (quotient(origin[K] + lane_k(), WIDTH) + 4 * step) * WIDTH;
       const bool is_inside = !HAS_TAIL || k < end;
       Item& item = round[step][octet];
-      item.codes = reinterpret<Vec<u32, 4>>(load<Codes, 16>(p, {0, 0, column, k / PER_BYTE}, is_inside));
+      item.codes = reinterpret<Vec<u32, 4>>(load_once<Codes>(p, {0, 0, column, k / PER_BYTE}, is_inside));
 #pragma unroll
       for (int span = 0; span < WIDTH / SPAN; ++span)
         item.scalings[span] = fetch_scaling(Memory<1>{p, {0, 0, column, k + span * SPAN}, is_inside});
