@@ -59,6 +59,7 @@ class LoopKind(Enum):
     DYNAMIC = auto()  # a batch or a number of rows: the extent is a launch argument, so that layers share kernels
     PIXEL = auto()  # a spatial axis of a convolution's image, whose extent is also a launch argument
     SEGMENT = auto()  # where a grouped matmul's segment of K starts; nothing before that start may be read
+    GROUPED = auto()  # a grouped matmul's M, where a tile may start at any row; so no vector along it is aligned
 
 
 @dataclass(frozen=True)

@@ -148,11 +148,17 @@ class Block_scale_quantize_attributes(_Blocked):
         return [blocks.joined(codes.as_output(0)), *(each.reshaped(blocks.counts) for each in (scale, *zeros))]
 
 
+@dataclass(frozen=True)
+class Dequantize(Composite):
+    block: Dims = ()  # its size along each axis of the codes
+
+
 class Block_scale_dequantize_attributes(_Blocked):
     """Without a block size, each axis of the scales divides that of the codes into equal blocks."""
 
     def _operation(self, inputs: Sequence[Dims], output: Dims | None) -> Operation:
-        return Composite.of("block_scale_dequantize", self._formula, inputs)
+        whole = Composite.of("block_scale_dequantize", self._formula, inputs)
+        return Dequantize(whole.dims, whole.name, whole.formula, whole.shapes, block=self._blocks_of(*inputs).sizes)
 
     def _blocks_of(self, codes: Dims, *scales: Dims) -> Blocks:
         """Takes the dimensions of a node's inputs."""

@@ -11,6 +11,7 @@ from .chunk_operands import chunk_operands
 from .decompose import decompose
 from .drop_empty import drop_empty
 from .fold_constants import fold_constants
+from .fold_scales import fold_scales
 from .fuse import fuse
 from .fuse_score_mod import absorb_scoring
 from .gather_first import gather_first
@@ -27,7 +28,7 @@ from .transpose_weights import transpose_weights
 
 def operation_nodes(lowered: Sequence[Node]) -> list[Node]:
     """The passes for every back end. They leave only primitives, none of them empty, foldable, unused or repeated."""
-    nodes = absorb_scoring(drop_empty(decompose(lowered)))
+    nodes = absorb_scoring(drop_empty(decompose(fold_scales(lowered))))
     return merge_equal(prune(fold_constants(nodes, kept_quantized(nodes))))
 
 

@@ -15,6 +15,7 @@ from frontend.ops.contraction import Contraction
 from frontend.ops.experts import GroupedMatmul
 from frontend.ops.gather import Select
 from frontend.ops.lookup import Lookup
+from frontend.ops.scaled_matmul import ScaledMatmul
 
 
 def flops(node: Node) -> int:
@@ -23,6 +24,8 @@ def flops(node: Node) -> int:
         return 2 * sum(actual(prod(nest.sizes)) for nest in op.phases)
     if isinstance(op, GroupedMatmul):
         return 2 * actual(prod(node.inputs[0].dims) * op.dims[-1])
+    if isinstance(op, ScaledMatmul):
+        return 2 * actual(prod(op.nest.sizes))
     if not isinstance(op, Attention):
         return 0
     keys, values = (actual(op.named(node.inputs)[name].dims[3]) for name in "kv")

@@ -126,6 +126,15 @@ def quantized_weights(net):
     ]
 
 
+def scaled_products(net):
+    def operand(rows, scales):
+        codes, scale = declare(net, (rows, 4096)).set_data_type("FP8_E4M3"), declare(net, scales).set_data_type("FLOAT")
+        return net.graph.block_scale_dequantize(codes, scale)
+
+    pairs = [((4096, 1), (4096, 1)), ((4096, 32), (32, 32)), ((4096, 32), (4096, 32))]
+    return [operand(4096, a) @ operand(4096, b).mT + declare(net, (4096,)) for a, b in pairs]
+
+
 # The type, the graph, and the engine that it must use, if any.
 CASES = {
     "3x3": (np.float16, conv((64, 128, 28, 28), (128, 128, 3, 3), padding=[1, 1]), None),
@@ -155,6 +164,7 @@ CASES = {
     "attention 256": (bfloat16, attention(256, 16), None),
     "decoding": (bfloat16, attention(128, 2, queries=1), None),
     "quantized weights": (bfloat16, quantized_weights, None),
+    "scaled products": (bfloat16, scaled_products, None),
     "experts": (bfloat16, experts, None),
     "indexing": (bfloat16, indexing, None),
     "integer functions": (np.int64, integer_functions, None),

@@ -34,6 +34,7 @@ HEAVY = {
     vectors.partners: 3,
     quantization.weights: 3,
     quantization.there_and_back: 2,
+    quantization.scaled_product: 2,
     products.convolution: 14,
     products.attention: 4,
     written_attention.attention: 3,

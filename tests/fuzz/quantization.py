@@ -6,10 +6,11 @@ import torch
 
 import frontend as fe
 from frontend import DataType_t as Type
+from frontend.ir.layout import ceil_div
 from frontend.ir.sizes import is_fixed
-from tests.fuzz.bounds import TORCH_TYPES, Bound, monotone
+from tests.fuzz.bounds import FP8, TORCH_TYPES, Bound, monotone
 from tests.fuzz.case import Known
-from tests.fuzz.products import multiplied
+from tests.fuzz.products import MATRICES, multiplied
 from tests.helpers import row_major
 
 RANGES = {Type.INT8: (-128, 127), Type.UINT8: (0, 255), Type.INT4: (-8, 7), Type.UINT4: (0, 15)}
@@ -65,3 +66,30 @@ def weights(case):
     case.results.remove(w)  # so that it stays virtual
     x = case.integers((*case.pick((), (case.batch(1, 2),)), case.extent(16), k), own, layout=[row_major])
     multiplied(case, x.tensor @ w.tensor, torch.matmul, x, w)
+
+
+def scaled_product(case):
+    """Both operands are dequantized from FP8."""
+    k, own = case.pick(48, 128, 256, 400), case.pick(Type.FLOAT, Type.HALF, Type.BFLOAT16)
+
+    def operand(*rows):
+        block = [case.pick(1, 1, 24, 128) if is_fixed(rows[-1]) else 1, case.pick(32, 128, 128, 256, k)]
+        counts = (*rows[:-1], ceil_div(rows[-1], block[0]), ceil_div(k, block[1]))
+        codes = case.integers((*rows, k), case.pick(*FP8), layout=MATRICES)
+        scale = case.integers(case.pick(counts, counts, counts[-1:], (1,)), case.pick(Type.FLOAT, own))
+        arithmetic, _, *bounds = case.computing(codes, scale, is_floating=True)
+
+        def formula(codes, scale):
+            row, column = (torch.arange(size) // each for size, each in zip(codes.shape[-2:], block, strict=True))
+            whole = scale.expand(*codes.shape[:-2], ceil_div(len(row), block[0]), counts[-1])
+            return codes * whole[..., row, :][..., column]
+
+        attributes = fe.Block_scale_dequantize_attributes().set_block_size(block)
+        y = case.graph.block_scale_dequantize(codes.tensor, scale.tensor, None, attributes).set_data_type(own)
+        case.results.remove(
+            known := case.add_result(y, own, monotone(formula, *bounds).rounded(arithmetic).rounded(own))
+        )
+        return known
+
+    a, b = operand(*case.pick((), (case.batch(1, 2),)), case.extent(140)), operand(case.size(140))
+    multiplied(case, a.tensor @ b.tensor.mT.set_data_type(own), lambda a, b: a @ b.mT, a, b)

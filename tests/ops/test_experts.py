@@ -1,9 +1,13 @@
 """The grouped matmul of a mixture of experts."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import frontend as fe
+from frontend.backends.gpu.gemm import segments, wgmma
+from frontend.backends.gpu.gemm.tap_reuse import TapReuse
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, column_major, configure, row_major
 
 Mode = fe.MoeGroupedMatmulMode_t
@@ -150,3 +154,30 @@ def test_mistakes_are_named(shapes, settings, message):
     with pytest.raises(fe.FrontendError, match=message):
         net.graph.moe_grouped_matmul(*[*inputs, None, None][:5], attributes(**settings)).set_output(True)
         net.graph.validate()
+
+
+def test_clusters_claim_their_tiles(device_handle, monkeypatch):
+    """The largest group spans two bands, and the others end in different blocks of 64 rows."""
+    monkeypatch.setattr(segments, "BAND_ROWS", 256)
+    tile = wgmma.WgmmaTile(256, 32, 64, 2, 0, False, TapReuse(), multicasts=True)
+    tiles = {0: tile, 64: replace(tile, rows=64, columns=64, warpgroups=1, column_box=64)}  # by B's layout
+    monkeypatch.setattr(wgmma, "_tiles", lambda k, box, *_: [tiles[box]])
+    net, bounds, kind = Net(np.float16), [3, 3, 70, 200, 470], attributes(offsets="bounds")
+    x, w, dy = net.integers((480, 128)), net.integers((4, 128, 64), column_major), net.integers((480, 64))
+    offsets = offsets_of(net, bounds)
+    net.graph.select_engines([wgmma.NAME])
+    y = net.graph.moe_grouped_matmul(x, w, offsets, None, None, kind)
+    actual = net.run(device_handle, y, net.graph.moe_grouped_matmul_bwd(dy, x, offsets, kind))
+    x, w, dy = wide(net, x, w, dy)
+    assert_equal(actual[0], grouped(x, w, bounds))
+    assert_equal(actual[1], [x[a:b].T @ dy[a:b] for a, b in zip(bounds, bounds[1:], strict=False)])
+    assert all("multicast" in pick.candidate.name for pick in net.graph.compilation.plan().picks)
+
+
+@pytest.mark.parametrize(("dtype", "engine"), [(np.float16, "wgmma"), (np.float32, "fma"), (np.float16, "mma")])
+def test_a_group_may_start_within_a_vector_of_rows(device_handle, dtype, engine):
+    net, bounds = Net(dtype), [0, 3, 21, 64]
+    x, w = net.integers((64, 32), column_major), net.integers((3, 32, 16))
+    net.graph.select_engines([f"implicit_gemm_{engine}"])
+    actual = net.run(device_handle, net.graph.moe_grouped_matmul(x, w, offsets_of(net, bounds[:-1])))
+    assert_equal(actual, grouped(*wide(net, x, w), bounds))

@@ -10,7 +10,7 @@ import pytest
 
 import frontend as fe
 from tests.helpers import AVG_INCLUDE, Net, channels_last, column_major, favour_configs, packed, row_major
-from tests.quantization.formats import FORMATS, random_weights
+from tests.quantization.formats import FORMATS, e4m3, random_weights
 
 
 class Specimen(NamedTuple):
@@ -82,6 +82,12 @@ def quantized(name, rows):
         return [net.integers((rows, 4224)) @ weights.mT]
 
     return outputs
+
+
+def block_scales(net):
+    shapes = [(130, 384), (130, 3)], [(72, 384), (72, 3)]
+    x, w = (net.graph.block_scale_dequantize(net.integers(q, dtype=e4m3), net.integers(s)) for q, s in shapes)
+    return [x @ w.mT]
 
 
 def keys_and_values(net):
@@ -216,6 +222,7 @@ SPECIMENS = {
     "few rows in clusters": Specimen(matmul(19, 35, 1160), "^matvec .* cluster"),
     "keys and values": Specimen(keys_and_values, "^matvec(?!.*apart)"),
     "streaming matvec": Specimen(gated_mlp, "^matvec"),
+    "block scales": Specimen(block_scales, "^implicit_gemm_wgmma(?!.*first)"),
     "4-bit weights": Specimen(quantized("uint4", 5), "^quantized_matmul(?!.*cluster)"),
     "8-bit weights in clusters": Specimen(quantized("mxfp8", 19), "^quantized_matmul .* cluster"),
     "attention_wgmma": Specimen(attention(is_backward=True), "^attention_wgmma(?!.*with dQ)"),

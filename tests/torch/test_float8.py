@@ -58,6 +58,25 @@ def test_scaled_mm(device, graphs, by_rows):
     assert not fallbacks() and launched_on_hopper(*graphs) == ["matmul_wgmma"]
 
 
+@pytest.mark.parametrize(("rows_a", "rows_b", "is_v2"), [(1, 128, False), (1, 128, True), (128, 1, True)])
+def test_scaled_mm_by_blocks(device, graphs, rows_a, rows_b, is_v2):
+    def linear(a, b, scale_a, scale_b):
+        if not is_v2:
+            return torch._scaled_mm(a, b.T, scale_a, scale_b.T, out_dtype=torch.bfloat16)
+        recipes = {1: F.ScalingType.BlockWise1x128, 128: F.ScalingType.BlockWise128x128}
+        scale_a, scale_b = (x if rows == 1 else x.T for x, rows in ((scale_a, rows_a), (scale_b, rows_b)))
+        return F.scaled_mm(a, b.T, scale_a, recipes[rows_a], scale_b, recipes[rows_b])
+
+    def operand(size, rows):
+        codes, scale = torch.randn(size, 512, device=device).to(E4M3), torch.rand(size // rows, 4, device=device) + 0.5
+        spread = scale.repeat_interleave(rows, 0).repeat_interleave(128, 1)
+        return codes, scale.T.contiguous().T if rows == 1 else scale, codes.float() * spread
+
+    codes, scales, (a, b) = zip(operand(256, rows_a), operand(384, rows_b), strict=True)
+    close_to(compiled(linear, *codes, *scales), a @ b.T, 0.005)
+    assert not fallbacks() and launched_on_hopper(*graphs) == ["scaled_matmul_wgmma"]
+
+
 WEIGHT_ONLY = {
     torch.int8: lambda x, q, scale, bias: x @ q.T.to(x.dtype) * scale.to(x.dtype).flatten() + bias,
     E4M3: lambda x, q, scale, bias: F.linear(x, (q.float() * scale).to(x.dtype), bias),

@@ -8,6 +8,7 @@ from frontend.ops.contraction import Contraction
 from frontend.ops.monoid import Reduce
 from frontend.ops.pointwise import Pointwise
 from frontend.ops.rng import Random
+from frontend.ops.scaled_matmul import ScaledMatmul
 
 # These limits keep a kernel's arguments few, and its compilation short.
 MAX_NODES = 96
@@ -58,7 +59,7 @@ def is_one_kernel(nodes: Sequence[Node]) -> bool:
 
 def _reduces_rows(reduction: Node, anchor: Node) -> bool:
     """Whether a reduction is one over rows that a GEMM's epilogue can compute."""
-    if not isinstance(anchor.op, Contraction) or not isinstance(reduction.op, Reduce):
+    if not isinstance(anchor.op, Contraction | ScaledMatmul) or not isinstance(reduction.op, Reduce):
         return False
     walk = anchor.op.nest.output
     rows = [axis for loop in walk.sides[Side.ROW] if loop.extent > 1 for axis in walk.axes(loop)]

@@ -11,7 +11,7 @@ from frontend.enums import DataType_t
 from frontend.ir import Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import Dims, packed
-from frontend.ir.loops import Affine, Loop, Loops, Side, Walk, count
+from frontend.ir.loops import Affine, Loop, LoopKind, Loops, Side, Walk, count
 from frontend.ir.sizes import gcd, is_fixed, is_never_negative, typical
 
 from .source import Source
@@ -161,7 +161,7 @@ class Access:
 
     def contiguous(self, side: Side, most: int) -> int:
         """How many consecutive indices along a side are adjacent in memory, aligned, and all in bounds or all out."""
-        if self.adjacent(side) == 1:
+        if self.adjacent(side) == 1 or any(loop.kind is LoopKind.GROUPED for loop in self.walk.sides[side]):
             return 1
         inner = self.merged_loops[side][0]
         others = [merged for found in self.merged_loops for merged in found if merged is not inner]

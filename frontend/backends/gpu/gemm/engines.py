@@ -7,7 +7,9 @@ from frontend.planner.engines import Engine, register
 from . import fma, matvec, mma, quantized, wgmma
 from .registration import register_contraction, register_grouped
 
-register_contraction(wgmma.NAME, 10, wgmma.candidates, fuses_reductions=True, fuses_feeders=True)
+register_contraction(
+    wgmma.NAME, 10, wgmma.candidates, fuses_reductions=True, fuses_feeders=True, fuses_block_scales=True
+)
 register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True)
 register_contraction(fma.NAME, 30, fma.candidates)
 register_contraction("direct", 90, direct_candidates)

@@ -7,12 +7,13 @@
 //
 // An operand's KIND says how it is accessed:
 //   PER_COLUMN  is the same in every row. It is held in registers, spread over the lanes, from word WORD on.
+//   PER_ROW     is the same in every column. Each lane holds it for its own rows, in word WORD.
 //   STAGED      is 16 bits wide, and passes through shared memory, so that global accesses coalesce. An input has
 //               buffers of its SLOT. An output waits in the registers of its SLOT, and they take turns in those of slot 0.
 //   DIRECT      is accessed in global memory, in the accumulators' layout.
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
-//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
+//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, ROW_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
 //   MATRICES                          the products that lie side by side in the accumulators, each WARP_COLUMNS wide
 //   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
 //                                     buffers are a ring, which leaves more shared memory to the mainloop.
@@ -33,6 +34,7 @@ static_assert(MATRICES <= 3);
 static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs");
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
+using RowWords = Vec<u32, ROW_WORDS ? ROW_WORDS : 1>;
 // A lane's part of a 16x16 tile of each staged input, and then of each staged output.
 constexpr int SLOTS = STAGED_INPUTS > STAGED_OUTPUTS ? STAGED_INPUTS : STAGED_OUTPUTS;
 using StagedFragment = Vec<Vec<u32, 4>, SLOTS ? SLOTS : 1>;
@@ -41,6 +43,7 @@ using StagedFragment = Vec<Vec<u32, 4>, SLOTS ? SLOTS : 1>;
 struct Fragment : Memory<2> {
   Memory<1> second;
   const ColumnWords& columns;
+  const RowWords& row;
   StagedFragment& staged;
   int pair;
   Vec<Totals, 2>& totals;
@@ -57,6 +60,10 @@ struct Fragment : Memory<2> {
       Values values;
       memcpy(&values, &columns[T::WORD], sizeof(values));
       return values;
+    } else if constexpr (T::KIND == PER_ROW) {
+      typename T::Type value;
+      memcpy(&value, &row[T::WORD], sizeof(value));
+      return Values{value, value};
     } else if constexpr (T::KIND == STAGED) {
       return reinterpret<Values>(staged[T::SLOT][pair]);
     } else if constexpr (IS_ODD) {
@@ -80,6 +87,7 @@ struct WarpEpilogue {
   Index row_end = p.rows;
   int lane = opaque(thread_index()) % 32;
   ColumnWords columns[SUBTILES];
+  RowWords rows[MMA_M][2];
 
   // The offset of 8 staged columns. These 16-byte units are swizzled, so neither rows nor columns have bank conflicts.
   DEVICE u32 staged_at(int m, int subtile, int row, int n8) const {
@@ -127,6 +135,14 @@ struct WarpEpilogue {
         if constexpr (T::KIND == PER_COLUMN) {
           const auto pair = column_pair<T>(first_column + subtile * 64 + 2 * lane);
           memcpy(&columns[subtile][T::WORD], &pair, sizeof(pair));
+        }
+      }
+      if constexpr (T::KIND == PER_ROW) {
+#pragma unroll
+        for (int i = 0; i < 2 * MMA_M; ++i) {
+          const Index row = first_row + i / 2 * MMA_M_STRIDE + i % 2 * 8 + lane / 4;
+          const auto value = load<T, 1>(p, {batch, row, 0, 0}, row < row_end);
+          memcpy(&rows[i / 2][i % 2][T::WORD], &value, sizeof(value));
         }
       }
     });
@@ -216,7 +232,8 @@ struct WarpEpilogue {
       const int row = lane / 4 + half * 8, column = subtile * 64 + n8 * 8 + lane % 4 * 2;
       const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
       const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
-      const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, staged, n8 % 2 * 2 + half, totals};
+      const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, rows[m][half], staged, n8 % 2 * 2 + half,
+                          totals};
       const auto sums = [&](int matrix) {
         const Accumulator* pair = acc + matrix % MATRICES * WARP_COLUMNS / 2 + 2 * half;
         return Vec<Accumulator, 2>{pair[0], pair[1]};

@@ -14,7 +14,7 @@ from frontend.ir.loops import Loop, LoopKind, Side, Walk, affine, count
 from frontend.ir.sizes import is_multiple, typical
 
 SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
-COLUMN_REGISTERS, MAX_STAGED = 16, 3  # the latter of inputs, and of outputs
+COLUMN_REGISTERS, ROW_REGISTERS, MAX_STAGED = 16, 4, 3  # the last of inputs, and of outputs
 DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-used sectors
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 
@@ -82,6 +82,11 @@ class Epilogue:
         return [access for access in self.loads if not access.moves_with(Side.ROW)]
 
     @cached_property
+    def per_row(self) -> list[Access]:
+        moving = (access for access in self.loads if access.moves_with(Side.ROW))
+        return [access for access in moving if access.size <= 4 and not access.moves_with(Side.COLUMN)]
+
+    @cached_property
     def staged_inputs(self) -> list[Access]:
         return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED]
 
@@ -93,7 +98,7 @@ class Epilogue:
     def access_instructions(self) -> float:
         """The instructions that loads and stores take for each output element."""
         staged = [*self.staged_inputs, *self.staged_outputs]
-        direct = len(self.loads) + len(self.stores) - len(self.per_column) - len(staged)
+        direct = len(self.loads) + len(self.stores) - len(self.per_column) - len(self.per_row) - len(staged)
         staging = sum(0.5 + STAGED_ACCESS_INSTRUCTIONS / access.vector(Side.COLUMN) for access in staged)
         return len(self.per_column) + staging + DIRECT_ACCESS_INSTRUCTIONS * direct
 
@@ -108,8 +113,11 @@ class Epilogue:
             if (words + needed) * ceil_div(columns, SUBTILE_COLUMNS) <= COLUMN_REGISTERS:
                 kinds[access.value] = f"{_kind('PER_COLUMN')} static constexpr int WORD = {words};"
                 words += needed
+        per_row = self.per_row[: ROW_REGISTERS // (2 * mma_m)]
+        for word, access in enumerate(per_row):
+            kinds[access.value] = f"{_kind('PER_ROW')} static constexpr int WORD = {word};"
         source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
-        source.constants(COLUMN_WORDS=words, STAGED_INPUTS=len(self.staged_inputs))
+        source.constants(COLUMN_WORDS=words, ROW_WORDS=len(per_row), STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
         source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), MATRICES=len(self.group.anchor.outputs))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")

@@ -184,6 +184,7 @@ def _lies_along(value: Value, walk: Walk, loop: Loop) -> bool:
     others = [axis for axis, dim in enumerate(value.dims) if dim > 1 and axis != inner]
     return (
         value.alignment >= VECTOR_BYTES
+        and loop.kind is not LoopKind.GROUPED
         and walk.indices[inner].step(loop) == 1
         and (value.strides[inner] == 1 or value.dims[inner] == 1)
         and all(is_multiple(value.strides[axis], _vector_elements(value)) for axis in others)

@@ -1,6 +1,6 @@
 """Registers an engine for matmul and the convolutions, so that it takes every feeder, prologue and epilogue."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from enum import Enum
 
@@ -12,9 +12,11 @@ from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
 from frontend.ops.contraction import Contraction
 from frontend.ops.experts import GroupedMatmul
+from frontend.ops.scaled_matmul import ScaledMatmul
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
 
+from .block_scales import BlockScaled, ScalingRoute, dequantized_first, folded
 from .segments import Segmented
 
 
@@ -42,12 +44,29 @@ def register_contraction(
     fuses_reductions: bool = False,
     fuses_feeders: bool = False,
     fuses_followers: bool = False,
+    fuses_block_scales: bool = False,
     kind: type[Contraction] = Contraction,
 ) -> None:
     """Feeders, followers, prologues and reductions that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
     candidates = _with_followers(_with_feeders(candidates, fuses_feeders), fuses_followers)
-    register(Engine(name, lambda group: group.is_anchored_by(kind), _with_expansion(candidates), order))
+    candidates = _with_scales(_with_expansion(candidates), fuses_block_scales)
+    register(Engine(name, lambda group: group.is_anchored_by(kind | ScaledMatmul), candidates, order))
+
+
+def _with_scales(engine: Candidates, can_fuse_blocks: bool) -> Candidates:
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.is_anchored_by(ScaledMatmul):
+            return engine(group, target)
+        found, codes, (before, plain) = list[Candidate](), folded(group), dequantized_first(group, target)
+        if can_fuse_blocks or not codes.is_anchored_by(BlockScaled):
+            with suppress(Declined):
+                found += engine(codes, target)
+        with suppress(Declined) if found else nullcontext():
+            found += [each.via(ScalingRoute.DEQUANTIZED_FIRST).between(before) for each in engine(plain, target)]
+        return found
+
+    return candidates
 
 
 def _with_expansion(engine: Candidates) -> Candidates:

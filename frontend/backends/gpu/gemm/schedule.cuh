@@ -4,7 +4,8 @@
 // row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
 //
 // In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
-//   ROW  an entry is a tile of rows, and its expert is B's batch. Rows in no group have no K tiles.
+//   ROW  a band of one expert's rows has an entry for each of its tiles. The expert is B's batch. Rows in no group have
+//        no K tiles.
 //   K    an entry is an output matrix, and its start is the operands' batch. The K tiles end where the segment does, so
 //        the first may start at a negative K, where the operands read as zero.
 #pragma once
@@ -18,7 +19,8 @@ struct WorkTile {
   Index row_end;       // rows from here on are not stored
 };
 
-static_assert(CLUSTER == 1 || !SEGMENTED, "neighbouring tiles may have different experts");
+// The operand that a cluster's blocks have in common. Tiles that lie one below the other may have different experts.
+constexpr Side MULTICAST = SEGMENTED == ROW ? ROW : COLUMN;
 
 DEVICE Index tile_count(const auto& p) {
   if constexpr (SEGMENTED == ROW) return Index(p.segments[0]) * p.raster_groups * RASTER_GROUP;
@@ -28,12 +30,16 @@ DEVICE Index tile_count(const auto& p) {
 // Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2. The
 // CLUSTER blocks of a cluster take tiles that lie one below the other.
 DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
-  const Index rank = take(tile, CLUSTER), in_group = take(tile, RASTER_GROUP);
-  if constexpr (SEGMENTED == ROW) {
-    const Segment rows = entry(p.segments, take(tile, Index(p.segments[0])));
-    const Point origin{Index(rows.expert), Index(rows.start), (tile * RASTER_GROUP + in_group) * COLUMN_STEP, 0};
-    return {origin, 0, rows.expert < 0 ? 0 : int(p.k_tiles), Index(rows.end)};
+  const Index rank = take(tile, CLUSTER);
+  if constexpr (SEGMENTED == ROW) {  // Here they run down a band of one expert's rows, and a cluster's lie side by side.
+    const Index across = p.raster_groups * RASTER_GROUP / CLUSTER;
+    const Segment band = entry(p.segments, quotient(tile, across));
+    tile -= band.first * across;
+    const Index row = Index(band.start) + take(tile, Index(band.tiles)) * TILE_ROWS;
+    const Point origin{Index(band.expert), row, (tile * CLUSTER + rank) * COLUMN_STEP, 0};
+    return {origin, 0, band.expert < 0 ? 0 : int(p.k_tiles), Index(band.end)};
   }
+  const Index in_group = take(tile, RASTER_GROUP);
   const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches), first = tile * p.k_tiles_per_split;
   Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};

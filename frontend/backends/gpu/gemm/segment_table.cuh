@@ -2,7 +2,7 @@
 //
 // The p.rows rows fall into segments: those before the first group, each of the p.groups groups, and those after the
 // last. Whatever the offsets are, the segments are in order and cover the rows once. If SEGMENTED is ROW, the table has
-// an entry for each TILE_ROWS of each segment; if it is K, one for each group.
+// an entry for each TILE_ROWS of each segment, in bands of up to BAND_TILES; if it is K, one for each group.
 //
 // Expects Params::offsets, offset_stride, offset_count, experts and table, and STARTS_AT_ZERO: the offsets omit that.
 #include "segment.cuh"
@@ -34,8 +34,11 @@ KERNEL(32, 1) {
     const bool is_group = within(segment - 1, p.groups);
     const Index own = SEGMENTED == ROW ? (end - start + TILE_ROWS - 1) / TILE_ROWS : is_group;
     const Index total = scanned(Total<Index>{own}, lane), expert = is_group ? (segment - 1) % p.experts : -1;
-    for (Index i = 0; i < own; ++i) entry(p.table, entries + total - own + i) = {expert, start + i * TILE_ROWS, end};
+    for (Index i = 0, number = entries + total - own; i < own; ++i) {
+      const Index top = i - i % BAND_TILES, tiles = smaller<Index>(own - top, BAND_TILES);
+      entry(p.table, number + i) = {expert, start + top * TILE_ROWS, end, int(number + top), int(tiles)};
+    }
     reached = shuffle_state(end, 31), entries += shuffle_state(total, 31);
   }
-  if (lane == 0) p.table[0] = entries;
+  if (lane == 0) p.table[0] = entries, p.table[1] = 0;
 }

@@ -16,6 +16,7 @@ from frontend.ops.experts import GroupedMatmul
 from frontend.ops.nested import NestedContraction, temporary
 
 ENTRY_WORDS = 4
+BAND_ROWS = 2048  # that stay in L2 while their expert's weight streams by
 
 
 class Segments(NamedTuple):
@@ -46,7 +47,8 @@ class Segmented(NestedContraction):
         (x, other, offsets), op = node.inputs, node.op
         assert isinstance(op, GroupedMatmul)
         experts = op.groups if op.sums_rows else other.dims[0]
-        e, row = Loop("expert", experts, LoopKind.DYNAMIC), Loop("row", x.dims[0], LoopKind.DYNAMIC)
+        e = Loop("expert", experts, LoopKind.DYNAMIC)
+        row = Loop("row", x.dims[0], LoopKind.DYNAMIC if op.sums_rows else LoopKind.GROUPED)
         k, n = Loop("k", x.dims[1]), Loop("n", op.dims[-1])
         if op.sums_rows:
             side, nest = Side.K, Nest.of([[row, k], [row, n]], [e, k, n], [e], [k], [n], [row])
@@ -77,6 +79,7 @@ class Segmented(NestedContraction):
         entries = self.most_row_tiles(ceil_div(rows, tile_rows)) if self.side is Side.ROW else groups
         table, source = temporary((1 + entries, ENTRY_WORDS), DataType_t.INT64), Source("segment_table")
         source.constants(SEGMENTED=self.side, TILE_ROWS=tile_rows, STARTS_AT_ZERO=self.grouped.offsets == "ends")
+        source.constants(BAND_TILES=ceil_div(BAND_ROWS, tile_rows))
         source.pointer("offsets", self.offsets)
         source.pointer("table", table, is_written=True)
         sizes = dict(offset_stride=self.offsets.strides[0], offset_count=self.offsets.dims[0])

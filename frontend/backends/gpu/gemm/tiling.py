@@ -26,6 +26,7 @@ from frontend.ops.nested import Remap, temporary
 from frontend.planner import roofline
 from frontend.planner.candidate import Candidate, Declined
 
+from .block_scales import BlockScaled
 from .epilogue import Epilogue
 from .operand_layouts import ContiguousRun, Route
 from .segments import Segmented, Segments
@@ -61,7 +62,12 @@ class Work(NamedTuple):
     runs: tuple[ContiguousRun, ...]  # of each operand
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
     segments: Segments | None = None
+    scaled_columns: int | None = None  # `BlockScaled.columns`, if the mainloop applies scales
     matrices: int = 1  # side by side in each tile; `sizes` has the columns of all
+
+    @property
+    def cuts_rows(self) -> bool:
+        return self.segments is not None and self.segments.side is Side.ROW
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,10 @@ class Gemm:
     @property
     def segmented(self) -> Segmented | None:
         return self.anchor.op if isinstance(self.anchor.op, Segmented) else None
+
+    @property
+    def scaled(self) -> BlockScaled | None:
+        return self.anchor.op if isinstance(self.anchor.op, BlockScaled) else None
 
     @cached_property
     def operands(self) -> list[Access]:
@@ -123,6 +133,7 @@ class Gemm:
             self.density,
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
+            scaled_columns=self.scaled.columns if self.scaled else None,
             matrices=len(self.matrices),
         )
         return work._replace(is_b_fixed=False, segments=self.segmented.segments) if self.segmented else work
@@ -248,7 +259,7 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
 def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
     """The unsplit schedule, then the split-K factors that come closest to filling a few whole waves."""
     unsplit = _schedule(tile, work.sizes, 1)
-    if work.segments and work.segments.side is Side.ROW:
+    if work.segments and work.cuts_rows:
         return [unsplit._replace(row_tiles=work.segments.typical_tiles(work.sizes[Side.ROW], tile.rows))]
     if work.segments:
         k_tiles = ceil_div(work.segments.typical_tiles(work.sizes[Side.K], tile.k), work.segments.groups)
@@ -294,6 +305,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         table, filling = gemm.segmented.table(tile.rows)
         before, schedule = [filling], schedule._replace(row_tiles=gemm.segmented.most_row_tiles(schedule.row_tiles))
         source.pointer("segments", table)
+        source.pointer("claimed", table.viewed((1,), (1,), 1), is_written=True)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
     source.constants(CLUSTER=tile.cluster, COLUMN_STEP=tile.columns // work.matrices)

@@ -5,7 +5,7 @@
 //   Consumers  the other warpgroups run the wgmma mainloop and then the epilogue. They compute each tile cooperatively,
 //              or with PING_PONG alternate tiles, so that one's epilogue overlaps the other's mainloop.
 //
-// Expects what schedule.cuh and epilogue.cuh expect, Params::tiles, and:
+// Expects what schedule.cuh, block_scales.cuh and epilogue.cuh expect, Params::tiles, and:
 //   A, B                    the operands (tma.py): Type, MAJOR, RANK, BOX, map(), and Taps, which is void unless the
 //                           tensor map is in im2col mode. B has a map for each of its MATRICES, which share every tile.
 //   WGMMA_INSTRUCTION, WGMMA_ACCUMULATORS, ACCUMULATOR_REGISTER    see hopper_prelude.cuh
@@ -13,19 +13,22 @@
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
 //                           rows further down. The swizzle depends only on the address, so any row can be the first.
 //   RESIDENT_B_TILES        if not 0, all of a thread block's tiles have the same B, which is loaded only once
-//   CLUSTER                 the blocks of a cluster have the same B. Each loads a share of its boxes, and multicasts them.
-//                           So a stage is empty once the consumers of all these blocks have released it.
-//   PROMOTE                 each K tile's accumulators are added to the total on the CUDA cores
+//   CLUSTER                 the blocks of a cluster have one operand in common. Each loads a share of its boxes, and
+//                           multicasts them. So a stage is empty once the consumers of all these blocks have released it.
+//   PROMOTE, WGMMA_COLUMNS  each K tile's accumulators are added to the total on the CUDA cores, so many columns at a time
+//   BLOCK_SCALED            they are first multiplied by the K tile's scales
 //   SKIPS_TAPS, TAP_PERIOD, Filter    see is_skipped
+#include "block_scales.cuh"
 #include "epilogue.cuh"
 #include "hopper_prelude.cuh"
-#include "schedule.cuh"
+#include "tile_queue.cuh"
 
 constexpr int TAP_K = TILE_K / TAPS, ROW_BYTES = TAP_K * sizeof(A::Type), MMA_K = 32 / sizeof(A::Type);
 constexpr int HALO = (TAPS - 1) * TAP_STEP, A_ROWS = ceil_div(TILE_ROWS + HALO, A::BOX) * A::BOX;
 constexpr int A_BYTES = A_ROWS * ROW_BYTES, B_BYTES = TILE_COLUMNS * ROW_BYTES;
 constexpr u32 A_PITCH = ceil_div(A_BYTES, 1024) * 1024, B_PITCH = ceil_div(TAPS * B_BYTES, 1024) * 1024;
 constexpr bool MAY_BE_EMPTY = SKIPS_TAPS || SEGMENTED;  // a tile may have no K tiles
+constexpr bool SKIPS_ROWS = SEGMENTED == ROW;            // blocks of 64 rows beyond a segment's end cost nothing
 
 // The layout of shared memory, which the kernel addresses by offset. Tiles start on 1024 bytes, the swizzle's period.
 struct SharedStorage {
@@ -34,12 +37,15 @@ struct SharedStorage {
   struct alignas(256) {
     u64 full[STAGES], empty[STAGES];
     u64 order[2];  // in ping-pong, each consumer waits on its own for the other's mainloop to end
+    TileSlots queue;
   } barriers;
 };
 constexpr u32 FIRST_B = sizeof(SharedStorage::a), STAGING = FIRST_B + sizeof(SharedStorage::b);
 constexpr u32 FULL = STAGING + sizeof(SharedStorage::staging), EMPTY = FULL + 8 * STAGES, ORDER = EMPTY + 8 * STAGES;
+constexpr u32 SCALES = sizeof(SharedStorage);
+using Queue = TileQueue<ORDER + 16, 4 * (1 + CONSUMERS)>;
 
-static_assert(sizeof(SharedStorage) == SMEM_BYTES, "wgmma.py lays out shared memory differently");
+static_assert(SCALES + STAGES * SCALES_PITCH == SMEM_BYTES, "wgmma.py lays out shared memory differently");
 static_assert(STAGES >= 2 && STAGES <= 32, "a stage is released one K tile late, and one warp initializes the barriers");
 static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register budgets are for these");
 static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES * WARP_COLUMNS);
@@ -47,8 +53,11 @@ static_assert(MMA_M_STRIDE == 64);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
 static_assert(TILE_COLUMNS <= 256 && WARP_COLUMNS % B::BOX == 0);
 static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
+static_assert(PROMOTE || (WGMMA_COLUMNS == TILE_COLUMNS && !BLOCK_SCALED));
+static_assert(!(SKIPS_ROWS && A::BOX != 64) && !(BLOCK_SCALED && (SEGMENTED || MATRICES > 1)));
 
 using Accumulators = Accumulator[MMA_M][TILE_COLUMNS / 2];
+using WgmmaSums = Accumulator[MMA_M][WGMMA_COLUMNS / 2];
 
 // A position in the ring of stages, with the parity of its mbarriers' phase.
 struct PipelineState {
@@ -59,7 +68,12 @@ struct PipelineState {
   DEVICE void skip(u32 k_tiles) { stage += k_tiles, phase ^= stage / STAGES % 2, stage %= STAGES; }
   DEVICE u32 a() const { return stage * A_PITCH; }
   DEVICE u32 b(u32 k_tile) const { return FIRST_B + (RESIDENT_B_TILES ? k_tile : stage) * B_PITCH; }
+  DEVICE u32 scales() const { return SCALES + stage * SCALES_PITCH; }
 };
+
+DEVICE void warp_arrive(u32 barrier) {
+  if (thread_index() % 32 == 0) mbarrier_arrive(barrier);
+}
 
 // Visits the TMA boxes of a tile, with their tensor maps and their coordinates in those.
 template <class T, Side OUTER, int SIZE, class Visit>
@@ -81,9 +95,10 @@ DEVICE void each_box(const Params& p, const Point& origin, Visit visit) {
 
 // Starts the TMA loads of one operand's tile. In im2col mode, T::Taps gives the filter tap's offsets.
 template <class T, Side OUTER, int SIZE>
-DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin) {
+DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin, int wanted = SIZE) {
   each_box<T, OUTER, SIZE>(p, origin, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
-    if constexpr (CLUSTER > 1 && OUTER == COLUMN) {
+    if (outer >= wanted) return;
+    if constexpr (CLUSTER > 1 && OUTER == MULTICAST) {
       if (outer / T::BOX % CLUSTER == block_index() % CLUSTER)
         tma_multicast<CLUSTER>(to + outer * ROW_BYTES, map, barrier, coordinates);
     } else if constexpr (same<typename T::Taps, void>) {
@@ -121,24 +136,39 @@ DEVICE int unskipped_k_tiles(const Params& p, WorkTile work) {
   return work.k_tiles / TAP_PERIOD * taps;
 }
 
-// Each of the four producer warps fills every fourth stage, as one thread cannot keep up with small tiles.
+// The rows of a tile that are loaded and multiplied.
+DEVICE int rows_of(const WorkTile& work) {
+  return SKIPS_ROWS ? ceil_div(int(smaller<Index>(work.row_end - work.origin[ROW], TILE_ROWS)), 64) * 64 : A_ROWS;
+}
+
+DEVICE void load_operands(const Params& p, const PipelineState& pipe, const WorkTile& work, int k_tile, bool is_b_resident) {
+  const u32 full = FULL + 8 * pipe.stage;
+  mbarrier_arrive_expect_tx(full, rows_of(work) * ROW_BYTES + (is_b_resident ? 0 : TAPS * B_BYTES));
+  load_tile<A, ROW, A_ROWS>(p, pipe.a(), full, work.origin, rows_of(work));
+  Point at = work.origin;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap, at[K] += TAP_K)
+    if (!is_b_resident) load_tile<B, COLUMN, TILE_COLUMNS>(p, pipe.b(k_tile) + tap * B_BYTES, full, at);
+}
+
+// Each of the four producer warps fills every fourth stage, as one thread cannot keep up with small tiles. Only their
+// first lanes run this, unless there are scales to load.
 DEVICE void produce(const Params& p, int warp) {
   PipelineState pipe;
-  for (Index tile = block_index(); tile < tile_count(p); tile += block_count()) {
+  Queue queue;
+  for (Index tile = block_index(); tile < tile_count(p); tile = queue.after<false>(p, tile)) {
     WorkTile work = work_tile_at(p, tile);
     const bool is_b_resident = RESIDENT_B_TILES && tile != block_index();
 #pragma unroll 1
     for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile, work.origin[K] += TILE_K) {
       if (is_skipped(p, work.origin)) continue;
       if (pipe.stage % 4 == warp) {
-        const u32 full = FULL + 8 * pipe.stage;
+        const int lane = BLOCK_SCALED ? thread_index() % 32 : 0;
+        LoadedScales scales;
+        if constexpr (BLOCK_SCALED) scales.fetch(p, work.origin, lane);
         mbarrier_wait(EMPTY + 8 * pipe.stage, pipe.phase ^ 1);
-        mbarrier_arrive_expect_tx(full, A_BYTES + (is_b_resident ? 0 : TAPS * B_BYTES));
-        load_tile<A, ROW, A_ROWS>(p, pipe.a(), full, work.origin);
-        Point at = work.origin;
-#pragma unroll
-        for (int tap = 0; tap < TAPS; ++tap, at[K] += TAP_K)
-          if (!is_b_resident) load_tile<B, COLUMN, TILE_COLUMNS>(p, pipe.b(k_tile) + tap * B_BYTES, full, at);
+        if (lane == 0) load_operands(p, pipe, work, k_tile, is_b_resident);
+        if (BLOCK_SCALED) scales.store(pipe.scales(), lane), sync_warp(), warp_arrive(FULL + 8 * pipe.stage);
       }
       pipe.next();
     }
@@ -158,26 +188,23 @@ template <class T> DEVICE u64 descriptor(u32 tile, int outer, int k) {
   return low | STRIDE_BYTE_OFFSET >> 4 << 32 | MODE << 62;
 }
 
-DEVICE void issue_wgmmas(Accumulators& acc, u32 a, u32 b, bool accumulate) {
+// Multiplies the first BLOCKS of a warpgroup's MMA_M blocks of 64 rows.
+template <int BLOCKS> DEVICE void issue_wgmmas(WgmmaSums& acc, u32 a, u32 b, bool accumulate) {
   wgmma_fence();
 #pragma unroll
   for (int k = 0; k < TILE_K; k += MMA_K)
 #pragma unroll
-    for (int m = 0, tap = k / TAP_K; m < MMA_M; ++m)
+    for (int m = 0, tap = k / TAP_K; m < BLOCKS; ++m)
       wgmma<A, B>(acc[m], descriptor<A>(a, 64 * m + tap * TAP_STEP, k % TAP_K),
                   descriptor<B>(b, tap * TILE_COLUMNS, k % TAP_K), accumulate || k);
   wgmma_commit();
 }
 
-template <class Visit> DEVICE void each_accumulator(Visit visit) {
+template <int COLUMNS = TILE_COLUMNS, class Visit> DEVICE void each_accumulator(Visit visit) {
 #pragma unroll
   for (int m = 0; m < MMA_M; ++m)
 #pragma unroll
-    for (int i = 0; i < TILE_COLUMNS / 2; ++i) visit(m, i);
-}
-
-DEVICE void warp_arrive(u32 barrier) {
-  if (thread_index() % 32 == 0) mbarrier_arrive(barrier);
+    for (int i = 0; i < COLUMNS / 2; ++i) visit(m, i);
 }
 
 DEVICE void release(u32 stage) {
@@ -185,25 +212,32 @@ DEVICE void release(u32 stage) {
   else if (thread_index() % 32 < CLUSTER) mbarrier_arrive_at(thread_index() % 32, EMPTY + 8 * stage);
 }
 
-// Accumulates a tile over its K tiles. Returns the last stage, whose wgmmas may still be in flight.
-DEVICE u32 mainloop(Accumulators& acc, PipelineState& pipe, int k_tiles, int first_row) {
+// Accumulates one or more K tiles. Returns the last stage, whose wgmmas may still be in flight.
+template <int BLOCKS> DEVICE u32 mainloop(auto& acc, PipelineState& pipe, int k_tiles, int first_row) {
   u32 previous = 0;
-  if (PROMOTE || MAY_BE_EMPTY || MUST_INITIALIZE_ACCUMULATORS)
-    each_accumulator([&](int m, int i) { acc[m][i] = 0, fence_operand(acc[m][i]); });
-  if (MAY_BE_EMPTY && !k_tiles) return 0;
   int k_tile = 0;
 #pragma unroll 1
   do {
     mbarrier_wait(FULL + 8 * pipe.stage, pipe.phase);
     const u32 a = pipe.a() + first_row * ROW_BYTES, b = pipe.b(k_tile);
-    if constexpr (PROMOTE) {  // FP8 wgmma accumulates with too few bits, so each K tile starts from zero
-      Accumulators partial;
-      issue_wgmmas(partial, a, b, false);
+    if constexpr (BLOCKS == 0) {
       if (k_tile) release(previous);
-      wgmma_wait<0>();
-      each_accumulator([&](int m, int i) { fence_operand(partial[m][i]), acc[m][i] += partial[m][i]; });
+    } else if constexpr (PROMOTE) {  // FP8 wgmma accumulates with too few bits, so each K tile starts from zero
+      FragmentScales scale;
+#pragma unroll
+      for (int column = 0; column < TILE_COLUMNS; column += WGMMA_COLUMNS) {
+        WgmmaSums sums;
+        issue_wgmmas<BLOCKS>(sums, a, b + column * ROW_BYTES, false);
+        if (k_tile && !column) release(previous);
+        if (BLOCK_SCALED && !column) scale.read_from(pipe.scales(), first_row);
+        wgmma_wait<0>();
+        each_accumulator<WGMMA_COLUMNS>([&](int m, int i) {
+          fence_operand(sums[m][i]);
+          acc[m][column / 2 + i] += BLOCK_SCALED ? sums[m][i] * scale(m, column / 2 + i) : sums[m][i];
+        });
+      }
     } else {
-      issue_wgmmas(acc, a, b, k_tile);
+      issue_wgmmas<BLOCKS>(acc, a, b, k_tile);
       wgmma_wait<1>();
       if (k_tile) release(previous);
     }
@@ -212,11 +246,28 @@ DEVICE u32 mainloop(Accumulators& acc, PipelineState& pipe, int k_tiles, int fir
   return previous;
 }
 
+// Computes a warpgroup's part of a tile of so many `rows`. Each count of blocks has its own loop, as ptxas would serialize
+// wgmmas that a branch skips.
+template <int BLOCKS = MMA_M>
+DEVICE void accumulate(Accumulators& acc, PipelineState& pipe, int k_tiles, int warpgroup, int first_row, int rows) {
+  if constexpr (SKIPS_ROWS && BLOCKS > 0)
+    if (rows <= first_row + 64 * (BLOCKS - 1)) return accumulate<BLOCKS - 1>(acc, pipe, k_tiles, warpgroup, first_row, rows);
+  if (PROMOTE || MAY_BE_EMPTY || MUST_INITIALIZE_ACCUMULATORS)
+    each_accumulator([&](int m, int i) { acc[m][i] = 0, fence_operand(acc[m][i]); });
+  const bool is_empty = MAY_BE_EMPTY && !k_tiles;
+  const u32 last = is_empty ? 0 : mainloop<BLOCKS>(acc, pipe, k_tiles, first_row);
+  if (PING_PONG) warp_arrive(ORDER + 8 * (warpgroup ^ 1));
+  wgmma_wait<0>();
+  each_accumulator([&](int m, int i) { fence_operand(acc[m][i]); });
+  if (!is_empty) release(last);
+}
+
 DEVICE void consume(const Params& p, int warp) {
   const int warpgroup = warp / 4, first_row = PING_PONG ? 0 : warpgroup * MMA_M * 64;
   PipelineState pipe;
+  Queue queue;
   int round = 0;
-  for (Index tile = block_index(); tile < tile_count(p); tile += block_count(), ++round) {
+  for (Index tile = block_index(); tile < tile_count(p); tile = queue.after<true>(p, tile), ++round) {
     const WorkTile work = work_tile_at(p, tile);
     const int k_tiles = unskipped_k_tiles(p, work);
     if (PING_PONG && round % 2 != warpgroup) {
@@ -230,11 +281,7 @@ DEVICE void consume(const Params& p, int warp) {
 
     if (PING_PONG && round) mbarrier_wait(ORDER + 8 * warpgroup, (round - 1) / 2 % 2);
     Accumulators acc;
-    const u32 last = mainloop(acc, pipe, k_tiles, first_row);
-    if (PING_PONG) warp_arrive(ORDER + 8 * (warpgroup ^ 1));
-    wgmma_wait<0>();
-    each_accumulator([&](int m, int i) { fence_operand(acc[m][i]); });
-    if (!MAY_BE_EMPTY || k_tiles) release(last);
+    accumulate(acc, pipe, k_tiles, warpgroup, first_row, rows_of(work));
     warp_epilogue.finish(acc);
   }
 }
@@ -242,10 +289,11 @@ DEVICE void consume(const Params& p, int warp) {
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
   if (thread_index() < STAGES) {
-    mbarrier_init(FULL + 8 * thread_index(), 1);
+    mbarrier_init(FULL + 8 * thread_index(), 1 + BLOCK_SCALED);
     mbarrier_init(EMPTY + 8 * thread_index(), (PING_PONG ? 4 : 4 * CONSUMERS) * CLUSTER);
   }
   if (thread_index() == 32) mbarrier_init(ORDER, 4), mbarrier_init(ORDER + 8, 4);
+  if (SEGMENTED && thread_index() / 2 == 48) Queue::init(thread_index() % 2);
   if (thread_index() == 64) {
     prefetch_tensor_map(A::map(p, 0));
 #pragma unroll
@@ -258,7 +306,7 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
 
   if (warp < 4) {
     setmaxnreg_dec<CONSUMERS == 2 ? 40 : 32>();
-    if (thread_index() % 32 == 0) produce(p, warp);
+    if (BLOCK_SCALED || thread_index() % 32 == 0) produce(p, warp);
   } else {
     setmaxnreg_inc<CONSUMERS == 2 ? 232 : 160>();
     consume(p, warp - 4);

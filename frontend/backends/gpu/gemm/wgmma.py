@@ -11,17 +11,19 @@ from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.enums import DataType_t
+from frontend.ir import Node
 from frontend.ir.dtypes import FP8, TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Nest, Side, count
-from frontend.ir.sizes import is_multiple, minimum, typical
+from frontend.ir.sizes import is_fixed, is_multiple, minimum, typical
 from frontend.ops.conv.primitive import Dgrad, Fprop
 from frontend.ops.matmul import Matmul
 from frontend.passes.fuse.partners import are_partners
 from frontend.planner.candidate import Candidate, Declined
 
 from . import tensor_cores, tiling
+from .block_scales import BlockScaled
 from .epilogue import staging_bytes
 from .operand_layouts import (
     OUTER_SIDES,
@@ -35,6 +37,7 @@ from .operand_layouts import (
     whole_line_routes,
     with_k_padded,
 )
+from .segments import Segmented
 from .tap_reuse import TapReuse, with_channel_blocks_outermost, with_tap_reuse
 from .tiling import Gemm, Schedule, Tile, Work
 from .tma import MAX_BOX, TmaOperand
@@ -45,6 +48,7 @@ MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 MAX_HALO = 32
 RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
 MIN_MULTICAST_TILE = 128 * 128
+MAX_PROMOTED_COLUMNS = 192  # for which registers hold both the totals and a K tile's sums
 
 
 class Model:
@@ -62,6 +66,9 @@ class Model:
     LATENCY = 1100.0
     CLUSTER = 200.0  # more, as a stage waits for both blocks
     K_TILE = 10.5
+    PROMOTION = 160.0  # between a warpgroup's FP8 wgmmas
+    PROMOTED, COLUMN_SCALE = 2.0, 4.5  # more for each of a thread's sums; and again, if each column has a scale
+    EARLY_CLAIMS = 1.05  # In ping-pong a block claims its tiles further ahead, which shares them out less evenly.
     TILE = 74.4
     INSTRUCTION = 1.03  # of the epilogue, for 64 rows of one column
     REDUCTION = 3.31  # further instructions for each word of a fused reduction's state
@@ -81,7 +88,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
     for route in (variant for each in routes for variant in _with_joined_phases(each)):
         try:
-            for variants, gemms, tiles in _prepare(route, accumulator, group.is_anchored_by(Matmul), target):
+            for variants, gemms, tiles in _prepare(route, accumulator, _may_multicast(group.anchor), target):
                 named = replace(route, variants=(*route.variants, *variants))
                 found += tiling.candidates(NAME, named, gemms, tiles, target, notes=notes)
         except Declined as reason:
@@ -89,6 +96,11 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if not found:
         raise reasons[0]
     return found
+
+
+def _may_multicast(node: Node) -> bool:
+    """In a grouped matmul a cluster's tiles may lie side by side, and then their count must be known to be even."""
+    return is_fixed(node.op.dims[-1]) if isinstance(node.op, Segmented) else isinstance(node.op, Matmul | BlockScaled)
 
 
 def _with_joined_phases(route: Route) -> list[Route]:
@@ -112,6 +124,8 @@ def _prepare(
     if not is_pixels(k_loops):
         swizzle = _swizzle_elements(nests[0], Side.K, size)
         nests = [with_channel_blocks_outermost(with_k_padded(nest, swizzle), swizzle) for nest in nests]
+    if isinstance(op, BlockScaled):
+        op.check_blocks(swizzle)
     if route.along[1] is Side.COLUMN:
         box = _swizzle_elements(nests[0], Side.COLUMN, size)
         if len(columns) > 1:  # so that no box straddles two taps
@@ -123,8 +137,9 @@ def _prepare(
         for gemm in gemms:
             for operand in _tma_operands(gemm) if gemm.nest.sizes[Side.K] else ():
                 operand.check()
-        _, rows, width, _ = map(typical, gemms[0].sizes)
+        batches, rows, width, _ = map(typical, gemms[0].sizes)
         tiles = _tiles(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width, len(gemms[0].matrices))
+        width *= batches if isinstance(op, Segmented) else 1
         return gemms, [*tiles, *_multicasting(tiles, rows, width, target)] if may_multicast else tiles
 
     if isinstance(op, Dgrad) and len(batch) > 1:
@@ -173,15 +188,18 @@ def _tiles(
         for warpgroups, max_accumulators in ((1, 160), (2, 160), (3, 96))
         for mma_m in (1, 2, 3, 4, 5)
         for width in sorted(narrowest.values())  # the narrowest tile for each count of column tiles
-        if mma_m * width // 2 * (1 + promotes) <= max_accumulators
+        # Two warpgroups of 64 rows each take any width; see `_wgmma_columns`.
+        if mma_m * width // 2 * (1 + promotes) <= max_accumulators or (warpgroups, mma_m) == (2, 1)
     ]
     return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
 
 
 def _multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Target) -> list["WgmmaTile"]:
-    """The large tiles again, in clusters of two. That pays only over several waves."""
+    """The large tiles again, in clusters of two. That pays only over several waves, or for FP8's narrower tiles."""
     large = (tile for tile in tiles if tile.rows * tile.columns >= MIN_MULTICAST_TILE and tile.rows < rows)
-    return [replace(t, multicasts=True) for t in large if rows * columns > target.sms * t.rows * t.columns]
+    return [
+        replace(t, multicasts=True) for t in large if t.promotes or rows * columns > target.sms * t.rows * t.columns
+    ]
 
 
 class _SharedLayout(NamedTuple):
@@ -197,7 +215,7 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
-    multicasts: bool = False  # two blocks form a cluster, and each loads half of their common B
+    multicasts: bool = False  # two blocks form a cluster, and each loads half of their common operand
 
     @property
     def name(self) -> str:
@@ -216,6 +234,15 @@ class WgmmaTile(Tile):
     def mma_m(self) -> int:
         """The m64 instructions of one warpgroup along M."""
         return self.rows // 64 // self.warpgroups
+
+    @property
+    def _wgmma_columns(self) -> int:
+        """A wide tile's columns are promoted in halves."""
+        return self.columns // 2 if self.promotes and self.columns > MAX_PROMOTED_COLUMNS else self.columns
+
+    def _column_span(self, work: Work) -> int:
+        """See block_scales.cuh."""
+        return 1 if (work.scaled_columns or 0) % self._wgmma_columns else self._wgmma_columns
 
     @property
     def _row_box(self) -> int:
@@ -240,6 +267,8 @@ class WgmmaTile(Tile):
         staging = staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.matrices, ring)
         rest = 4 * self.consumers * staging + BARRIER_BYTES
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
+        if work.scaled_columns is not None:
+            stage += 4 * (self.rows + round_up(self.columns // self._column_span(work), 2))
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
 
@@ -257,8 +286,9 @@ class WgmmaTile(Tile):
         return 16 * self.mma_m
 
     def resident(self, work: Work, target: Target) -> int:
-        registers = self.mma_m * self.columns // 2 * (1 + self.promotes) + 20 * work.total_words
-        if registers > (96 if self.warpgroups == 3 else 168):
+        if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
+            return 0
+        if self.multicasts and work.cuts_rows and ceil_div(work.sizes[Side.COLUMN], self.columns) % self.cluster:
             return 0
         return int(self._layout(work, target).stages >= MIN_STAGES)
 
@@ -272,9 +302,12 @@ class WgmmaTile(Tile):
         traffic = (operand_bytes + sum(smem_rows) * swizzle) / Model.SHARED_BANDWIDTH
         lengths = swizzle, self.column_box * work.element_bytes or swizzle
         active_share = min(1, schedule.tiles / target.sms)
-        operands = zip((smem_rows[0], smem_rows[1] / self.cluster), lengths, work.runs, strict=True)
+        a_blocks, b_blocks = (self.cluster, 1) if work.cuts_rows else (1, self.cluster)
+        operands = zip((smem_rows[0] / a_blocks, smem_rows[1] / b_blocks), lengths, work.runs, strict=True)
         copies = sum(n * swizzle / length * _tma_row_cycles(length, run, active_share) for n, length, run in operands)
         k_tile = max(soft_maximum(max(mma_cycles, traffic) + Model.K_TILE, copies), Model.LATENCY / (stages - 1))
+        if self.promotes:
+            k_tile = max(k_tile, mma_cycles / self.warpgroups + self._promoting_cycles(work))
         k_tile += self.multicasts * Model.CLUSTER / (stages - 1)
         main = schedule.k_tiles_per_split * work.density * k_tile
         each = work.epilogue + 2 + Model.REDUCTION * work.total_words
@@ -287,24 +320,34 @@ class WgmmaTile(Tile):
         passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > Model.L2_BYTES else 1
         memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
         busy = soft_maximum(cycles / target.megahertz, memory)
+        busy *= Model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
         return LAUNCH_MICROSECONDS + Model.START / target.megahertz + busy
+
+    def _promoting_cycles(self, work: Work) -> float:
+        """What one warpgroup spends on a K tile outside its wgmmas."""
+        each = Model.PROMOTED + Model.COLUMN_SCALE * (self._column_span(work) == 1)
+        return self.columns // self._wgmma_columns * Model.PROMOTION + self.mma_m * self.columns / 2 * each
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         size = gemm.operands[0].size
-        stages, resident_b_tiles, shared_bytes, ring = self._best_layout(gemm.work(target), schedule, target)
+        stages, resident_b_tiles, shared_bytes, ring = self._best_layout(work := gemm.work(target), schedule, target)
         k_loops, swizzle = gemm.nest.sides[Side.K], self.k // self.reuse.taps
         source.constants(
             STAGES=stages, RESIDENT_B_TILES=resident_b_tiles, TAPS=self.reuse.taps, TAP_STEP=self.reuse.step
         )
         source.constants(CONSUMERS=self.consumers, PING_PONG=self.warpgroups == 1, PROMOTE=self.promotes)
         source.constants(SKIPS_TAPS=gemm.density < 1, TAP_PERIOD=count(k_loops[1:-1]) if gemm.density < 1 else 1)
-        source.constants(SMEM_BYTES=shared_bytes)
+        source.constants(SMEM_BYTES=shared_bytes, WGMMA_COLUMNS=self._wgmma_columns)
+        source.constants(BLOCK_SCALED=bool(gemm.scaled), COLUMN_SPAN=self._column_span(work))
+        if gemm.scaled:
+            gemm.scaled.define(source)
         gemm.operands[1].define_bounds(source, "Filter")
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.accumulator)
-        tensor_cores.define_wgmma(source, self.columns, size, types, gemm.along)
+        tensor_cores.define_wgmma(source, self._wgmma_columns, size, types, gemm.along)
         (a, b), part = _tma_operands(gemm), self.columns // len(gemm.matrices)
-        a.define(source, "A", self._row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
-        b.define(source, "B", self.column_box or part // self.cluster, swizzle, gemm.matrices[1:])
+        row_box, column_box = (64, part) if work.cuts_rows else (self._row_box, part // self.cluster)
+        a.define(source, "A", row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
+        b.define(source, "B", self.column_box or column_box, swizzle, gemm.matrices[1:])
         gemm.epilogue.define(source, self.mma_m, 64, part, ring)
         if self.multicasts:
             source.macro("CLUSTER_SIZE", str(self.cluster))
