@@ -6,6 +6,7 @@ import torch
 import frontend as fe
 from frontend.backends.gpu import program
 from frontend.backends.gpu.backend import CudaBackend
+from frontend.backends.gpu.head import head_length
 from frontend.runtime.replay import REPEATS
 from frontend.torch import fallbacks, planning
 from tests import emulator
@@ -14,7 +15,7 @@ from tests import emulator
 @pytest.fixture
 def device(kernel_device, monkeypatch):
     """A plan's head is its first half."""
-    monkeypatch.setattr(program, "HEAD_SHARE", 2)
+    monkeypatch.setattr(program, "head_length", lambda kernels, _: len(kernels) // 2)
     monkeypatch.setattr(program, "MIN_GRAPH_KERNELS", 1)
     if kernel_device == "cpu":  # without the guard bands, which copy the workspace
         emulated = emulator.create_handle().backend.device
@@ -43,3 +44,16 @@ def test_both_stages_get_their_tensors(device, graphs):
     torch.testing.assert_close(*kept[0])
     ((head, tail),) = (run.compilation.runner().stages() for run in graphs)
     assert len(head.bound) < len(tail.bound) and fallbacks() == {}
+
+
+def test_the_head_is_longer_where_kernels_are_shorter():
+    def length(rows, layers=80):
+        graph = fe.Graph().set_io_data_type(fe.DataType_t.HALF)
+        x = graph.tensor(fe.Tensor_attributes(dim=(rows, 256)))
+        for _ in range(layers):
+            x = x @ graph.tensor(fe.Tensor_attributes(dim=(256, 256)))
+        x.set_output(True)
+        plan = graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
+        return head_length(plan.kernels, plan.target)
+
+    assert 0 == length(64, layers=20) < length(2**18) < length(2**14) < length(64) == 80 // 4

@@ -14,9 +14,8 @@ from .arguments import ABSOLUTE, WORKSPACE, Packer
 from .constants import place_constants
 from .driver import nvtx
 from .driver.device import MIN_GRAPH_KERNELS, Device
+from .head import head_length
 from .plan import CudaPlan
-
-HEAD_SHARE = 8  # a plan's head is one in so many of its kernels
 
 
 class Program(Executable):
@@ -52,7 +51,7 @@ class Program(Executable):
         return self._plan.may_share(source, output)
 
     def split(self) -> tuple[Executable, set[Value], Executable] | None:
-        if (count := len(self._plan.kernels) // HEAD_SHARE) < MIN_GRAPH_KERNELS:
+        if not (count := head_length(self._plan.kernels, self._plan.target)):
             return None
         head, tail = (Program(self._device, self._plan, part) for part in (slice(count), slice(count, None)))
         return head, {value for kernel in head._kernels for value in kernel.tensors}, tail
