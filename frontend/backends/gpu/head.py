@@ -1,5 +1,6 @@
 """Cuts off a long plan's head: the kernels that keep the GPU busy while the host readies the tensors of the others."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from math import prod
@@ -12,8 +13,7 @@ from .arch.target import Target
 from .kernel import Kernel
 
 MIN_KERNELS, MAX_SHARE = 64, 1 / 4
-# The host's time to check an input, to allocate an output and to launch a kernel in a CUDA graph.
-HOST_MICROSECONDS, NODE_MICROSECONDS = {Role.INPUT: 0.4, Role.OUTPUT: 2.5}, 0.3
+CHECKING, ALLOCATING, LAUNCHING = 0.3, 1.2, 0.3  # the host's microseconds for an input, an output and a kernel
 THREAD_BYTES = 4096  # a gather or a scatter leaves most of a large tensor alone, which shows in its few threads
 
 
@@ -22,7 +22,8 @@ def head_length(kernels: Sequence[Kernel], target: Target) -> int:
     if len(kernels) < MIN_KERNELS:
         return 0
     tensors = {tensor for kernel in kernels for tensor in kernel.tensors}
-    host = NODE_MICROSECONDS * len(kernels) + sum(HOST_MICROSECONDS.get(tensor.role, 0) for tensor in tensors)
+    roles = Counter(tensor.role for tensor in tensors if not tensor.in_place_of)
+    host = CHECKING * roles[Role.INPUT] + ALLOCATING * roles[Role.OUTPUT] + LAUNCHING * len(kernels)
     ends = accumulate(_microseconds(kernel, target) for kernel in kernels[: int(MAX_SHARE * len(kernels)) - 1])
     return 1 + len(list(takewhile(lambda end: end < host, ends)))
 
