@@ -11,6 +11,7 @@ import typer
 from frontend import FrontendError, __version__
 
 from . import cache
+from .calibrate import calibrate
 from .compile import compile_graph
 from .demo import demo
 from .doctor import doctor
@@ -40,6 +41,7 @@ _find = typer.Typer(no_args_is_help=True, help="Find the fastest algorithm for a
 _cache = typer.Typer()
 app.command("demo")(_without_traceback()(demo))
 app.command("doctor")(_without_traceback()(doctor))
+app.command("calibrate")(_without_traceback()(calibrate))
 app.command("compile")(_without_traceback()(compile_graph))
 app.command("run")(_without_traceback()(run))
 _find.command("conv")(_without_traceback()(find_conv))

@@ -20,14 +20,15 @@ from frontend.planner.backend import Backend
 from frontend.planner.candidate import Pick
 from frontend.runtime.executable import Executable, Launch
 
+from .arch.tables import with_table
 from .arch.target import Target, typical_target
 from .driver.device import Device, binaries
 from .limits import check_limits
 from .plan import CudaPlan, SavedPlan
 from .program import Compiled, Program, no_device
 
-# Timing rotates through copies of the operands, so that L2 does not serve them.
-ROTATED_BYTES, TIMED_CALLS = 200_000_000, 8
+# Timing rotates through copies of the operands, several times as large as L2, so that it does not serve them.
+ROTATED_L2S, TIMED_CALLS = 4, 8
 
 
 def gpu_backend(ordinal: int | None) -> "CudaBackend":
@@ -39,7 +40,7 @@ def gpu_backend(ordinal: int | None) -> "CudaBackend":
 
 
 def offline_backend(architecture: int) -> "CudaBackend":
-    return CudaBackend(f"sm_{architecture}", typical_target(architecture), None)
+    return CudaBackend(f"sm_{architecture}", with_table(typical_target(architecture), None), None)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class CudaBackend(Backend[CudaPlan]):
 
     @property
     def model(self) -> str:
-        return self._device.model
+        """A candidate's inner choices follow the table of costs, so each table has its own tuning records."""
+        digest = self.target.costs.digest
+        return f"{self._device.model}, costs {digest[:12]}" if digest else self._device.model
 
     @property
     def can_run(self) -> bool:
@@ -130,7 +133,7 @@ class CudaBackend(Backend[CudaPlan]):
             round_up(actual(size), ALIGNMENT) for size in (plan.workspace_size, *(value.nbytes for value in bound))
         ]
         *offsets, size = accumulate(sizes)
-        copies = min(TIMED_CALLS, ceil_div(ROTATED_BYTES, size))
+        copies = min(TIMED_CALLS, ceil_div(ROTATED_L2S * self.target.l2_bytes, size))
         try:
             program, scratch = Program(self._device, plan), self._device.allocate(copies * size)
         except MemoryError:

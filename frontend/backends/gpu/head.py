@@ -8,7 +8,7 @@ from math import prod
 from frontend.ir import Role
 from frontend.ir.sizes import typical
 
-from .arch.costs import LAUNCH_MICROSECONDS, stored_bytes
+from .arch.costs import stored_bytes
 from .arch.target import Target
 from .kernel import Kernel
 
@@ -31,4 +31,4 @@ def head_length(kernels: Sequence[Kernel], target: Target) -> int:
 def _microseconds(kernel: Kernel, target: Target) -> float:
     threads = typical(prod(kernel.grid)) * prod(kernel.block)
     traffic = min(sum(map(stored_bytes, kernel.values)), THREAD_BYTES * threads)
-    return LAUNCH_MICROSECONDS + traffic / target.bytes_per_microsecond
+    return target.launch_microseconds + traffic / target.bytes_per_microsecond

@@ -1,4 +1,4 @@
-"""The terms that the engines' cost models share, fitted on Hopper."""
+"""The terms that the engines' cost models share."""
 
 from collections.abc import Sequence
 from math import prod
@@ -10,7 +10,6 @@ from frontend.ir.sizes import typical
 from .target import Target
 
 SECTOR_BYTES = 32  # the unit in which L2 moves memory
-LAUNCH_MICROSECONDS, LOAD_MICROSECONDS = 1.2, 0.35
 
 
 def stored_bytes(value: Value) -> int:

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from frontend.backends.algorithms.explicit_attention import explicit_attention
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for, without_data
@@ -67,7 +67,7 @@ def _on_tensor_cores(
     def candidates(passes: list[Pass]) -> Iterator[Candidate]:
         deltas = _deltas(node, delta) if op.is_backward and not passes[0].computes_delta else []
         extra = 2 * memory_microseconds(copied, target)
-        extra += sum(LAUNCH_MICROSECONDS + memory_microseconds(each.inputs, target) for each in deltas)
+        extra += sum(target.launch_microseconds + memory_microseconds(each.inputs, target) for each in deltas)
 
         def ranked(work: Pass) -> list[tuple[float, Tile]]:
             options = (fused_tiles if fused_tiles and work.adds_dq else tiles)(work, target)
@@ -135,7 +135,7 @@ def _direct(group: Group, target: Target) -> list[Candidate]:
     matrices, head_dim = 16 if op.is_backward else 8, node.inputs[0].dims[3]
     each = 4 * matrices / target.bytes_per_microsecond + head_dim * matrices / (256 * target.sms * target.megahertz)
     operands = memory_microseconds([*node.inputs, *node.outputs], target)
-    microseconds = matrices * (LAUNCH_MICROSECONDS + 1) + prod(map(typical, op.scores)) * each + 3 * operands
+    microseconds = matrices * (target.launch_microseconds + 1) + prod(map(typical, op.scores)) * each + 3 * operands
     return [
         Candidate(
             ("direct",),

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
@@ -23,7 +23,7 @@ from .wgmma import WgmmaTile, zeroing
 SLAB = 64  # columns
 
 
-class Model:
+class Model(Coefficients, name="attention_dq"):
     """In cycles, fitted to measured times; see also that of wgmma.py."""
 
     STEP = 850.0  # beyond one without dq
@@ -45,8 +45,6 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
 
 @dataclass(frozen=True)
 class FusedTile(WgmmaTile):
-    JOB: ClassVar = Model.JOB
-
     @property
     def name(self) -> str:
         return f"{super().name}, with dQ"
@@ -62,8 +60,8 @@ class FusedTile(WgmmaTile):
         """The jobs of one head that start together wait for each other in a chain."""
         chain = min(ceil_div(typical(work.lengths[0]), self.rows), target.sms / staggering_section(work, self, target))
         clearing = 0 if _reaches_all_queries(work) else memory_microseconds([work.results["dq"]], target)
-        waiting = max(0, chain - 1) * Model.TURN / target.megahertz * (1 if work.is_balanced else 0.5)
-        return super().microseconds(work, target) + LAUNCH_MICROSECONDS + clearing + waiting
+        waiting = max(0, chain - 1) * target.costs.of(Model).TURN / target.megahertz * (1 if work.is_balanced else 0.5)
+        return super().microseconds(work, target) + target.launch_microseconds + clearing + waiting
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         batch, heads, queries, _ = work.op.scores
@@ -84,8 +82,11 @@ class FusedTile(WgmmaTile):
             *self._kernels(work, target, source, jobs),
         ]
 
+    def _job(self, target: Target) -> float:
+        return target.costs.of(Model).JOB
+
     def _step(self, work: Pass, target: Target) -> float:
-        return super()._step(work, target) + self.rows * self.dq_columns(work) / 16 + Model.STEP
+        return super()._step(work, target) + self.rows * self.dq_columns(work) / 16 + target.costs.of(Model).STEP
 
     def _producer_registers(self, work: Pass) -> int:
         return 40 if work.depends_on_data else 24

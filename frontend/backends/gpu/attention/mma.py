@@ -6,7 +6,8 @@ from functools import partial
 from itertools import product
 from math import inf
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
@@ -29,7 +30,7 @@ MAX_REGISTERS, MAX_SPLITS = 255, 64
 LOADING_ROWS = 64  # a forward block may have so many with few queries, as warps without rows still load
 
 
-class Model:
+class Model(Coefficients, name="attention_mma"):
     """In cycles, fitted to the times of all candidates on Hopper."""
 
     LATENCY = 1500.0  # of memory
@@ -90,34 +91,35 @@ class MmaTile(Tile):
         return min(16, warps * 16 // self.rows, target.blocks_by_memory(self.shared_bytes(work)))
 
     def microseconds(self, work: Pass, target: Target) -> float:
+        model = target.costs.of(Model)
         warps, jobs, blocks_per_sm = self.rows // 16, self.jobs(work), self.blocks_per_sm(work, target)
         steps = work.steps(max(1, self.rows // work.packable_heads), self.columns) * work.serial_heads / self.splits
         loads = (self.columns * (sum(work.score_dims) + sum(work.accumulator_widths)) / 16 + sum(work.score_dims)) / 16
         loads *= work.element_bytes / 2
         each = 3 if work.element_bytes == 2 else 21 if work.scores.is_strict else 5  # instructions for each load
         streamed = work.streamed_bytes(self.columns)
-        fetching = (6 * streamed + Model.WIDENING * (work.stage_bytes(self.columns) - streamed)) / 512 / warps
+        fetching = (6 * streamed + model.WIDENING * (work.stage_bytes(self.columns) - streamed)) / 512 / warps
         issued = each * loads + self.columns / 2 * (work.instructions() + 1) + sum(work.accumulator_widths) / 2
-        issued += fetching + Model.STEP_INSTRUCTIONS
-        products = loads * max(Model.MATRICES, (3 if work.scores.is_strict else 1) * 4096 / target.mma_rate)
+        issued += fetching + model.STEP_INSTRUCTIONS
+        products = loads * max(model.MATRICES, (3 if work.scores.is_strict else 1) * 4096 / target.mma_rate)
         working = (
             warps if work.op.is_backward else min(warps, ceil_div(typical(work.lengths[0]) * work.packable_heads, 16))
         )
-        loading = (warps - working) * (fetching + Model.STEP_INSTRUCTIONS)
-        busy = soft_maximum(working * products, (working * issued + loading) / Model.ISSUE_RATE)
+        loading = (warps - working) * (fetching + model.STEP_INSTRUCTIONS)
+        busy = soft_maximum(working * products, (working * issued + loading) / model.ISSUE_RATE)
         busy *= ceil_div(jobs, target.sms) * steps
-        step = max(Model.SERIAL * issued + 2 * products, Model.LATENCY / (self.stages - 1))
-        step += Model.LATENCY * work.sums_scores  # whose steps are not pipelined
-        waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + Model.LATENCY)
+        step = max(model.SERIAL * issued + 2 * products, model.LATENCY / (self.stages - 1))
+        step += model.LATENCY * work.sums_scores  # whose steps are not pipelined
+        waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + model.LATENCY)
         in_flight = min(blocks_per_sm, ceil_div(jobs, target.sms)) * (self.stages - 1)
-        gaps, surplus = Model.GAPS / in_flight**2, in_flight * streamed / Model.ENOUGH_BYTES - 1
+        gaps, surplus = model.GAPS / in_flight**2, in_flight * streamed / model.ENOUGH_BYTES - 1
         if working < warps and surplus >= 0:  # warps that only load refill a stage at once
-            gaps = Model.GAPS / 16 + Model.CROWDING * surplus
+            gaps = model.GAPS / 16 + model.CROWDING * surplus
         memory = work.memory_microseconds(target) * (1 + gaps)
         cycles = soft_maximum(busy, waiting)
-        merging = Model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.head_dims[1] / target.bytes_per_microsecond
+        merging = model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.head_dims[1] / target.bytes_per_microsecond
         main = soft_maximum(cycles / target.megahertz, memory)
-        return LAUNCH_MICROSECONDS + main + merging * (self.splits > 1)
+        return target.launch_microseconds + main + merging * (self.splits > 1)
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         if self.splits == 1:

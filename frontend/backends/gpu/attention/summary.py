@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import prod
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import struct
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -43,7 +43,7 @@ def summarize(group: Group, target: Target) -> list[Candidate]:
 
     cycles = typical(prod(op.dims)) * BLOCK**2 * (_INSTRUCTIONS + instructions(op.scoring.nodes)) / _LANES_PER_SM
     microseconds = max(cycles / target.sms / target.megahertz, memory_microseconds(node.inputs, target))
-    return [Candidate((op.label,), None, LAUNCH_MICROSECONDS + microseconds, kernels)]
+    return [Candidate((op.label,), None, target.launch_microseconds + microseconds, kernels)]
 
 
 def define_summary(source: Source, inputs: Mapping[str, Value], is_transposed: bool) -> None:

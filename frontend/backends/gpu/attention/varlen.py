@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, struct
 from frontend.backends.gpu.codegen.source import Source
@@ -179,4 +179,4 @@ def repack(group: Group, target: Target) -> list[Candidate]:
             source.kernel("varlen.cuh", ceil_div(prod(group.dims) // width, elementwise.THREADS), elementwise.THREADS)
         ]
 
-    return [Candidate(("repack",), None, LAUNCH_MICROSECONDS + memory_microseconds(tensors, target), kernels)]
+    return [Candidate(("repack",), None, target.launch_microseconds + memory_microseconds(tensors, target), kernels)]

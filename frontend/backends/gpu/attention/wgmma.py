@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
-from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
@@ -37,7 +38,7 @@ DYNAMIC_STEPS = 100  # for each block, from which a better balance than the stat
 MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
-class Model:
+class Model(Coefficients, name="attention_wgmma"):
     """In cycles, fitted to the times of all candidates."""
 
     STEP = 250.0
@@ -61,7 +62,7 @@ def form(node: Node) -> Form:
 
 
 def tiles(work: Pass, target: Target) -> Iterator[Tile]:
-    if target.architecture != 90:
+    if Feature.WGMMA not in target.features:
         raise Declined("it needs a Hopper GPU")
     if work.is_float and (work.scores.is_strict or work.op.is_backward or any(map(work.has_lengths, work.operands))):
         raise Declined("it takes FLOAT only in TF32, forward, and without lengths or pages")
@@ -103,8 +104,6 @@ def zeroing(work: Pass, value: Value, target: Target) -> list[Kernel]:
 class WgmmaTile(Tile):
     resident_stages: int
 
-    JOB: ClassVar = Model.JOB
-
     @classmethod
     def deepest(cls, work: Pass, columns: int, target: Target) -> Self | None:
         """The tile of so many columns with the most stages that fit; those of a bias come first."""
@@ -132,10 +131,11 @@ class WgmmaTile(Tile):
         job = work.steps(self.rows // _packed(work) or 1, self.columns) * work.serial_heads * self._step(work, target)
         jobs = work.jobs(self.rows, self.columns, _packed(work))
         rounds = ceil_div(jobs, target.sms) if work.is_balanced or jobs < target.sms else jobs / target.sms + 0.25
-        memory = work.memory_microseconds(target) * (1 + Model.GAPS)
-        copying = LAUNCH_MICROSECONDS + 2 * memory_microseconds([work.inputs["v"]], target)
+        memory = work.memory_microseconds(target) * (1 + target.costs.of(Model).GAPS)
+        copying = target.launch_microseconds + 2 * memory_microseconds([work.inputs["v"]], target)
         copying *= _transposes_values(work)
-        return LAUNCH_MICROSECONDS + soft_maximum(rounds * (job + self.JOB) / target.megahertz, memory) + copying
+        busy = rounds * (job + self._job(target)) / target.megahertz
+        return target.launch_microseconds + soft_maximum(busy, memory) + copying
 
     def kernels(self, work: Pass, target: Target) -> list[Kernel]:
         rounds = work.jobs(self.rows, self.columns, _packed(work)) / target.sms
@@ -154,13 +154,17 @@ class WgmmaTile(Tile):
         lines = (self.columns, work.head_dims[0]), (work.head_dims[1], self.columns)
         return sum(count * round_up(length * work.element_bytes, SLAB_BYTES) for count, length in lines)
 
+    def _job(self, target: Target) -> float:
+        return target.costs.of(Model).JOB
+
     def _step(self, work: Pass, target: Target) -> float:
+        model = target.costs.of(Model)
         products = (sum(work.score_dims) + sum(work.accumulator_widths)) * work.element_bytes / 32
         staged = self.staged_stages(work, target)
-        saved = Model.LAZINESS * _is_lazy(work) * (1 + self._has_spare_operand(work, target))
-        step = self.columns * (products + (work.instructions(staged > 0) - saved) * Model.INSTRUCTION) + Model.STEP
-        step += Model.LONE_STAGE * (staged == 1) + Model.JOB / 2 * work.sums_scores
-        return step + Model.COPIED_STEP * any(not self._box_rows(work, role) for role in ("Streamed0", "Streamed1"))
+        saved = model.LAZINESS * _is_lazy(work) * (1 + self._has_spare_operand(work, target))
+        step = self.columns * (products + (work.instructions(staged > 0) - saved) * model.INSTRUCTION) + model.STEP
+        step += model.LONE_STAGE * (staged == 1) + model.JOB / 2 * work.sums_scores
+        return step + model.COPIED_STEP * any(not self._box_rows(work, role) for role in ("Streamed0", "Streamed1"))
 
     def _has_spare_operand(self, work: Pass, target: Target) -> bool:
         return self.registers(work, target) + self.columns / 4 <= REGISTERS and work.head_dims[1] < MAX_ACCUMULATED

@@ -10,7 +10,8 @@ from math import log2, prod
 from operator import mul
 
 from frontend.backends.algorithms.fft import NOTES, Correlation, Indices, checked_correlation
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, SECTOR_BYTES, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -35,7 +36,7 @@ TILES_OFFERED = 3
 PRODUCT_THREADS = 128
 
 
-class Model:
+class Model(Coefficients, name="fft"):
     """In cycles, fitted to the times of many candidates on Hopper."""
 
     INSTRUCTION = 1.2 / 128  # that an SM spends on one thread's instruction
@@ -162,7 +163,7 @@ class Tiling:
             prod(typical(loop.extent) for loop in loops)
             for loops in (self._signal_planes, self._pattern_planes, self._result_planes, self._summed)
         )
-        cell = Model.CELL * len(self.block.sizes)
+        cell = self.target.costs.of(Model).CELL * len(self.block.sizes)
         finishing, stores = cell + instructions(self.group.epilogue), [*self.group.loads, *self.group.stores]
 
         def spectra(value: Value, planes: int) -> float:
@@ -181,6 +182,7 @@ class Tiling:
         self, planes: int, directions: int, per_cell: float, accesses: int, tensors: Sequence[Value], stored: int
     ) -> float:
         """One kernel's time. It accesses so many spectra for each plane, of which `stored` are distinct in all."""
+        model = self.target.costs.of(Model)
         block, target = self.block, self.target
         per_point = [
             directions * (2.4 * log2(radix) + 2 + (8 + 60 / radix) * (number + 1 < len(axis)))
@@ -192,29 +194,32 @@ class Tiling:
         points, threads, count = block.planes * block.points, block.threads(target), ceil_div(planes, block.planes)
         rounds = [ceil_div(points // radix, threads) for radix in block.passes]
         serial = sum(each * radix * times for each, radix, times in zip(per_point, block.passes, rounds, strict=True))
-        alone = serial * Model.SERIAL * self._slowdown + Model.LATENCY * (rounds[0] + rounds[-1] * (1 + accesses // 2))
+        alone = serial * model.SERIAL * self._slowdown + model.LATENCY * (rounds[0] + rounds[-1] * (1 + accesses // 2))
         lanes = (round_up(points // radix, WARP) * radix for radix in block.passes)  # with those that idle
-        issued = sum(map(mul, per_point, lanes)) * Model.INSTRUCTION * self._slowdown
-        busy = soft_maximum(issued, points * accesses * block.point_bytes * Model.L2_BYTE)
+        issued = sum(map(mul, per_point, lanes)) * model.INSTRUCTION * self._slowdown
+        busy = soft_maximum(issued, points * accesses * block.point_bytes * model.L2_BYTE)
         cycles = soft_maximum(
             ceil_div(count, target.sms) * busy, ceil_div(count, target.sms * block.resident(target)) * alone
         )
         memory = memory_microseconds(tensors, target) + self._streamed(stored)
-        return LAUNCH_MICROSECONDS + soft_maximum(cycles / target.megahertz, memory)
+        return target.launch_microseconds + soft_maximum(cycles / target.megahertz, memory)
 
     def _products(self, products: int, stored: int) -> float:
+        model = self.target.costs.of(Model)
         (rows, columns), block, target = self._product_tile, self.block, self.target
-        loaded = (1 / rows + 1 / columns) * block.point_bytes * Model.L2_BYTE / 2
-        busy = products * block.points * soft_maximum(Model.PRODUCT * self._slowdown, loaded) / target.sms
-        alone = typical(count(self._summed)) * Model.LATENCY / 8
-        return LAUNCH_MICROSECONDS + soft_maximum(soft_maximum(busy, alone) / target.megahertz, self._streamed(stored))
+        loaded = (1 / rows + 1 / columns) * block.point_bytes * model.L2_BYTE / 2
+        busy = products * block.points * soft_maximum(model.PRODUCT * self._slowdown, loaded) / target.sms
+        alone = typical(count(self._summed)) * model.LATENCY / 8
+        return target.launch_microseconds + soft_maximum(
+            soft_maximum(busy, alone) / target.megahertz, self._streamed(stored)
+        )
 
     def _streamed(self, spectra: int) -> float:
         return spectra * self.block.points * self.block.point_bytes / self.target.bytes_per_microsecond
 
     @property
     def _slowdown(self) -> float:
-        return Model.DOUBLE if self.block.point_bytes > 8 else 1
+        return self.target.costs.of(Model).DOUBLE if self.block.point_bytes > 8 else 1
 
     @property
     def _product_tile(self) -> tuple[int, int]:

@@ -6,7 +6,8 @@ Unlike F(4x4, 3x3), it computes each output from that output's own window alone,
 from enum import Enum
 
 from frontend.backends.algorithms.winograd import Matrix, Tiles
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -28,7 +29,7 @@ THREADS, TILES, FILTERS, CHANNELS = 256, 32, 64, 8  # of a thread block; the cha
 SHARED_BYTES = 2 * 16 * CHANNELS * (TILES + FILTERS) * 4
 
 
-class Model:
+class Model(Coefficients, name="fused_winograd"):
     """In cycles, fitted on Hopper."""
 
     STEP = 3500.0  # of the mainloop
@@ -41,16 +42,17 @@ class Route(Enum):
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
+    model = target.costs.of(Model)
     assert group.anchor
     tiles, x = Tiles.of(group.anchor, FILTER), group.anchor.inputs[0]
     if group.anchor.arithmetic is not DataType_t.FLOAT:
         return []
     first = tiles.transformed_filter()
     blocks = ceil_div(typical(count(tiles.places)), TILES) * ceil_div(typical(tiles.produced.extent), FILTERS)
-    each = ceil_div(typical(tiles.summed.extent), CHANNELS) * Model.STEP + Model.BLOCK
-    cycles = ceil_div(blocks, target.sms) * (each + instructions(group.epilogue) * Model.INSTRUCTION)
+    each = ceil_div(typical(tiles.summed.extent), CHANNELS) * model.STEP + model.BLOCK
+    cycles = ceil_div(blocks, target.sms) * (each + instructions(group.epilogue) * model.INSTRUCTION)
     memory = memory_microseconds([x, *first.outputs, *group.loads, *group.stores], target)
-    microseconds = LAUNCH_MICROSECONDS + soft_maximum(cycles / target.megahertz, memory)
+    microseconds = target.launch_microseconds + soft_maximum(cycles / target.megahertz, memory)
     fused = Candidate(("winograd",), None, microseconds, lambda _: [_kernel(group, tiles, first.outputs[0])], NOTES)
     return [fused.via(Route.FUSED).between([elementwise.copy(first, target)])]
 

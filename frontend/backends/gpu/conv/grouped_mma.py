@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
@@ -27,7 +28,7 @@ MAX_TAPS = 121  # each tap's matrix takes a register
 SPARE_REGISTERS = 36  # for everything but the filter and the accumulators
 
 
-class Model:
+class Model(Coefficients, name="grouped_mma"):
     """Fitted to the times of many candidates on Hopper, in cycles."""
 
     MMA, PIXEL = 1.36, 0.75  # that an SM spends on an MMA instruction, and on a vector of the input
@@ -149,20 +150,21 @@ class MmaPhase:
         return ceil_div(self._patches(tile), ceil_div(self._patches(tile), most))
 
     def _microseconds(self, tile: Tile, phase_count: int) -> float:
+        model = self.target.costs.of(Model)
         assert self.group.anchor
         (y, x), (slices, _, _), blocks_per_slice = self._axes, self._counts(tile), typical(self._blocks_per_slice(tile))
         products = tile.mma_m * ceil_div(ceil_div(y.tap.extent, tile.fold) * x.tap.extent, 2)
-        each = products * Model.MMA * Model.TENSOR_RATE / min(Model.TENSOR_RATE, self.target.tensor_rate)
-        each += y.span(tile.down) * x.span(tile.across) * Model.PIXEL
+        each = products * model.MMA * model.TENSOR_RATE / min(model.TENSOR_RATE, self.target.tensor_rate)
+        each += y.span(tile.down) * x.span(tile.across) * model.PIXEL
         rounds, vectors = ceil_div(typical(self._patches(tile)), blocks_per_slice), self._vectors / slices
         busy = rounds * each * vectors * ceil_div(blocks_per_slice * slices, self.target.sms)
-        waiting = rounds * (Model.LATENCY + Model.SERIAL * each)
-        start = Model.WEIGHT * tile.fold * y.tap.extent * x.tap.extent
+        waiting = rounds * (model.LATENCY + model.SERIAL * each)
+        start = model.WEIGHT * tile.fold * y.tap.extent * x.tap.extent
 
         tensors = [self.group.anchor.inputs[0], *self.group.loads, *self.group.stores]
-        memory = memory_microseconds(tensors, self.target) / phase_count * (1 + Model.WASTED_VECTORS / tile.vectors)
+        memory = memory_microseconds(tensors, self.target) / phase_count * (1 + model.WASTED_VECTORS / tile.vectors)
         main = soft_maximum(memory, soft_maximum(busy, waiting) / self.target.megahertz)
-        return LAUNCH_MICROSECONDS + start / self.target.megahertz + main
+        return self.target.launch_microseconds + start / self.target.megahertz + main
 
     def _input(self, tile: Tile) -> Access:
         assert self.group.anchor

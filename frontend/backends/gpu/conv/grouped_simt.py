@@ -5,7 +5,8 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -25,7 +26,12 @@ from frontend.planner.candidate import Candidate
 MAX_TAPS = 31  # in a row of the filter
 REGISTERS = 150  # for accumulators and inputs
 SIZES = tuple(product((8, 4, 2, 1), (1, 2, 4, 7, 8)))  # of a thread's tile: output channels, and pixels
-SLOWDOWN = 1.2  # measured time over the roofline of memory and instructions, on Hopper
+
+
+class Model(Coefficients, name="grouped_simt"):
+    """Fitted on Hopper."""
+
+    SLOWDOWN = 1.2  # measured time over the roofline of memory and instructions
 
 
 class SimtConfig(NamedTuple):
@@ -172,7 +178,7 @@ class _Phase:
         each = self.w.value.dims[0] * step + length * (width * (1 + instructions(self.group.epilogue)) + stores) + 60
         issued = each * max(typical(tile.total) * tile.vectors / (target.sms * 96), 3) / target.megahertz
         memory = memory_microseconds([tile.x, *self.group.loads, *self.group.stores], target) / phase_count
-        microseconds = LAUNCH_MICROSECONDS + SLOWDOWN * soft_maximum(issued, memory)
+        microseconds = target.launch_microseconds + target.costs.of(Model).SLOWDOWN * soft_maximum(issued, memory)
         return Candidate((), tile.config, microseconds, lambda config: [self._kernel(self.tile(*config))])
 
     def _kernel(self, tile: ThreadTile) -> Kernel:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
@@ -19,7 +19,7 @@ from frontend.ir.sizes import typical
 from frontend.ops.nested import remap, temporary
 from frontend.planner.candidate import Candidate
 
-from .grouped_simt import SIZES, SLOWDOWN, ThreadTile
+from .grouped_simt import SIZES, Model, ThreadTile
 
 BLOCKS_PER_SM, REGISTERS = 3, 120  # the registers are those for accumulators and inputs
 MERGED_PARTS = 32  # the most partial sums that one thread adds in the first merging kernel
@@ -56,9 +56,9 @@ def _candidate(group: Group, nest: Nest, tile: ThreadTile, target: Target) -> Ca
         ceil_div(typical(tile.total), count(parts)),
         max(count(parts) * threads_per_part / (target.sms * 96), 3),
     )
-    busy = steps * (step * contention / target.megahertz + LOAD_MICROSECONDS)
+    busy = steps * (step * contention / target.megahertz + target.load_microseconds)
     memory = memory_microseconds([*group.anchor.inputs, partials], target)
-    microseconds = LAUNCH_MICROSECONDS + SLOWDOWN * soft_maximum(busy, memory)
+    microseconds = target.launch_microseconds + target.costs.of(Model).SLOWDOWN * soft_maximum(busy, memory)
     summing = Candidate((), tile.config, microseconds, lambda _: [_kernel(group, nest, tile, partials)])
     return summing.between([], _merged(group, nest, partials, parts, weights, target))
 

@@ -6,7 +6,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -28,7 +29,7 @@ REGISTERS, SPARE_REGISTERS = 112, 60  # for accumulators and inputs, and for all
 MAX_PRODUCTS = 512  # in a step, which is unrolled
 
 
-class Model:
+class Model(Coefficients, name="planar"):
     """In cycles, fitted to the times of many candidates on Hopper."""
 
     INSTRUCTION = 1.05 / 128  # that an SM spends on one thread's instruction
@@ -57,7 +58,7 @@ def suits(group: Group) -> bool:
 
 
 def scattering_microseconds(group: Group, target: Target) -> float:
-    return prod(map(typical, group.dims)) * Model.SCATTERED / (target.sms * target.megahertz)
+    return prod(map(typical, group.dims)) * target.costs.of(Model).SCATTERED / (target.sms * target.megahertz)
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,17 @@ class PlanarPhase:
 
     def candidate(self, tile: Tile, phase_count: int) -> Candidate:
         """The phases divide the convolution's memory traffic among them."""
+        model = self.target.costs.of(Model)
         (width, height), steps, target = tile, typical(count(self._steps)), self.target
         step = (
-            self._tap.extent * (width * height + ceil_div(width, 4) * Model.WEIGHT) + self._span(height) * Model.INPUT
+            self._tap.extent * (width * height + ceil_div(width, 4) * model.WEIGHT) + self._span(height) * model.INPUT
         )
-        each = steps * (step + 10) + width * height * (Model.OUTPUT + instructions(self.group.epilogue)) + 60
+        each = steps * (step + 10) + width * height * (model.OUTPUT + instructions(self.group.epilogue)) + 60
         blocks = ceil_div(typical(self._threads(tile)), THREADS * target.sms)  # on the busiest SM
-        waiting = ceil_div(blocks, self._resident(tile)) * (each * Model.SERIAL + (steps + 1) * Model.LATENCY)
-        cycles = soft_maximum(blocks * THREADS * each * Model.INSTRUCTION, waiting)
+        waiting = ceil_div(blocks, self._resident(tile)) * (each * model.SERIAL + (steps + 1) * model.LATENCY)
+        cycles = soft_maximum(blocks * THREADS * each * model.INSTRUCTION, waiting)
         memory = memory_microseconds([self._anchor.inputs[0], *self.group.loads, *self.group.stores], target)
-        microseconds = LAUNCH_MICROSECONDS + soft_maximum(cycles / target.megahertz, memory / phase_count)
+        microseconds = target.launch_microseconds + soft_maximum(cycles / target.megahertz, memory / phase_count)
         return Candidate((), tile, microseconds, lambda tile: [self._kernel(tile)]).between([self._weights[0]])
 
     @property

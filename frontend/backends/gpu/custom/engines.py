@@ -2,7 +2,6 @@
 
 from math import prod
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.kernel import Kernel
 from frontend.errors import GraphNotSupportedError
@@ -33,7 +32,7 @@ void {name}(frontend::Params<{len(tensors)}> params) {{
 }}
 """
     kernel = Kernel(name, source, op.grid, op.block, op.shared_bytes, tensors, node.outputs, node.inputs)
-    return [Candidate(("custom",), None, LAUNCH_MICROSECONDS, lambda _: [kernel])]
+    return [Candidate(("custom",), None, target.launch_microseconds, lambda _: [kernel])]
 
 
 register(Engine("custom", lambda group: group.is_anchored_by(Custom), candidates))

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from frontend.backends.gpu.arch.target import Target, typical_target
+from frontend.backends.gpu.arch.tables import with_table
+from frontend.backends.gpu.arch.target import Feature, Target, typical_target
 from frontend.backends.gpu.kernel import Kernel, TensorMap
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.dtypes import Array
@@ -70,8 +71,9 @@ class Gpu(Device):
         self._is_capturing = self._current.around(is_capturing)
         with self._current:  # under MPS, the count is that of the current context's share
             sms = attribute("MULTIPROCESSOR_COUNT")
-        self.target = replace(typical, sms=sms, shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.model = checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        shared_bytes, l2_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"), attribute("L2_CACHE_SIZE")
+        self.target = with_table(replace(typical, sms=sms, shared_bytes=shared_bytes, l2_bytes=l2_bytes), self.model)
         self._driver_version = checked(driver.cuDriverGetVersion())
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._latest: deque[Function] = deque(maxlen=KEPT_KERNELS)
@@ -111,7 +113,8 @@ class Gpu(Device):
 
     def attributes(self, kernel: Kernel) -> tuple[int, int]:
         # Any launch may be captured, so dependent launch needs a driver whose graphs can hold it.
-        return attributes_of(kernel, self.target.architecture >= 90 and self._driver_version >= _GRAPH_EDGE_DATA)
+        is_dependent = Feature.DEPENDENT_LAUNCH in self.target.features and self._driver_version >= _GRAPH_EDGE_DATA
+        return attributes_of(kernel, is_dependent)
 
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
         functions, is_long = [self._functions[kernel.source] for kernel in kernels], len(kernels) >= MIN_GRAPH_KERNELS

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from string import ascii_uppercase
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, SECTOR_BYTES, memory_microseconds
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -182,7 +182,9 @@ class Work:
         issued = (
             (per_column + rows * instructions(self.group.epilogue)) * columns / (target.sms * 96 * target.megahertz)
         )
-        return LAUNCH_MICROSECONDS + max(memory, issued) + LOAD_MICROSECONDS * (1 + k / (2 * PARTIAL_UNROLL))
+        return (
+            target.launch_microseconds + max(memory, issued) + target.load_microseconds * (1 + k / (2 * PARTIAL_UNROLL))
+        )
 
     def _kernel(self, configure: Callable[[Source], None]) -> Kernel:
         nest, width, anchor = self.arranged, self.width, self.group.anchor

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.source import Source
@@ -104,5 +104,5 @@ def dequantized_first(group: Group, target: Target) -> tuple[list[Candidate], Gr
 
 
 def _alone(node: Node, target: Target) -> Candidate:
-    microseconds = LAUNCH_MICROSECONDS + memory_microseconds(node.values, target)
+    microseconds = target.launch_microseconds + memory_microseconds(node.values, target)
     return Candidate(("pointwise",), None, microseconds, lambda _: kernels_for([node], node.outputs, target))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -29,7 +30,7 @@ MAX_CHANNELS, MAX_K_STEPS, MAX_COLUMNS, PATCH_WIDTH = 8, 24, 64, 16
 SPARE_REGISTERS, MAX_REGISTERS = 56, 248
 
 
-class Model:
+class Model(Coefficients, name="few_channels"):
     """In cycles. These are estimates, checked against the times of some candidates on Hopper."""
 
     LATENCY = 1500.0  # to load a patch
@@ -88,6 +89,7 @@ class _Tiling:
 
     @property
     def microseconds(self) -> float:
+        model = self.target.costs.of(Model)
         target, products = self.target, self._k_steps * self.mma_m * self._columns // 8
         epilogue = instructions(self.group.epilogue) + self._epilogue.access_instructions + 2
         issued = (
@@ -100,10 +102,10 @@ class _Tiling:
         rounds = ceil_div(typical(count(self._patches)), typical(self._blocks_per_slice))
         blocks = ceil_div(typical(self._blocks_per_slice) * self._slices, target.sms)
         busy = blocks * self.warps * (tensor + issued / 4)
-        main = rounds * soft_maximum(busy, Model.LATENCY + Model.SERIAL * issued) / target.megahertz
+        main = rounds * soft_maximum(busy, model.LATENCY + model.SERIAL * issued) / target.megahertz
         memory = memory_microseconds([self.anchor.inputs[0], *self.group.loads, *self.group.stores], target)
-        start = Model.WEIGHT * self._k_steps * self._columns / (2 * self.warps) / target.megahertz
-        return LAUNCH_MICROSECONDS + start + soft_maximum(main, memory)
+        start = model.WEIGHT * self._k_steps * self._columns / (2 * self.warps) / target.megahertz
+        return target.launch_microseconds + start + soft_maximum(main, memory)
 
     def kernels(self) -> list[Kernel]:
         conv, (y, x), (image, weights) = self.conv, self.conv.axes, self.anchor.inputs

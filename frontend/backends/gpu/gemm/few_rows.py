@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.costs import (
-    LAUNCH_MICROSECONDS,
-    LOAD_MICROSECONDS,
     soft_maximum,
 )
 from frontend.backends.gpu.arch.target import Target
@@ -26,11 +25,16 @@ STEP = 4 * WIDTH  # elements along K; four lanes of a warp share a line
 ROWS, LINES, SPLITS = (16, 32), (16, 32, 64), (1, 2)  # 8 rows, and larger clusters, were seldom faster
 MAX_WARP_LINES, MAX_LOADS = 32, 16  # the latter of vectors that a thread has in flight, each in four registers
 PREFETCHED_BYTES = 2**15  # of the matrices, for each block
-# Fitted on an H200.
-ROUND_MICROSECONDS, OUTPUT_MICROSECONDS = 0.97, 0.75  # for a block's loads of a round, and for each output of a thread
-SM_BYTES, ROW_WEIGHT = 48, 0.35  # that an SM loads in a cycle; and the cost of a row's byte, relative to a line's
-IDLE = 0.35  # the extra time of streaming if nearly all SMs have no block, relative to a copy's time
-REFETCH_MICROSECONDS = 3.8e-8  # for each byte of the rows that a block reads from L2
+
+
+class Model(Coefficients, name="few_rows"):
+    """Fitted on an H200."""
+
+    ROUND_MICROSECONDS = 0.97  # for a block's loads of a round
+    OUTPUT_MICROSECONDS = 0.75  # for each output of a thread
+    SM_BYTES, ROW_WEIGHT = 48.0, 0.35  # that an SM loads in a cycle; and the cost of a row's byte, relative to a line's
+    IDLE = 0.35  # the extra time of streaming if nearly all SMs have no block, relative to a copy's time
+    REFETCH_MICROSECONDS = 3.8e-8  # for each byte of the rows that a block reads from L2
 
 
 class Config(NamedTuple):
@@ -77,16 +81,18 @@ class FewRows:
         return [config for config in every if config.splits == 1 or 2 * k >= config.splits * config.round]
 
     def microseconds(self, config: Config) -> float:
+        model = self.target.costs.of(Model)
         target, lines, k = self.target, self.work.lines_in_launch(self.target), typical(self.work.size(Side.K))
         blocks, slots = ceil_div(lines, config.lines) * config.splits, BLOCKS_PER_SM * target.sms
-        streaming = (STREAMING + IDLE * max(0, 1 - blocks / slots)) / target.bytes_per_microsecond
-        memory = 2 * lines * k * (streaming + config.rows / config.lines * REFETCH_MICROSECONDS)
-        loaded = ceil_div(blocks, target.sms) * 2 * k / config.splits * (config.lines + ROW_WEIGHT * config.rows)
-        block = ceil_div(k, config.splits * config.round) * ROUND_MICROSECONDS
-        block += config.rows * config.lines / THREADS * OUTPUT_MICROSECONDS
-        busy = soft_maximum(loaded / (SM_BYTES * target.megahertz), ceil_div(blocks, slots) * block)
+        streaming = (STREAMING + model.IDLE * max(0, 1 - blocks / slots)) / target.bytes_per_microsecond
+        memory = 2 * lines * k * (streaming + config.rows / config.lines * model.REFETCH_MICROSECONDS)
+        loaded = ceil_div(blocks, target.sms) * 2 * k / config.splits * (config.lines + model.ROW_WEIGHT * config.rows)
+        block = ceil_div(k, config.splits * config.round) * model.ROUND_MICROSECONDS
+        block += config.rows * config.lines / THREADS * model.OUTPUT_MICROSECONDS
+        busy = soft_maximum(loaded / (model.SM_BYTES * target.megahertz), ceil_div(blocks, slots) * block)
         share = self.work.lines / lines
-        return LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + (1 - share) * block + share * soft_maximum(memory, busy)
+        fixed = target.launch_microseconds + target.load_microseconds
+        return fixed + (1 - share) * block + share * soft_maximum(memory, busy)
 
     def kernels(self, config: Config) -> list[Kernel]:
         source, work = Source("matmul_few_rows"), self.work

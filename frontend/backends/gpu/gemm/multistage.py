@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES
 from frontend.backends.gpu.codegen.expressions import instructions
@@ -16,7 +17,7 @@ from .operand_layouts import OUTER_SIDES
 from .tiling import Gemm, Schedule, Tile, Work
 
 
-class Model:
+class Model(Coefficients, name="multistage"):
     """In cycles, fitted to the times of many candidates on Hopper."""
 
     FETCHED_BYTES = 19.9  # that an SM gets from L2 in a cycle
@@ -65,20 +66,21 @@ class MultistageTile(Tile):
         return min(target.blocks_by_memory(shared), REGISTERS_PER_SM // (self.threads * self.registers(work)), 8)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
+        model = target.costs.of(Model)
         per_sm = ceil_div(schedule.tiles, target.sms)
         together = min(per_sm, self.resident(work, target))
         busy, issued = self.k_tile_cost(work, target)
-        issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + Model.K_TILE * self.threads
+        issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + model.K_TILE * self.threads
         # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
         rate = 128 * min(0.9, (together * self.threads / 512) ** 0.5)
-        fetched = (self.rows + self.columns) * self.k * work.element_bytes / Model.FETCHED_BYTES
+        fetched = (self.rows + self.columns) * self.k * work.element_bytes / model.FETCHED_BYTES
         fetched *= max(0.5, min(1, schedule.tiles / target.sms))
         k_tile = max(
-            soft_maximum(soft_maximum(busy, issued / rate), fetched), Model.LATENCY / (self.stages - 1) / together
+            soft_maximum(soft_maximum(busy, issued / rate), fetched), model.LATENCY / (self.stages - 1) / together
         )
-        ends = self.rows * self.columns * (work.epilogue + 1) / rate + Model.PROLOGUE_AND_EPILOGUE / together
+        ends = self.rows * self.columns * (work.epilogue + 1) / rate + model.PROLOGUE_AND_EPILOGUE / together
         cycles = per_sm * (schedule.k_tiles_per_split * k_tile + ends)
-        return LAUNCH_MICROSECONDS + soft_maximum(cycles / target.megahertz, work.memory_microseconds)
+        return target.launch_microseconds + soft_maximum(cycles / target.megahertz, work.memory_microseconds)
 
     def define_operands(self, source: Source, gemm: Gemm, majors: tuple[Side, ...]) -> int:
         """Defines A and B, and returns the bytes of all stages. Rows are padded by 16 bytes against bank conflicts."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES, Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
@@ -26,11 +27,16 @@ RESIDENT_THREADS = 512  # on an SM, each with 128 registers
 LANE_CODES = 32  # of each of its lines, in a round
 # Lines, threads and splits. Large blocks and clusters keep an SM busy where there are few lines.
 SHAPES = ((64, 256, 1), (32, 256, 1), (16, 128, 1), (16, 256, 1), (32, 512, 1), (32, 256, 2), (16, 256, 2))
-ISSUE_RATE = 120  # instructions of threads that an SM sustains in a cycle
-# Instructions for each weight: in any case, for each 8 rows of the tile, and for each row if a block had one line.
-FETCHING, MULTIPLYING, STAGING = 0.3, 0.9, 1.5
-# A round waits for memory. A block's start and end leave its share of the SM idle.
-ROUND_MICROSECONDS, BLOCK_MICROSECONDS, CLUSTER_MICROSECONDS = 0.7, 1.0, 0.2
+
+
+class Model(Coefficients, name="quantized"):
+    """The costs on Hopper."""
+
+    ISSUE_RATE = 120.0  # instructions of threads that an SM sustains in a cycle
+    # Instructions for each weight: in any case, for each 8 rows of the tile, and for each row if a block had one line.
+    FETCHING, MULTIPLYING, STAGING = 0.3, 0.9, 1.5
+    # A round waits for memory. A block's start and end leave its share of the SM idle.
+    ROUND_MICROSECONDS, BLOCK_MICROSECONDS, CLUSTER_MICROSECONDS = 0.7, 1.0, 0.2
 
 
 class Config(NamedTuple):
@@ -103,16 +109,22 @@ class _Product:
         return [config for config in fitting if config.splits == 1 or k > config.round]
 
     def microseconds(self, config: Config) -> float:
+        model = self.target.costs.of(Model)
         (_, rows, columns, k), target = map(typical, self.nest.sizes), self.target
         blocks = ceil_div(ceil_div(columns, config.lines) * config.splits, target.sms)  # on the busiest SM
-        each = self.weights.instructions + FETCHING + MULTIPLYING * config.rows / 8 + STAGING * rows / config.lines
-        issuing = blocks * config.lines * k / config.splits * each / (ISSUE_RATE * target.megahertz)
+        each = (
+            self.weights.instructions
+            + model.FETCHING
+            + model.MULTIPLYING * config.rows / 8
+            + model.STAGING * rows / config.lines
+        )
+        issuing = blocks * config.lines * k / config.splits * each / (model.ISSUE_RATE * target.megahertz)
         waves = ceil_div(blocks, resident := config.blocks_per_sm(target))
         rounds = waves * ceil_div(k, config.splits * config.round)
         memory = memory_microseconds([self.weights.codes, *self.weights.scaling], target)
-        idle = waves * (BLOCK_MICROSECONDS / resident + CLUSTER_MICROSECONDS * (config.splits > 1))
-        fixed = LAUNCH_MICROSECONDS + LOAD_MICROSECONDS + idle
-        return fixed + soft_maximum(memory, soft_maximum(issuing, rounds * ROUND_MICROSECONDS))
+        idle = waves * (model.BLOCK_MICROSECONDS / resident + model.CLUSTER_MICROSECONDS * (config.splits > 1))
+        fixed = target.launch_microseconds + target.load_microseconds + idle
+        return fixed + soft_maximum(memory, soft_maximum(issuing, rounds * model.ROUND_MICROSECONDS))
 
     def kernels(self, config: Config) -> list[Kernel]:
         node, source, (_, rows, columns, k) = self.group.anchor, _Specialized("matmul_quantized"), self.nest.sizes

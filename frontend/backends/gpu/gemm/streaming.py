@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds, soft_maximum
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.backends.gpu.codegen.access import VECTOR_BYTES
 from frontend.backends.gpu.codegen.expressions import (
@@ -32,10 +33,15 @@ MAX_LOADS = 16  # of matrix vectors that a thread has in flight, each in four re
 ISSUE_RATE = 96  # instructions of threads that an SM sustains in a cycle
 PRODUCT, MERGE = 2, 14  # instructions: for an element of a matrix, and for a thread's part in summing a row
 SPARE_REGISTERS = 40  # beyond those that hold operands
-# Fitted on an H100. Small blocks keep memory busy as a kernel starts and ends, but each must load the vector.
-REFETCH = 0.01  # the time of reading as many bytes from a cache as the matrices have, relative to a copy's
-START_MICROSECONDS = 1.2e-3  # for each block
-BLOCK_MICROSECONDS = 3.5e-5  # for each byte of the matrices that one block loads
+
+
+class Model(Coefficients, name="streaming"):
+    """Fitted on an H100."""
+
+    # Small blocks keep memory busy as a kernel starts and ends, but each must load the vector.
+    REFETCH = 0.01  # the time of reading as many bytes from a cache as the matrices have, relative to a copy's
+    START_MICROSECONDS = 1.2e-3  # for each block
+    BLOCK_MICROSECONDS = 3.5e-5  # for each byte of the matrices that one block loads
 
 
 class Config(NamedTuple):
@@ -98,19 +104,23 @@ class Streaming:
         return max(1, REGISTERS_PER_SM // (registers * round_up(config.threads, 128)))
 
     def microseconds(self, config: Config) -> float:
+        model = self.target.costs.of(Model)
         target, lines = self.target, self.work.lines_in_launch(self.target)
         share = self.work.lines / lines
         memory = memory_microseconds(self.work.matrices, target) / share
         shared = self._vector_bytes * self._width / (VECTOR_BYTES * config.rows * len(self.work.matrices))
-        memory *= STREAMING + REFETCH * shared
+        memory *= STREAMING + model.REFETCH * shared
         vector = PRODUCT + (instructions(self._making.epilogue) if self._making else 0)
         row = self._length * (PRODUCT * len(self.work.matrices) + vector / config.rows)
         row += MERGE * config.threads * len(self.work.matrices)
         rows = lines / len(self.work.matrices)
         issuing = rows * row / (ISSUE_RATE * target.sms * target.megahertz)
-        issuing = soft_maximum(issuing, rows / config.rows * START_MICROSECONDS)
-        block = BLOCK_MICROSECONDS * config.rows * len(self.work.matrices) * self._length * VECTOR_BYTES / self._width
-        return LAUNCH_MICROSECONDS + (1 - share) * LOAD_MICROSECONDS + share * (block + soft_maximum(memory, issuing))
+        issuing = soft_maximum(issuing, rows / config.rows * model.START_MICROSECONDS)
+        block = (
+            model.BLOCK_MICROSECONDS * config.rows * len(self.work.matrices) * self._length * VECTOR_BYTES / self._width
+        )
+        fixed = target.launch_microseconds + (1 - share) * target.load_microseconds
+        return fixed + share * (block + soft_maximum(memory, issuing))
 
     def kernels(self, config: Config) -> list[Kernel]:
         assert self.work.group.anchor

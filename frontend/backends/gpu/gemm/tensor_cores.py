@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.enums import DataType_t
 from frontend.enums import NumericalNote_t as Note
@@ -42,7 +42,7 @@ def arithmetic(node: Node, target: Target) -> Arithmetic:
             raise Declined("it would round FLOAT to TF32; set_allow_tf32(True) permits that")
         return Arithmetic(DataType_t.FLOAT, frozenset({Note.TENSOR_CORE, Note.DOWN_CONVERT_INPUTS}))
     if is_float and all(dtype in FP8 for dtype in types):
-        if target.architecture < 89:
+        if Feature.FP8 not in target.features:
             raise Declined("it needs sm_89 or newer for FP8")
         return Arithmetic(DataType_t.FLOAT, frozenset({Note.TENSOR_CORE, Note.REDUCED_PRECISION_REDUCTION}))
     if (is_float or node.arithmetic is DataType_t.INT32) and all(dtype in _LARGEST for dtype in types):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import instructions, total_words
@@ -36,7 +37,7 @@ MIN_K_TILES_PER_SPLIT, MAX_SPLITS = 4, 256
 CANDIDATES = 16  # the most that one engine offers for one route
 
 
-class Model:
+class Model(Coefficients, name="tiling"):
     """The cost of partial results, from split-K or a fused reduction, and of merging them. Fitted on Hopper."""
 
     PARTIAL_BYTES = 16.2  # that an SM moves in a cycle, each way
@@ -272,17 +273,18 @@ def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
 
 
 def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) -> float:
+    model = target.costs.of(Model)
     batches, rows, columns, _ = work.sizes
     if work.total_words:
         part_bytes = 4 * work.total_words * batches * ceil_div(rows, tile.part_rows()) * columns
-        merging = work._replace(epilogue=work.epilogue + Model.MERGE * work.total_words / tile.part_rows())
+        merging = work._replace(epilogue=work.epilogue + model.MERGE * work.total_words / tile.part_rows())
         passing = 2 * part_bytes / target.bytes_per_microsecond
-        return tile.microseconds(merging, schedule, target) + passing + Model.MERGING_MICROSECONDS
+        return tile.microseconds(merging, schedule, target) + passing + model.MERGING_MICROSECONDS
     if schedule.splits == 1 and not work.needs_partials:
         return tile.microseconds(work, schedule, target)
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
-    passing = partial_bytes / (Model.PARTIAL_BYTES * target.sms * target.megahertz)
-    summing = Model.SUMMING_MICROSECONDS + Model.SPLIT_MICROSECONDS * schedule.splits + passing
+    passing = partial_bytes / (model.PARTIAL_BYTES * target.sms * target.megahertz)
+    summing = model.SUMMING_MICROSECONDS + model.SPLIT_MICROSECONDS * schedule.splits + passing
     return tile.microseconds(work._replace(epilogue=2, staged_inputs=0), schedule, target) + passing + summing
 
 

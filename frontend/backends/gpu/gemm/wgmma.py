@@ -6,8 +6,9 @@ from functools import cached_property, lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, SECTOR_BYTES, soft_maximum
-from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, soft_maximum
+from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.enums import DataType_t
@@ -51,7 +52,7 @@ MIN_MULTICAST_TILE = 128 * 128
 MAX_PROMOTED_COLUMNS = 192  # for which registers hold both the totals and a K tile's sums
 
 
-class Model:
+class Model(Coefficients, name="wgmma"):
     """In cycles, fitted to the times of all candidates on Hopper."""
 
     # What TMA spends on one row of a box:
@@ -79,7 +80,7 @@ class Model:
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
-    if target.architecture != 90:
+    if Feature.WGMMA not in target.features:
         raise Declined("it needs a Hopper GPU")
     if not are_partners(group):
         raise Declined("it takes no feeders but equal products")
@@ -169,12 +170,13 @@ def _tma_operands(gemm: Gemm) -> list[TmaOperand]:
     return list(map(TmaOperand, gemm.operands, gemm.along, OUTER_SIDES))
 
 
-def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float) -> float:
+def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float, target: Target) -> float:
     """The cycles to load one box row of `length` bytes, while this share of the SMs are loading."""
+    model = target.costs.of(Model)
     cut = bool(run.length % SECTOR_BYTES) / ceil_div(run.length, length)
-    request = Model.REQUEST + Model.BYTE * length + Model.HALF_SECTOR * (run.alignment < SECTOR_BYTES)
-    request += Model.STRADDLE * (length - gcd(length, run.alignment)) / SWIZZLE_BYTES[0]
-    return soft_maximum(Model.BOX_ROW + Model.CUT_SECTOR * cut, active_share * request)
+    request = model.REQUEST + model.BYTE * length + model.HALF_SECTOR * (run.alignment < SECTOR_BYTES)
+    request += model.STRADDLE * (length - gcd(length, run.alignment)) / SWIZZLE_BYTES[0]
+    return soft_maximum(model.BOX_ROW + model.CUT_SECTOR * cut, active_share * request)
 
 
 @lru_cache(maxsize=1024)
@@ -293,40 +295,44 @@ class WgmmaTile(Tile):
         return int(self._layout(work, target).stages >= MIN_STAGES)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
+        model = target.costs.of(Model)
         stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
         swizzle, rounds = self.k // self.reuse.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
         instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
         smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
         mma_cycles = instructions * self.columns / 2
         operand_bytes = instructions * (64 + self.columns) * tensor_cores.MMA_K_BYTES
-        traffic = (operand_bytes + sum(smem_rows) * swizzle) / Model.SHARED_BANDWIDTH
+        traffic = (operand_bytes + sum(smem_rows) * swizzle) / model.SHARED_BANDWIDTH
         lengths = swizzle, self.column_box * work.element_bytes or swizzle
         active_share = min(1, schedule.tiles / target.sms)
         a_blocks, b_blocks = (self.cluster, 1) if work.cuts_rows else (1, self.cluster)
         operands = zip((smem_rows[0] / a_blocks, smem_rows[1] / b_blocks), lengths, work.runs, strict=True)
-        copies = sum(n * swizzle / length * _tma_row_cycles(length, run, active_share) for n, length, run in operands)
-        k_tile = max(soft_maximum(max(mma_cycles, traffic) + Model.K_TILE, copies), Model.LATENCY / (stages - 1))
+        copies = sum(
+            n * swizzle / length * _tma_row_cycles(length, run, active_share, target) for n, length, run in operands
+        )
+        k_tile = max(soft_maximum(max(mma_cycles, traffic) + model.K_TILE, copies), model.LATENCY / (stages - 1))
         if self.promotes:
-            k_tile = max(k_tile, mma_cycles / self.warpgroups + self._promoting_cycles(work))
-        k_tile += self.multicasts * Model.CLUSTER / (stages - 1)
+            k_tile = max(k_tile, mma_cycles / self.warpgroups + self._promoting_cycles(work, target))
+        k_tile += self.multicasts * model.CLUSTER / (stages - 1)
         main = schedule.k_tiles_per_split * work.density * k_tile
-        each = work.epilogue + 2 + Model.REDUCTION * work.total_words
-        epilogue = self.mma_m * self.columns * each * Model.INSTRUCTION + Model.TILE
+        each = work.epilogue + 2 + model.REDUCTION * work.total_words
+        epilogue = self.mma_m * self.columns * each * model.INSTRUCTION + model.TILE
         if self.warpgroups == 1:
-            cycles = (rounds - 1) * max(main, (main + epilogue * 2 * Model.SHARED_EPILOGUE) / 2) + main + epilogue
+            cycles = (rounds - 1) * max(main, (main + epilogue * 2 * model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
-            cycles = rounds * (main + epilogue * self.warpgroups * Model.SHARED_EPILOGUE)
+            cycles = rounds * (main + epilogue * self.warpgroups * model.SHARED_EPILOGUE)
         a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
-        passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > Model.L2_BYTES else 1
+        passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > model.L2_BYTES else 1
         memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
         busy = soft_maximum(cycles / target.megahertz, memory)
-        busy *= Model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
-        return LAUNCH_MICROSECONDS + Model.START / target.megahertz + busy
+        busy *= model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
+        return target.launch_microseconds + model.START / target.megahertz + busy
 
-    def _promoting_cycles(self, work: Work) -> float:
+    def _promoting_cycles(self, work: Work, target: Target) -> float:
         """What one warpgroup spends on a K tile outside its wgmmas."""
-        each = Model.PROMOTED + Model.COLUMN_SCALE * (self._column_span(work) == 1)
-        return self.columns // self._wgmma_columns * Model.PROMOTION + self.mma_m * self.columns / 2 * each
+        model = target.costs.of(Model)
+        each = model.PROMOTED + model.COLUMN_SCALE * (self._column_span(work) == 1)
+        return self.columns // self._wgmma_columns * model.PROMOTION + self.mma_m * self.columns / 2 * each
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         size = gemm.operands[0].size

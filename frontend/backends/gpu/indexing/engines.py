@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import literal
@@ -124,7 +123,7 @@ def sum_by_row(group: Group, target: Target) -> Candidate:
     work = Work("sum_by_row", summing, nest, follows_input=True)
 
     # The search's steps are not a loop over K, so its time is not the model's.
-    searched = replace(_counting(search, (1,), target), microseconds=2 * LAUNCH_MICROSECONDS)
+    searched = replace(_counting(search, (1,), target), microseconds=2 * target.launch_microseconds)
     return _counting(work, resized((0,) * len(free), op.axis, 1), target).between([searched])
 
 
@@ -159,7 +158,7 @@ def _candidates(group: Group, target: Target) -> list[Candidate]:
     candidate = KERNELS[type(group.anchor.op)](group, target)
     if group.is_anchored_by(Lookup | Select | SumByRow):  # these visit only what their indices name, not all of K
         memory = roofline.traffic(group, typical) / target.bytes_per_microsecond
-        latency = LAUNCH_MICROSECONDS + 2 * LOAD_MICROSECONDS  # an index, and then its element
+        latency = target.launch_microseconds + 2 * target.load_microseconds  # an index, and then its element
         candidate = replace(candidate, microseconds=min(candidate.microseconds, latency + memory))
     return [candidate]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from math import prod
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, LOAD_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
@@ -65,8 +65,8 @@ class _Pass:
 
     def candidate(self, target: Target) -> Candidate:
         memory = memory_microseconds([self.group.nodes[0].inputs[0], *self.group.loads, *self.group.stores], target)
-        latency = LOAD_MICROSECONDS * ceil_div(typical(self.chunk), self.items * self.lanes)
-        return Candidate(("scan",), None, LAUNCH_MICROSECONDS + max(memory, latency), lambda _: [self._kernel()])
+        latency = target.load_microseconds * ceil_div(typical(self.chunk), self.items * self.lanes)
+        return Candidate(("scan",), None, target.launch_microseconds + max(memory, latency), lambda _: [self._kernel()])
 
     def _kernel(self) -> Kernel:
         source, node, op = Source(self.op.label), self.group.nodes[0], self.op

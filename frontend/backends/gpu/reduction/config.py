@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS
+from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.sizes import maximum
@@ -22,7 +22,7 @@ MAX_REGISTERS = 240
 LINE_VECTORS, LONG_ROW_LINES = 8, 128
 
 
-class Model:
+class Model(Coefficients, name="reduction"):
     """Fitted to the times of many candidates on Hopper. Latencies are in cycles."""
 
     MEMORY = 220.0
@@ -197,9 +197,14 @@ class RowConfig(NamedTuple):
 
     def microseconds(self, problem: RowProblem, target: Target, capacity: int) -> float:
         """`capacity` is the number of its blocks that the GPU holds at once."""
+        model = target.costs.of(Model)
         blocks = self.block_groups * self.row_blocks
         waves, block_tiles = max(1, blocks / capacity), ceil_div(self.tiles(problem) * self.splits, self.block_groups)
-        memory = self._traffic(problem, min(blocks, capacity)) * (1 + Model.TAIL / waves) / target.bytes_per_microsecond
+        memory = (
+            self._traffic(problem, min(blocks, capacity), target)
+            * (1 + model.TAIL / waves)
+            / target.bytes_per_microsecond
+        )
         if self.is_cooperative:
             scratch_words = (
                 self.row_blocks
@@ -209,49 +214,53 @@ class RowConfig(NamedTuple):
                 * sum(problem.state_words)
             )
             exchanging = (
-                len(problem.state_words) * Model.EXCHANGE_MICROSECONDS + scratch_words * Model.SCRATCH_MICROSECONDS
+                len(problem.state_words) * model.EXCHANGE_MICROSECONDS + scratch_words * model.SCRATCH_MICROSECONDS
             )
-            main = memory + Model.COOPERATIVE_MICROSECONDS + block_tiles * exchanging
+            main = memory + model.COOPERATIVE_MICROSECONDS + block_tiles * exchanging
         else:
-            instructions, latency = self._tile_cost(problem)
+            instructions, latency = self._tile_cost(problem, target)
             busy = (
                 ceil_div(blocks, target.sms)
                 * self.threads
-                * (block_tiles * instructions + Model.SETUP)
-                / Model.ISSUE_RATE
+                * (block_tiles * instructions + model.SETUP)
+                / model.ISSUE_RATE
             )
-            waiting = waves * (block_tiles * latency + Model.START)
+            waiting = waves * (block_tiles * latency + model.START)
             limits = memory, busy / target.megahertz, waiting / target.megahertz
-            main = float(sum(limit**Model.OVERLAP for limit in limits) ** (1 / Model.OVERLAP))
+            main = float(sum(limit**model.OVERLAP for limit in limits) ** (1 / model.OVERLAP))
 
         partial_words = problem.column_words * self.block_groups * problem.length
         partial_words += sum(problem.state_words) * self.splits * problem.rows if self.splits > 1 else 0
-        finishing = bool(partial_words) * Model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
-        return LAUNCH_MICROSECONDS * (1 + (self.is_unaligned(problem) and bool(problem.cached))) + main + finishing
+        finishing = bool(partial_words) * model.FINISH_MICROSECONDS + 12 * partial_words / target.bytes_per_microsecond
+        return (
+            target.launch_microseconds * (1 + (self.is_unaligned(problem) and bool(problem.cached))) + main + finishing
+        )
 
-    def _tile_cost(self, problem: RowProblem) -> tuple[float, float]:
+    def _tile_cost(self, problem: RowProblem, target: Target) -> tuple[float, float]:
         """A thread's instructions for one tile, and the tile's latency in cycles."""
+        model = target.costs.of(Model)
         rounds, reads = ceil_div(self.chunks(problem), self.splits), 1 if self.is_resident(problem) else problem.sweeps
         lanes, warps = self._lanes(problem), self.row_threads * self.cluster // self._lanes(problem)
         steps = (lanes * min(lanes, warps)).bit_length() + max(1, warps // lanes) if lanes * warps > 1 else 0
         accesses = (reads + self.is_staged) * len(problem.streamed) + len(problem.cached) + bool(problem.stored)
         instructions: float = (
-            rounds * self.items * (self.width * (problem.instructions + accesses) + Model.ACCESS * accesses)
+            rounds * self.items * (self.width * (problem.instructions + accesses) + model.ACCESS * accesses)
         )
         instructions += self.thread_rows(problem) * (
-            steps * sum(problem.state_words) * Model.MERGE + problem.row_instructions
+            steps * sum(problem.state_words) * model.MERGE + problem.row_instructions
         )
-        instructions += self.is_unaligned(problem) * Model.EDGE * (1 + sum(problem.state_words)) / warps
+        instructions += self.is_unaligned(problem) * model.EDGE * (1 + sum(problem.state_words)) / warps
 
-        barrier = Model.CLUSTER_BARRIER if self.cluster > 1 else Model.BARRIER if warps > 1 else 0
-        working = len(problem.state_words) * (steps * Model.SHUFFLE + barrier) + instructions * Model.SERIAL
-        working += (bool(problem.cached) * Model.CACHE + self.is_staged * reads * Model.SHARED) * rounds
-        fetching = (1 if self.is_staged else reads * rounds) * Model.MEMORY
-        fetching += self.threads * rounds * self.items * self.width * sum(problem.streamed) / Model.SM_BYTES
+        barrier = model.CLUSTER_BARRIER if self.cluster > 1 else model.BARRIER if warps > 1 else 0
+        working = len(problem.state_words) * (steps * model.SHUFFLE + barrier) + instructions * model.SERIAL
+        working += (bool(problem.cached) * model.CACHE + self.is_staged * reads * model.SHARED) * rounds
+        fetching = (1 if self.is_staged else reads * rounds) * model.MEMORY
+        fetching += self.threads * rounds * self.items * self.width * sum(problem.streamed) / model.SM_BYTES
         return instructions, max(working, fetching) if self.is_persistent(problem) else working + fetching
 
-    def _traffic(self, problem: RowProblem, running_blocks: int) -> float:
+    def _traffic(self, problem: RowProblem, running_blocks: int, target: Target) -> float:
         """The cost of all memory accesses, as the bytes that would take as long to stream."""
+        model = target.costs.of(Model)
         size, streamed = min(problem.streamed, default=4), sum(problem.streamed)
         line = (
             min(32, self.row_threads if problem.is_k_contiguous else self.threads // self.row_threads)
@@ -259,9 +268,9 @@ class RowConfig(NamedTuple):
             * size
         )
         whole = (problem.length if problem.is_k_contiguous else problem.rows) * size
-        waste = (line < whole and bool(problem.stored)) * min(1, Model.SECTOR_BYTES / line) ** 3
+        waste = (line < whole and bool(problem.stored)) * min(1, model.SECTOR_BYTES / line) ** 3
         line *= self.items if problem.is_k_contiguous and not self.is_staged else 1  # L1 merges the loads of one chunk
-        waste += (line < whole) * (Model.LINE_BYTES if problem.is_k_contiguous else Model.STRIDED_BYTES) / line
+        waste += (line < whole) * (model.LINE_BYTES if problem.is_k_contiguous else model.STRIDED_BYTES) / line
         # DRAM is read in 128-byte lines. The rest of a line is wasted unless other blocks read it at the same time.
         waste += self.is_cooperative * max(0, min(128, whole) / (line * self.block_groups) - 1)
         open_bytes = (
@@ -269,9 +278,9 @@ class RowConfig(NamedTuple):
         )
         again = 0 if self.is_resident(problem) or self.is_staged else (problem.sweeps - 1) * streamed
         shared_bytes = sum(problem.cached) * problem.length * (self.width if self.is_unaligned(problem) else 1)
-        extra = again * Model.REREAD * min(1, open_bytes / Model.L2_BYTES)
-        extra += (again + sum(problem.cached) * min(1, shared_bytes / Model.L1_BYTES)) * Model.REFETCH
-        slowdown = 1 + waste + Model.CLUSTERING * (self.cluster - 1)
+        extra = again * model.REREAD * min(1, open_bytes / model.L2_BYTES)
+        extra += (again + sum(problem.cached) * min(1, shared_bytes / model.L1_BYTES)) * model.REFETCH
+        slowdown = 1 + waste + model.CLUSTERING * (self.cluster - 1)
         return (streamed + problem.stored + extra) * problem.rows * problem.length * slowdown
 
     def _lanes(self, problem: RowProblem) -> int:
@@ -311,7 +320,7 @@ def _shapes(problem: RowProblem, target: Target) -> Iterator[RowConfig]:
         )
         for threads in THREADS:
             for row_threads in (2**n for n in range(threads.bit_length()) if 2**n < 2 * steps):
-                has_clusters = problem.is_k_contiguous and row_threads == threads and target.architecture >= 90
+                has_clusters = problem.is_k_contiguous and row_threads == threads and target.max_cluster_size > 1
                 for cluster in CLUSTERS if has_clusters else (1,):
                     whole, config = (
                         ceil_div(steps, row_threads * cluster),

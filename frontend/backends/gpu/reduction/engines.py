@@ -7,7 +7,7 @@ from itertools import chain
 from math import inf
 from typing import NamedTuple
 
-from frontend.backends.gpu.arch.costs import LAUNCH_MICROSECONDS, memory_microseconds
+from frontend.backends.gpu.arch.costs import memory_microseconds
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.kernel import Kernel
 from frontend.ir import Node, Value, layout, leading_to
@@ -91,7 +91,7 @@ def in_parts(group: Group, reductions: Sequence[Node], dims: layout.Dims) -> tup
 
 
 def _least_microseconds(rows: Rows, target: Target) -> float:
-    return LAUNCH_MICROSECONDS + memory_microseconds([*rows.group.loads, *rows.group.stores], target)
+    return target.launch_microseconds + memory_microseconds([*rows.group.loads, *rows.group.stores], target)
 
 
 def _finish(group: Group, target: Target) -> list[Kernel]:
