@@ -32,6 +32,11 @@ def gradients(net):
     return [net.dgrad(dy, w, **settings), net.wgrad(dy, x, **settings).set_dim(w.get_dim())]
 
 
+def sliding_wgrad(net):
+    dy, x = (declare(net, (64, 64, 56, 56), channels_last) for _ in range(2))
+    return [net.wgrad(dy, x, padding=[1, 1]).set_dim((64, 64, 3, 3))]
+
+
 def depthwise_wgrad(net):
     dy, x = (declare(net, (32, 96, 56, 56), channels_last) for _ in range(2))
     return [net.wgrad(dy, x, padding=[1, 1]).set_dim((96, 1, 3, 3))]
@@ -147,6 +152,7 @@ CASES = {
     "fma": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3), row_major), "implicit_gemm_fma"),
     "winograd": (np.float32, conv((16, 64, 28, 28), (128, 64, 3, 3)), "winograd"),
     "fft": (np.float16, conv((16, 64, 28, 28), (64, 1, 13, 13), row_major, padding=[6, 6]), "fft"),
+    "sliding wgrad": (np.float16, sliding_wgrad, None),
     "planar": (np.float32, conv((16, 3, 99, 99), (32, 3, 5, 5), row_major), "narrow_groups"),
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
     "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),

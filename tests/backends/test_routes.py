@@ -110,6 +110,20 @@ def test_taps_share_a_load(check, name, operation):
     check(net, "sliding", *operation(net, *SLIDING[name]))
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "filters", "pre", "post"), [((5, 64, 4, 16), 64, [1, 1], [1, 1]), ((1, 24, 3, 79), 72, [0, 3], [1, 0])]
+)
+def test_a_filter_gradients_taps_share_a_load(check, x_shape, filters, pre, post):
+    net, settings = Net(bfloat16), dict(pre_padding=pre, post_padding=post)
+    X = net.integers(x_shape, channels_last)
+    net.feeds[X][0, 0, 0, -1] = np.inf  # must not reach the taps that never see it
+    w = torch.zeros((filters, x_shape[1], 3, 3), dtype=torch.float64, requires_grad=True)
+    y = conv_reference(*net.exact(X), w, **settings)
+    DY = net.integers(y.shape, channels_last)
+    DW = net.wgrad(DY, X, **settings).set_dim(w.shape)
+    check(net, "sliding", *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]))
+
+
 @pytest.mark.parametrize("operation", [fprop, dgrad])
 def test_odd_channels_are_padded_to_whole_lines(check, operation):
     net = Net(np.float16)

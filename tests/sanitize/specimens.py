@@ -48,6 +48,11 @@ def planar(net):
     return [net.conv(net.integers((2, 3, 9, 11)), net.integers((8, 3, 5, 5)), padding=[2, 2])]
 
 
+def sliding_wgrad(net):
+    dy, x = (net.integers((3, channels, 6, 16), channels_last) for channels in (72, 40))
+    return [net.wgrad(dy, x, padding=[1, 1]).set_dim((72, 40, 3, 3))]
+
+
 def gradients(net):
     dy, w, x = (net.integers(shape, channels_last) for shape in [(2, 72, 5, 6), (72, 64, 3, 3), (2, 64, 9, 11)])
     settings = {"stride": [2, 2], "padding": [1, 1]}
@@ -210,6 +215,7 @@ SPECIMENS = {
     "grouped mma": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
     "grouped simt": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
     "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups"),
+    "sliding wgrad": Specimen(sliding_wgrad, "sliding"),
     "planar": Specimen(planar, "^narrow_groups planar", np.float32),
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),
     "winograd": Specimen(conv(5, 33), "^winograd on", np.float32),

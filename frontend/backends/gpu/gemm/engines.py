@@ -4,11 +4,11 @@ from frontend.backends.gpu.elementwise.kernel import direct_candidates
 from frontend.ops.matmul import Matmul
 from frontend.planner.engines import Engine, register
 
-from . import fma, matvec, mma, quantized, wgmma
+from . import fma, matvec, mma, quantized, sliding_wgrad, wgmma
 from .registration import register_contraction, register_grouped
 
 register_contraction(
-    wgmma.NAME, 10, wgmma.candidates, fuses_reductions=True, fuses_feeders=True, fuses_block_scales=True
+    wgmma.NAME, 10, sliding_wgrad.with_wgmma, fuses_reductions=True, fuses_feeders=True, fuses_block_scales=True
 )
 register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True)
 register_contraction(fma.NAME, 30, fma.candidates)
