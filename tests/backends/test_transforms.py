@@ -147,6 +147,13 @@ def test_heuristics_mix_windows_only_when_allowed(note):
     assert sum(note in candidate.notes for candidate in choice.shortlist(3)) == 3
 
 
+def test_small_winograd_leaves_a_double_input_to_the_other_engines():
+    net = Net()
+    net.conv(net.integers((8, 32, 8, 8), dtype=np.float64), net.integers((64, 32, 3, 3))).set_output(True)
+    net.graph.set_compute_data_type(fe.DataType_t.FLOAT).select_engines(["winograd"])
+    assert "winograd on" in net.graph.build_operation_graph(fe.create_handle("sm_90")).get_plan_name_at_index(0)
+
+
 def test_heuristics_take_small_winograd_unless_it_is_deselected():
     graph = planned(*LARGE[Note.WINOGRAD_TILE_4x4])
     assert Note.WINOGRAD_TILE_4x4 in graph.get_numeric_notes_for_plan_at_index(0)

@@ -37,7 +37,7 @@ PRODUCT_THREADS = 128
 
 
 class Model(Coefficients, name="fft"):
-    """In cycles, fitted to the times of many candidates on Hopper."""
+    """In cycles. These are estimates, checked against the times of some candidates on an H100."""
 
     INSTRUCTION = 1.2 / 128  # that an SM spends on one thread's instruction
     SERIAL = 2.0  # that a warp spends on one
@@ -210,9 +210,8 @@ class Tiling:
         loaded = (1 / rows + 1 / columns) * block.point_bytes * model.L2_BYTE / 2
         busy = products * block.points * soft_maximum(model.PRODUCT * self._slowdown, loaded) / target.sms
         alone = typical(count(self._summed)) * model.LATENCY / 8
-        return target.launch_microseconds + soft_maximum(
-            soft_maximum(busy, alone) / target.megahertz, self._streamed(stored)
-        )
+        cycles = soft_maximum(busy, alone)
+        return target.launch_microseconds + soft_maximum(cycles / target.megahertz, self._streamed(stored))
 
     def _streamed(self, spectra: int) -> float:
         return spectra * self.block.points * self.block.point_bytes / self.target.bytes_per_microsecond

@@ -30,7 +30,7 @@ SHARED_BYTES = 2 * 16 * CHANNELS * (TILES + FILTERS) * 4
 
 
 class Model(Coefficients, name="fused_winograd"):
-    """In cycles, fitted on Hopper."""
+    """In cycles, from the times of a few layers on an H100."""
 
     STEP = 3500.0  # of the mainloop
     BLOCK = 8000.0  # to start and to finish one
@@ -45,7 +45,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     model = target.costs.of(Model)
     assert group.anchor
     tiles, x = Tiles.of(group.anchor, FILTER), group.anchor.inputs[0]
-    if group.anchor.arithmetic is not DataType_t.FLOAT:
+    if {x.dtype, group.anchor.arithmetic} != {DataType_t.FLOAT}:
         return []
     first = tiles.transformed_filter()
     blocks = ceil_div(typical(count(tiles.places)), TILES) * ceil_div(typical(tiles.produced.extent), FILTERS)

@@ -30,7 +30,7 @@ MAX_PRODUCTS = 512  # in a step, which is unrolled
 
 
 class Model(Coefficients, name="planar"):
-    """In cycles, fitted to the times of many candidates on Hopper."""
+    """In cycles. These are estimates, checked against the times of some candidates on an H100."""
 
     INSTRUCTION = 1.05 / 128  # that an SM spends on one thread's instruction
     INPUT, WEIGHT, OUTPUT = 6.0, 6.0, 8.0  # in instructions, for each access
