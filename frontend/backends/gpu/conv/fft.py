@@ -37,7 +37,7 @@ PRODUCT_THREADS = 128
 
 
 class Model(Coefficients, name="fft"):
-    """In cycles. These are estimates, checked against the times of some candidates on an H100."""
+    """In cycles. These are estimates, checked against the times of some candidates on Hopper."""
 
     INSTRUCTION = 1.2 / 128  # that an SM spends on one thread's instruction
     SERIAL = 2.0  # that a warp spends on one

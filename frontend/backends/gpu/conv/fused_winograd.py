@@ -30,10 +30,10 @@ SHARED_BYTES = 2 * 16 * CHANNELS * (TILES + FILTERS) * 4
 
 
 class Model(Coefficients, name="fused_winograd"):
-    """In cycles, from the times of a few layers on an H100."""
+    """In cycles, from the times of a few layers on Hopper."""
 
-    STEP = 3500.0  # of the mainloop
-    BLOCK = 8000.0  # to start and to finish one
+    STEP = 3200.0  # of the mainloop
+    BLOCK = 6000.0  # to start and to finish one
     INSTRUCTION = 64.0  # of the epilogue
 
 

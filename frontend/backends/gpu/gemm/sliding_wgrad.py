@@ -28,7 +28,7 @@ WIDEST_STRIP, MAX_STAGES = 64, 8
 
 
 class Model(Coefficients, name="sliding_wgrad"):
-    """In cycles, from the times of a few layers on an H100."""
+    """In cycles, from the times of a few layers on Hopper."""
 
     PIXEL = 38.0  # for each pixel across a step's strip
     STEP = 700.0  # at least, for its loads
