@@ -84,6 +84,7 @@ def by_name(model, feeds):
 
 
 @pytest.mark.download
+@pytest.mark.usefixtures("only_own_class")
 def test_quantized_minilms_layers_are_exact_on_onnx_runtimes_inputs(real_handle):
     model, feeds = quantized_minilm(), tokens(0)
     quantizers = exposed(model, "DynamicQuantizeLinear", "input")
@@ -100,6 +101,7 @@ def test_quantized_minilms_layers_are_exact_on_onnx_runtimes_inputs(real_handle)
 
 
 @pytest.mark.download
+@pytest.mark.usefixtures("only_own_class")
 def test_quantized_minilm_gives_onnx_runtimes_results_until_a_value_lies_on_a_tie(real_handle):
     model = quantized_minilm()
     quantizers = exposed(model, "DynamicQuantizeLinear", "input")
