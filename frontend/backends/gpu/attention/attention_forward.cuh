@@ -74,12 +74,14 @@ struct Softmax {
   DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& step_max,
                          const Dropout& dropout, Accumulators& acc) {
     const float unit = job.has_bias() ? 1 : job.score_unit(p);
-    Vec<float, 2> base, rescale;
+    Vec<float, 2> base, offset, rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = row_max[half];
       row_max[half] = maximum(before, multiply(step_max[half], unit));
       base[half] = row_max[half] == -infinity() ? 0 : row_max[half];
+      offset[half] = is_moderate(job) ? multiply(base[half], -LOG2_E) : -0.f;
+      if (WEIGHT_EXPONENT) offset[half] += WEIGHT_EXPONENT;
       rescale[half] = rough_exp2((before - base[half]) * LOG2_E), row_sum[half] *= rescale[half];
     }
     if (!is_moderate(job))
@@ -87,9 +89,7 @@ struct Softmax {
       for (int i = 0; i < SCORES; ++i) scores[i] -= base[half_of(i)];
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
-      float offset = is_moderate(job) ? multiply(base[half_of(i)], -LOG2_E) : -0.f;
-      if (WEIGHT_EXPONENT) offset += WEIGHT_EXPONENT;
-      scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset);
+      scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset[half_of(i)]);
       row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Weight>(scores[i])) : scores[i];
     }
 #pragma unroll
