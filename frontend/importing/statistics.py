@@ -11,6 +11,7 @@ from frontend.declaration.attributes import broadcast_dims
 from frontend.enums import DataType_t
 from frontend.enums import ReductionMode_t as Mode
 from frontend.errors import bad_shape
+from frontend.ir.dtypes import SIXTEEN_BIT
 from frontend.ops.norms import api as norms
 from frontend.ops.reduction import Reduction_attributes, Softmax_attributes
 
@@ -135,6 +136,11 @@ def _check_broadcast(x: ModelTensor, *parameters: ModelTensor | None) -> None:
             raise bad_shape(f"a parameter is {parameter.shape}, which does not broadcast to the input's {x.shape}")
 
 
+def _like(x: ModelTensor, parameter: ModelTensor) -> ModelTensor:
+    """A norm reads its parameters again for each row, so they are stored in 16 bits if the rows are."""
+    return parameter.stored() if x.held in SIXTEEN_BIT else parameter
+
+
 @operator("BatchNormalization")
 def batch_norm(
     x: ModelTensor,
@@ -175,7 +181,7 @@ def layer_norm(
     stash_type: int = 1,
     outputs: int = 1,
 ) -> list[ModelTensor]:
-    y, *statistics = normalized_rows(x, scale, bias, axis, epsilon, has_statistics=outputs > 1)
+    y, *statistics = normalized_rows(x, _like(x, scale), bias and _like(x, bias), axis, epsilon, has_statistics=outputs > 1)
     return [y, *(statistic.cast(FLOAT32) for statistic in statistics)]
 
 
@@ -198,7 +204,7 @@ def rms_norm(
 ) -> ModelTensor:
     _check_broadcast(x, scale)
     attributes = norms.Rmsnorm_attributes().set_axes(list(range(x.axis(axis), x.rank))).set_epsilon(epsilon)
-    return scale * x.through(lambda graph, x: graph.rmsnorm(x, None, attributes)[0])
+    return _like(x, scale) * x.through(lambda graph, x: graph.rmsnorm(x, None, attributes)[0])
 
 
 @operator("InstanceNormalization")
