@@ -181,7 +181,8 @@ def layer_norm(
     stash_type: int = 1,
     outputs: int = 1,
 ) -> list[ModelTensor]:
-    y, *statistics = normalized_rows(x, _like(x, scale), bias and _like(x, bias), axis, epsilon, has_statistics=outputs > 1)
+    scale, bias = _like(x, scale), bias and _like(x, bias)
+    y, *statistics = normalized_rows(x, scale, bias, axis, epsilon, has_statistics=outputs > 1)
     return [y, *(statistic.cast(FLOAT32) for statistic in statistics)]
 
 
