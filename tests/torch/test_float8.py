@@ -60,12 +60,14 @@ def test_scaled_mm(device, graphs, by_rows):
 
 @pytest.mark.parametrize(("rows_a", "rows_b", "is_v2"), [(1, 128, False), (1, 128, True), (128, 1, True)])
 def test_scaled_mm_by_blocks(device, graphs, rows_a, rows_b, is_v2):
+    recipes = {1: F.ScalingType.BlockWise1x128.value, 128: F.ScalingType.BlockWise128x128.value}
+
     def linear(a, b, scale_a, scale_b):
         if not is_v2:
             return torch._scaled_mm(a, b.T, scale_a, scale_b.T, out_dtype=torch.bfloat16)
-        recipes = {1: F.ScalingType.BlockWise1x128, 128: F.ScalingType.BlockWise128x128}
         scale_a, scale_b = (x if rows == 1 else x.T for x, rows in ((scale_a, rows_a), (scale_b, rows_b)))
-        return F.scaled_mm(a, b.T, scale_a, recipes[rows_a], scale_b, recipes[rows_b])
+        scaling = [scale_a], [recipes[rows_a]], [0], [scale_b], [recipes[rows_b]], [0]
+        return torch.ops.aten._scaled_mm_v2(a, b.T, *scaling, None, torch.bfloat16)  # which `F.scaled_mm` calls
 
     def operand(size, rows):
         codes, scale = torch.randn(size, 512, device=device).to(E4M3), torch.rand(size // rows, 4, device=device) + 0.5

@@ -13,8 +13,13 @@ template <class T> struct Pair {
 
   template <class From> static DEVICE Pair both(From x) {
     if constexpr (same<From, T>) return {TWICE * x.bits};
-    else if constexpr (same<From, e8m0> && same<T, bf16>) return {pick_bytes(reinterpret<u32>(widen(x)), 0, 0x3232)};
+    else if constexpr (same<From, e8m0> && same<T, bf16>) return of_exponent(x.bits);
     else return {narrow_pair(cast<float>(x), cast<float>(x), T{})};
+  }
+  // The least e8m0 is subnormal in bf16, and the greatest is NaN, to which infinity turns when it is multiplied by 0.
+  static DEVICE Pair of_exponent(u32 exponent) {
+    const u32 power = maximum(exponent * (TWICE << 7), TWICE << 6);
+    return {fma_pair(power, 0, power, bf16{})};
   }
   DEVICE float operator[](int i) const {
     if constexpr (same<T, bf16>) return reinterpret<float>(i ? bits & 0xFFFF0000 : bits << 16);
@@ -44,9 +49,12 @@ template <class Format, class T> struct Decoder {
   // The last bit of BASE is worth 1. BIASED is the negated offset, and flipping a code's bits in it adds the code.
   static constexpr u32 BASE = powers_of_two<T>(MANTISSA<T>);
   static constexpr u32 BIASED = FITS ? BASE | TWICE * (0x8000 | MASK >> IS_SIGNED) : BASE;
-  // An instruction has room for one constant, so this one should stay in a register. That takes a zero that ptxas cannot see.
-  const u32 biased;
-  DEVICE explicit Decoder(u32 zero) : biased(opaque(BIASED + zero)) {}
+  // Two codes of e2m1, so many nibbles APART, move their signs and their sizes together.
+  static constexpr int APART = same<T, f16> ? 2 : 1;
+  static constexpr u32 SIZE = TWICE * (7 << MANTISSA<T> - 1), SIZES = SIZE | SIZE >> 4 * APART;
+  // An instruction has room for one constant, so these should stay in registers. That takes a zero that ptxas cannot see.
+  const u32 biased, sizes;
+  DEVICE explicit Decoder(u32 zero) : biased(opaque(BIASED + zero)), sizes(opaque(SIZES + zero)) {}
 
   DEVICE Pair<T> pair(u32 word, int i) const {
     if constexpr (is_narrow_float<Format>) {
@@ -55,11 +63,8 @@ template <class Format, class T> struct Decoder {
       else return {widen_e4m3_pair(word >> 16 * i)};
     } else if constexpr (same<Format, e2m1>) {
       // The code's exponent becomes the low bits of T's, which makes its subnormal number one of T.
-      // Two codes, APART nibbles from each other, move their signs and their sizes together.
-      constexpr int APART = same<T, f16> ? 2 : 1;
-      constexpr u32 SIZE = TWICE * (7 << MANTISSA<T> - 1), SIZES = SIZE | SIZE >> 4 * APART;
       const int upper = 4 * (i | APART), to_size = MANTISSA<T> - 1 - upper;
-      const u32 both = (to_size < 0 ? word >> -to_size : word << to_size) & SIZES | word << 12 - upper & ~SIZES;
+      const u32 both = (to_size < 0 ? word >> -to_size : word << to_size) & sizes | word << 12 - upper & ~sizes;
       return {both << upper - 4 * i & (SIZE | TWICE << 15)};
     } else if constexpr (FITS) {
       return {word >> BITS<Format> * i & TWICE * MASK ^ biased};

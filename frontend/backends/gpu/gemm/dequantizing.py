@@ -117,7 +117,8 @@ class Dequantization:
     def define(self, source: Source) -> None:
         decoded, (result,) = TYPES[self._decoded].cuda, self.group.stores
         format_ = CUDA_NAMES.get(self.format) or TYPES[self.format].cuda
-        source.constants(SPAN=self.span)
+        varies = any(Access.broadcast(value, self.walk).moves_with(Side.K) for value in self.scaling)
+        source.constants(SPAN=self.span, IS_SCALED_BY_LINE=not varies)
         source.define(f'#include "codes.cuh"\nusing Format = {format_};\nusing Decoded = {decoded};\n')
         self.access.define_input(source, "Codes", Side.K, VECTOR_BYTES)
         loads = define_loads(source, "Scale", self.scaling, self.walk, Side.K, is_elementwise=False)

@@ -10,6 +10,7 @@
 //   THREADS, WARP_LINES, ITEMS        threads per block, a warp's lines, and a lane's loads of a line in each round
 //   BLOCKS_PER_SM, SHARED_BYTES       what a block may take of an SM
 //   SPAN                              so many adjacent codes of a lane share their scale and zero point
+//   IS_SCALED_BY_LINE                 whether all of a line's codes do
 //   p.rows, p.columns, p.k            the sizes
 //   p.row_tiles, p.share              the tiles along the rows, and a block's part of K
 //   A, Codes                          the operands; see access.cuh. Codes counts K in bytes
@@ -25,8 +26,8 @@ constexpr int ROUND = WARPS_ALONG_K * ITEMS * STEP, STAGE_BYTES = 2 * ROWS * ROU
 constexpr int LANE_CHUNKS = ITEMS * WIDTH / 8;  // of 8 codes, for each line in a round
 constexpr bool HAS_TAIL = Params::k % (ITEMS * STEP);  // K ends within a warp's part of a round
 // Loads share a scoreboard, so the next round's may start only after a use of this round's. That use is the first chunk's
-// product, or else a copy to other registers, which costs more but keeps 8-bit integers from spilling.
-constexpr bool COPIES_ROUNDS = same<Format, i8> || same<Format, u8>;
+// product, or else a copy to other registers, which costs more but keeps 8-bit integers in blocks from spilling.
+constexpr bool COPIES_ROUNDS = (same<Format, i8> || same<Format, u8>) && !IS_SCALED_BY_LINE;
 constexpr int SUMS_PITCH = LINES + 4;  // padded against bank conflicts
 constexpr int OWNED = LINES / SPLITS;
 // Shared memory holds two stages of A, and later the warps' sums. Then come a cluster's sums, and their barrier.
@@ -42,6 +43,11 @@ struct Item {
 };
 using Items = Vec<Item, WARP_LINES / 8>;
 using Round = Vec<Items, ITEMS>;
+// What a lane keeps for all of K.
+struct Decoding {
+  Decoder<Format, Decoded> decoder;
+  Vec<Scaling, WARP_LINES / 8> scalings;  // if IS_SCALED_BY_LINE
+};
 using Sums = float[WARP_LINES / 16][ROWS / 8][4];
 
 DEVICE int first_line() { return thread_index() / 32 % WARPS_ACROSS * WARP_LINES + thread_index() % 32 / 4; }
@@ -51,36 +57,42 @@ DEVICE int lane_k() { return warp_k() + thread_index() % 4 * WIDTH; }
 // Where a stage holds 8 elements of A. The swizzle spreads two rows of four lanes' loads over all the banks.
 DEVICE u32 staged(int row, int chunk) { return 2 * row * ROUND + 16 * (chunk ^ (chunk >> 2 & 2 * (PER_BYTE - 1)) ^ (row & 1)); }
 
+// The warps that have the same part of K copy its elements of A.
 DEVICE void stage_rows(const Params& p, const Point& origin, Index end, int rows, u32 stage) {
-  constexpr int CHUNKS = ROUND / 8, ACROSS = smaller(CHUNKS, THREADS), DOWN = THREADS / ACROSS;
-  static_assert(CHUNKS % ACROSS == 0 && THREADS % ACROSS == 0);
+  constexpr int CHUNKS = ITEMS * STEP / 8, DOWN = 32 * WARPS_ACROSS / CHUNKS;
+  static_assert(DOWN % 2 == 0, "a thread's rows have the same swizzle");
+  const int chunk = warp_k() / 8 + thread_index() % CHUNKS, top = thread_index() / CHUNKS % DOWN;
+  const Point at{0, origin[ROW] + top, 0, origin[K] + 8 * chunk};
+  if (origin[K] + warp_k() < end)
 #pragma unroll
-  for (int first = 0; first < CHUNKS; first += ACROSS) {
-    const int chunk = first + thread_index() % ACROSS, top = thread_index() / ACROSS;
-    const Index k = origin[K] + 8 * chunk;
-#pragma unroll
-    for (int i = 0; i < ROWS; i += DOWN)
-      if (const int row = top + i; row < rows)
-        copy_async<16>(stage + staged(row, chunk), A::address(p, locate<A>(p, {0, origin[ROW] + row, 0, k})), k < end);
-  }
+    for (int i = 0; i < ROWS; i += DOWN) {
+      const Index below = A::row(p, at[ROW] + i).offset - A::row(p, at[ROW]).offset;  // a constant, if rows step evenly
+      const u32 to = stage + staged(top, chunk) + 2 * i * ROUND;
+      if (top + i < rows) copy_async<16>(to, A::address(p, locate<A>(p, at)) + below, !HAS_TAIL || at[K] < end);
+    }
   commit_copies();
 }
 
-// Starts the loads of a round, if the warp has a part in it. Lines beyond the last repeat that, and need no predicate.
+// Lines beyond the last repeat that, and need no predicate.
+DEVICE Index column_of(const Params& p, const Point& origin, int octet) {
+  const Index line = origin[COLUMN] + first_line() + 8 * octet;
+  return Params::columns % LINES ? smaller<Index>(line, p.columns - 1) : line;
+}
+
+// Starts the loads of a round, if the warp has a part in it.
 DEVICE void fetch(const Params& p, const Point& origin, Index end, Round& round) {
   if (origin[K] + warp_k() >= end) return;
 #pragma unroll
   for (int octet = 0; octet < WARP_LINES / 8; ++octet)
 #pragma unroll
     for (int step = 0; step < ITEMS; ++step) {
-      const Index line = origin[COLUMN] + first_line() + 8 * octet;
-      const Index column = Params::columns % LINES ? smaller<Index>(line, p.columns - 1) : line;
+      const Index column = column_of(p, origin, octet);
       const Index k = (quotient(origin[K] + lane_k(), WIDTH) + 4 * step) * WIDTH;
       const bool is_inside = !HAS_TAIL || k < end;
       Item& item = round[step][octet];
       item.codes = reinterpret<Vec<u32, 4>>(load_once<Codes>(p, {0, 0, column, k / PER_BYTE}, is_inside));
 #pragma unroll
-      for (int span = 0; span < WIDTH / SPAN; ++span)
+      for (int span = 0; !IS_SCALED_BY_LINE && span < WIDTH / SPAN; ++span)
         item.scalings[span] = fetch_scaling(Memory<1>{p, {0, 0, column, k + span * SPAN}, is_inside});
     }
 }
@@ -97,7 +109,7 @@ DEVICE void prefetch(const Params& p, const Point& origin, Index end) {
 }
 
 // Multiplies 8 codes of each lane's lines, the `chunk`th of its loads, by their elements of A.
-DEVICE void multiply_chunk(const Params& p, const Decoder<Format, Decoded>& decoder, const Items& items, int chunk,
+DEVICE void multiply_chunk(const Params& p, const Decoding& decoding, const Items& items, int chunk,
                            const Vec<Vec<u32, 4>, ROWS / 8>& a, bool is_inside, Sums& sums) {
 #pragma unroll
   for (int first = 0; first < 4; first += 2)
@@ -108,7 +120,8 @@ DEVICE void multiply_chunk(const Params& p, const Decoder<Format, Decoded>& deco
       for (int i = 0; i < 4; ++i) {
         const Item& item = items[2 * m + i % 2];
         const int pair = 4 * chunk + first + i / 2;
-        weights[i] = dequantize(p, decoder.pair(item.codes[pair / PAIRS], pair % PAIRS), item.scalings[8 * chunk / SPAN]);
+        const Scaling& scaling = IS_SCALED_BY_LINE ? decoding.scalings[2 * m + i % 2] : item.scalings[8 * chunk / SPAN];
+        weights[i] = dequantize(p, decoding.decoder.pair(item.codes[pair / PAIRS], pair % PAIRS), scaling);
         if (!is_inside) weights[i] = 0;  // The formula may make NaN of the zeros that were loaded.
       }
 #pragma unroll
@@ -128,7 +141,7 @@ DEVICE Vec<u32, 4> paired_like_codes(const Vec<u32, 4>& words) {
 }
 
 // Multiplies some of the chunks of a round, at whose start so much of K is `left`.
-DEVICE void multiply_chunks(const Params& p, const Decoder<Format, Decoded>& decoder, const Round& round, int rows,
+DEVICE void multiply_chunks(const Params& p, const Decoding& decoding, const Round& round, int rows,
                             u32 stage, Index left, int first, int last, Sums& sums) {
   if (Params::share % ROUND + Params::k % ROUND && warp_k() >= left) return;
 #pragma unroll
@@ -140,7 +153,7 @@ DEVICE void multiply_chunks(const Params& p, const Decoder<Format, Decoded>& dec
       const u32 offset = staged(smaller(8 * n + thread_index() % 32 / 4, rows - 1), lane_k() / 8) ^ 16 * chunk;
       a[n] = paired_like_codes(read<Vec<u32, 4>>(shared(stage + offset + 2 * step * STEP)));
     }
-    multiply_chunk(p, decoder, round[step], chunk, a, !HAS_TAIL || lane_k() + step * STEP < left, sums);
+    multiply_chunk(p, decoding, round[step], chunk, a, !HAS_TAIL || lane_k() + step * STEP < left, sums);
   }
 }
 
@@ -169,20 +182,23 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   await_previous_kernel();
 
   const int rows = smaller<Index>(ROWS, p.rows - origin[ROW]);
-  const Decoder<Format, Decoded> decoder(p.rows < 0);
+  Decoding decoding{Decoder<Format, Decoded>(p.rows < 0)};
+#pragma unroll
+  for (int octet = 0; IS_SCALED_BY_LINE && octet < WARP_LINES / 8; ++octet)
+    decoding.scalings[octet] = fetch_scaling(Memory<1>{p, {0, 0, column_of(p, origin, octet), 0}});
   Sums sums{};
   const auto run_round = [&](u32 stage, Round& now, Round& next) {
     const Index left = end - origin[K];
     origin[K] += ROUND;
     if (COPIES_ROUNDS) fetch(p, origin, end, next);
     await_copies<0>();
-    sync_block();  // This stage is full, and the other is free.
+    WARPS_ACROSS > 1 ? sync_block() : sync_warp();  // This stage is full, and the other is free.
     if (!COPIES_ROUNDS) {
-      multiply_chunks(p, decoder, now, rows, stage, left, 0, 1, sums);
+      multiply_chunks(p, decoding, now, rows, stage, left, 0, 1, sums);
       fetch(p, origin, end, next);
     }
     if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
-    multiply_chunks(p, decoder, now, rows, stage, left, !COPIES_ROUNDS, LANE_CHUNKS, sums);
+    multiply_chunks(p, decoding, now, rows, stage, left, !COPIES_ROUNDS, LANE_CHUNKS, sums);
   };
   Round even, odd;
   fetch(p, origin, end, even);

@@ -23,20 +23,30 @@ from . import tensor_cores
 from .dequantizing import Dequantization
 
 NAME = "quantized_matmul"
-RESIDENT_THREADS = 512  # on an SM, each with 128 registers
+RESIDENT_THREADS, SMALL_BLOCKS = 512, 7  # on an SM: each with 128 registers; or of the smallest tile, with 72
 LANE_CODES = 32  # of each of its lines, in a round
 # Lines, threads and splits. Large blocks and clusters keep an SM busy where there are few lines.
-SHAPES = ((64, 256, 1), (32, 256, 1), (16, 128, 1), (16, 256, 1), (32, 512, 1), (32, 256, 2), (16, 256, 2))
+SHAPES = (
+    (64, 256, 1),
+    (32, 128, 1),
+    (32, 256, 1),
+    (16, 128, 1),
+    (16, 256, 1),
+    (32, 512, 1),
+    (32, 256, 2),
+    (16, 256, 2),
+)
 
 
 class Model(Coefficients, name="quantized"):
     """The costs on Hopper."""
 
     ISSUE_RATE = 120.0  # instructions of threads that an SM sustains in a cycle
-    # Instructions for each weight: in any case, for each 8 rows of the tile, and for each row if a block had one line.
-    FETCHING, MULTIPLYING, STAGING = 0.3, 0.9, 1.5
+    # Instructions for each weight: if a warp had one line, for each 8 rows, and for each row if a block had one line.
+    FETCHING, MULTIPLYING, STAGING = 22.0, 0.6, 1.5
+    REREADING = 0.06  # a byte of the rows, which every block reads from L2, relative to one from memory
     # A round waits for memory. A block's start and end leave its share of the SM idle.
-    ROUND_MICROSECONDS, BLOCK_MICROSECONDS, CLUSTER_MICROSECONDS = 0.7, 1.0, 0.2
+    ROUND_MICROSECONDS, BLOCK_MICROSECONDS, CLUSTER_MICROSECONDS = 1.1, 0.7, 0.5
 
 
 class Config(NamedTuple):
@@ -70,7 +80,8 @@ class Config(NamedTuple):
         return own + (4 * self.rows * self.lines + 8) * (self.splits > 1)
 
     def blocks_per_sm(self, target: Target) -> int:
-        return min(RESIDENT_THREADS // self.threads, target.blocks_by_memory(self.shared_bytes))
+        by_registers = SMALL_BLOCKS if self[:3] == (8, 16, 128) else RESIDENT_THREADS // self.threads
+        return min(by_registers, target.blocks_by_memory(self.shared_bytes))
 
 
 class _Specialized(Source):
@@ -114,7 +125,7 @@ class _Product:
         blocks = ceil_div(ceil_div(columns, config.lines) * config.splits, target.sms)  # on the busiest SM
         each = (
             self.weights.instructions
-            + model.FETCHING
+            + model.FETCHING / config.warp_lines
             + model.MULTIPLYING * config.rows / 8
             + model.STAGING * rows / config.lines
         )
@@ -122,6 +133,7 @@ class _Product:
         waves = ceil_div(blocks, resident := config.blocks_per_sm(target))
         rounds = waves * ceil_div(k, config.splits * config.round)
         memory = memory_microseconds([self.weights.codes, *self.weights.scaling], target)
+        memory += model.REREADING * 2 * rows * k * ceil_div(columns, config.lines) / target.bytes_per_microsecond
         idle = waves * (model.BLOCK_MICROSECONDS / resident + model.CLUSTER_MICROSECONDS * (config.splits > 1))
         fixed = target.launch_microseconds + target.load_microseconds + idle
         return fixed + soft_maximum(memory, soft_maximum(issuing, rounds * model.ROUND_MICROSECONDS))
