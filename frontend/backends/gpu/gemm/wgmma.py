@@ -242,9 +242,9 @@ class WgmmaTile(Tile):
         """A wide tile's columns are promoted in halves."""
         return self.columns // 2 if self.promotes and self.columns > MAX_PROMOTED_COLUMNS else self.columns
 
-    def _column_span(self, work: Work) -> int:
+    def _scales_each_column(self, work: Work) -> bool:
         """See block_scales.cuh."""
-        return 1 if (work.scaled_columns or 0) % self._wgmma_columns else self._wgmma_columns
+        return (work.scaled_columns or 0) % self._wgmma_columns != 0
 
     @property
     def _row_box(self) -> int:
@@ -270,7 +270,8 @@ class WgmmaTile(Tile):
         rest = 4 * self.consumers * staging + BARRIER_BYTES
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
         if work.scaled_columns is not None:
-            stage += 4 * (self.rows + round_up(self.columns // self._column_span(work), 2))
+            parts = self.columns // self._wgmma_columns
+            stage += 4 * (self.rows + self.columns if self._scales_each_column(work) else self.rows * parts)
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
 
@@ -331,7 +332,7 @@ class WgmmaTile(Tile):
     def _promoting_cycles(self, work: Work, target: Target) -> float:
         """What one warpgroup spends on a K tile outside its wgmmas."""
         model = target.costs.of(Model)
-        each = model.PROMOTED + model.COLUMN_SCALE * (self._column_span(work) == 1)
+        each = model.PROMOTED + model.COLUMN_SCALE * self._scales_each_column(work)
         return self.columns // self._wgmma_columns * model.PROMOTION + self.mma_m * self.columns / 2 * each
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
@@ -344,7 +345,7 @@ class WgmmaTile(Tile):
         source.constants(CONSUMERS=self.consumers, PING_PONG=self.warpgroups == 1, PROMOTE=self.promotes)
         source.constants(SKIPS_TAPS=gemm.density < 1, TAP_PERIOD=count(k_loops[1:-1]) if gemm.density < 1 else 1)
         source.constants(SMEM_BYTES=shared_bytes, WGMMA_COLUMNS=self._wgmma_columns)
-        source.constants(BLOCK_SCALED=bool(gemm.scaled), COLUMN_SPAN=self._column_span(work))
+        source.constants(BLOCK_SCALED=bool(gemm.scaled), SCALES_EACH_COLUMN=self._scales_each_column(work))
         if gemm.scaled:
             gemm.scaled.define(source)
         gemm.operands[1].define_bounds(source, "Filter")
