@@ -8,7 +8,7 @@ from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.fused import define_epilogue
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise import kernel as elementwise
-from frontend.backends.gpu.gemm.tiling import sum_of_splits
+from frontend.backends.gpu.gemm import partial_sums
 from frontend.backends.gpu.kernel import Kernel
 from frontend.ir import Value
 from frontend.ir.dtypes import TYPES
@@ -16,13 +16,12 @@ from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, Walk, count, flat
 from frontend.ir.sizes import typical
-from frontend.ops.nested import remap, temporary
+from frontend.ops.nested import temporary
 from frontend.planner.candidate import Candidate
 
 from .grouped_simt import SIZES, Model, ThreadTile
 
 BLOCKS_PER_SM, REGISTERS = 3, 120  # the registers are those for accumulators and inputs
-MERGED_PARTS = 32  # the most partial sums that one thread adds in the first merging kernel
 
 
 def candidates(group: Group, nest: Nest, target: Target) -> list[Candidate]:
@@ -45,8 +44,7 @@ def _candidate(group: Group, nest: Nest, tile: ThreadTile, target: Target) -> Ca
     assert group.anchor
     threads_per_part = count(tile.taps[:-1]) * tile.vectors
     most = max(1, min(typical(tile.total), target.sms * BLOCKS_PER_SM * elementwise.THREADS // threads_per_part))
-    outer = ceil_div(most, MERGED_PARTS)
-    parts, weights = (Loop("outer", outer), Loop("inner", most // outer)), _weights(tile)
+    parts, weights = partial_sums.parts(most), _weights(tile)
     partials = temporary((count(parts), count(weights)), group.anchor.arithmetic)
 
     x_loads = tile.load_instructions(tile.input_pixels, tile.input_channels)
@@ -60,24 +58,12 @@ def _candidate(group: Group, nest: Nest, tile: ThreadTile, target: Target) -> Ca
     memory = memory_microseconds([*group.anchor.inputs, partials], target)
     microseconds = target.launch_microseconds + target.costs.of(Model).SLOWDOWN * soft_maximum(busy, memory)
     summing = Candidate((), tile.config, microseconds, lambda _: [_kernel(group, nest, tile, partials)])
-    return summing.between([], _merged(group, nest, partials, parts, weights, target))
+    return summing.between([], partial_sums.merged(group, nest, partials, parts, weights, target))
 
 
 def _weights(tile: ThreadTile) -> Loops:
     """The loops over a partial sum's weights, with a thread's output channels innermost."""
     return (*tile.taps, tile.c, tile.g, tile.k)
-
-
-def _merged(group: Group, nest: Nest, partials: Value, parts: Loops, weights: Loops, target: Target) -> list[Candidate]:
-    """The kernels that add up the partial sums: two if there are many, or else one."""
-    (outer, inner), at, steps = parts, [flat(parts), flat(weights)], []
-    if outer.extent > 1:
-        fewer, fewer_at = temporary((outer.extent, count(weights)), partials.dtype), [flat([outer]), flat(weights)]
-        adding = Nest.of([at], fewer_at, column=[outer, *weights], k=[inner])
-        steps.append(elementwise.copy(remap("sum_of_splits", partials, fewer, adding), target))
-        partials, at, parts = fewer, fewer_at, (outer,)
-    adding = Nest.of([at], nest.output.indices, column=weights, k=parts)
-    return [*steps, sum_of_splits(group, partials, adding, target)]
 
 
 def _kernel(group: Group, nest: Nest, tile: ThreadTile, partials: Value) -> Kernel:

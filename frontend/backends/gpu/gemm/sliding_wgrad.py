@@ -1,5 +1,6 @@
 """The gradient of a 3x3 filter whose taps share one TMA load of the input; see sliding_wgrad.cuh."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
@@ -13,14 +14,13 @@ from frontend.ir import Value
 from frontend.ir.dtypes import SIXTEEN_BIT, TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div
-from frontend.ir.loops import Nest, Side, axis_loops, flat
+from frontend.ir.loops import Loop, LoopKind, Loops, Nest, Side, count, flat
 from frontend.ir.sizes import is_fixed, is_multiple, typical
 from frontend.ops.conv.primitive import Wgrad
 from frontend.ops.nested import temporary
 from frontend.planner.candidate import Candidate
 
-from . import tensor_cores, wgmma
-from .tiling import sum_of_splits
+from . import partial_sums, tensor_cores, wgmma
 from .tma import MAX_DIM
 
 TILE, PIXEL_BYTES, THREADS = 64, 128, 512  # the first in filters, and in channels
@@ -76,10 +76,9 @@ def _candidate(group: Group, target: Target) -> Candidate:
     strip = next(each for each in range(WIDEST_STRIP, 0, -8) if width % each == 0)
     filter_tiles, channel_tiles = ceil_div(k.extent, TILE), ceil_div(c.extent, TILE)
     steps, tiles = typical(images * (height // 2)) * (width // strip), filter_tiles * channel_tiles
-    splits = max(1, min(target.sms // tiles, steps))
-    partials = temporary((splits, filter_tiles * TILE, 9, channel_tiles * TILE), DataType_t.FLOAT)
-    (split,) = axis_loops([splits], "split")
-    adding = Nest.of([[split, k, flat(taps), c]], op.nest.output.indices, column=[k, *taps, c], k=[split])
+    splits = count(parts := partial_sums.parts(max(1, min(target.sms // tiles, steps))))
+    weights = replace(k, extent=filter_tiles * TILE), *taps, replace(c, extent=channel_tiles * TILE)
+    partials = temporary((splits, count(weights)), DataType_t.FLOAT)
 
     model, waves = target.costs.of(Model), ceil_div(tiles * splits, target.sms)
     busy = waves * ceil_div(steps, splits) * soft_maximum(strip * model.PIXEL, model.STEP) / target.megahertz
@@ -87,14 +86,23 @@ def _candidate(group: Group, target: Target) -> Candidate:
     microseconds = target.launch_microseconds + main + waves * model.ENDS / target.megahertz
     notes = tensor_cores.arithmetic(group.anchor, target).notes
     summing = Candidate(
-        (wgmma.NAME,), Config(strip, splits), microseconds, lambda _: [_kernel(group, strip, partials, target)], notes
+        (wgmma.NAME,),
+        Config(strip, splits),
+        microseconds,
+        lambda _: [_kernel(group, strip, partials, weights, target)],
+        notes,
     )
-    return summing.between([], [sum_of_splits(group, partials, adding, target)])
+    return summing.between([], partial_sums.merged(group, op.nest, partials, parts, weights, target))
 
 
-def _kernel(group: Group, strip: int, partials: Value, target: Target) -> Kernel:
+def _kernel(group: Group, strip: int, partials: Value, weights: Loops, target: Target) -> Kernel:
     assert group.anchor and isinstance(op := group.anchor.op, Wgrad)
-    (dy, x), (splits, filters, _, channels), source = group.anchor.inputs, partials.dims, Source("conv_wgrad_sliding")
+    (dy, x), (k, *taps, c), source = group.anchor.inputs, weights, Source("conv_wgrad_sliding")
+    split, filter_tiles, channel_tiles = (
+        Loop("split", partials.dims[0], LoopKind.DYNAMIC),
+        k.extent // TILE,
+        c.extent // TILE,
+    )
     (images, _, height, width), (down, across) = dy.dims, op.geometry.axes
     stage_bytes = (6 * strip + 4 * 8) * PIXEL_BYTES + 16  # with its two mbarriers
     stages = min(MAX_STAGES, target.shared_bytes // stage_bytes)
@@ -106,14 +114,13 @@ def _kernel(group: Group, strip: int, partials: Value, target: Target) -> Kernel
         dims, strides = (tuple(each[axis] for axis in (1, 3, 2, 0)) for each in (value.dims, value.strides))
         source.tensor_map(name, TensorMap(value, dims, tuple(2 * s for s in strides[1:]), (TILE, pixels, 1, 1)))
     steps = images * (height // 2) * (width // strip)
-    for name, size in (("splits", splits), ("steps", steps), ("top", down.pre), ("left", across.pre)):
+    for name, size in (("splits", split.extent), ("steps", steps), ("top", down.pre), ("left", across.pre)):
         source.integer(name, size)
-    source.divisor("channel_tiles", channels // TILE)
-    source.divisor("filter_tiles", filters // TILE)
+    source.divisor("channel_tiles", channel_tiles)
+    source.divisor("filter_tiles", filter_tiles)
     source.divisor("strips", width // strip)
     source.divisor("row_pairs", height // 2)
-    split, k, tap, c = loops = axis_loops(partials.dims, fixed=[1, 2, 3])
-    walk = Nest.of([loops], [], [split], [k], [c], [tap]).inputs[0]
+    walk = Nest.of([[split, flat(weights)]], [], [split], [k], [c], taps).inputs[0]
     Access(partials, walk).define(source, "Partials", Side.COLUMN, 2, source.pointer("partials", partials, True))
-    blocks = splits * (filters // TILE) * (channels // TILE)
+    blocks = split.extent * filter_tiles * channel_tiles
     return source.kernel("sliding_wgrad.cuh", blocks, THREADS, stages * stage_bytes)
