@@ -30,3 +30,16 @@ def test_forward_and_both_gradients():
     np.testing.assert_array_equal(results[Y], np.einsum("nchwrs,kcrs->nkhw", patches(x), w))
     np.testing.assert_array_equal(results[DX], np.einsum("nkhwrs,kcrs->nchw", patches(dy), w[..., ::-1, ::-1]))
     np.testing.assert_array_equal(results[DW], np.einsum("nchwrs,nkhw->kcrs", patches(x), dy))
+
+
+def test_a_long_causal_filter_by_fft():
+    x, w = rng.standard_normal((2, 4, 1024), np.float32), rng.standard_normal((4, 1, 1024), np.float32)
+    graph = fe.Graph()
+    causal = fe.Conv_attributes().set_pre_padding([1023]).set_post_padding([0])
+    Y = graph.conv_fprop(graph.tensor_like(x, "x"), graph.tensor_like(w, "w"), causal).set_output(True)
+
+    # FFT lets later inputs change the rounding of earlier outputs, so the heuristics take it only if that is allowed.
+    y = graph.allow_numeric_notes([fe.NumericalNote_t.FFT]).run({"x": x, "w": w})[Y]
+
+    expected = [[np.convolve(row, taps[0, ::-1])[:1024] for row, taps in zip(rows, w, strict=True)] for rows in x]
+    np.testing.assert_allclose(y, expected, atol=1e-3)

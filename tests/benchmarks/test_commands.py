@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import attention_fp8, linear_cross_entropy, onnx_bert, quantized
+import frontend as fe
+from benchmarks import attention_fp8, large_filters, linear_cross_entropy, onnx_bert, quantized
 from benchmarks.records import load
 from benchmarks.zoo import jobs
 from benchmarks.zoo.jobs import GIGABYTES
@@ -95,3 +96,17 @@ def test_attention_fp8(tmp_path):
 def test_onnx_bert():
     _, record = onnx_bert.measure((2, 12), "exact", ["onnx23"], "cpu", small=True)
     assert [row["Contender"] for row in record["rows"] if 0 < float(row["Error"]) < 0.01] == ["onnx23"]
+
+
+@pytest.mark.parametrize("name", large_filters.WORKLOADS)
+def test_the_contenders_on_large_filters_agree(name):
+    row = large_filters.WORKLOADS[name] | {"dtype": "float32"}
+    if len(row["x"]) == 3:
+        row |= {"x": [2, 3, 64], "w": [3, 1, 64], "pre_padding": [63], "transforms": [128]}
+    else:
+        row |= {"x": [2, 3, *row["x"][2:]], "w": [3, *row["w"][1:]]}
+    inputs = large_filters.inputs_of(row, "cpu")
+    graph, (*tensors, result) = large_filters.declared(row, inputs)
+    ours = graph.select_engines(["fft"]).run(dict(zip(tensors, inputs, strict=True)), fe.create_handle("cpu"))[result]
+    for theirs in (large_filters.by_taps(row, *inputs), large_filters.by_fft(row, row["transforms"][0], *inputs)):
+        assert (ours - theirs).abs().max() < 1e-4
