@@ -125,16 +125,17 @@ KERNEL(THREADS, 1) {
   const u32 thread = thread_index(), point = thread / 16, tile = thread / 2 % 4 * 4, filter = (thread % 2 + thread / 8 % 2 * 2) * 4;
   // Neighbouring tiles' sums change places. Otherwise each FMA would read its sum and its tile from one register bank.
   Vec<float, 4> acc[16][2]{};
+  const bool is_late = shuffle(thread / 128, 0);  // of a scheduler's two warps, one multiplies while the other loads
   u32 stage = 0;
 #pragma unroll 1
   for (Index channel = 0; channel < p.channels; channel += CHANNELS, stage = STAGE_BYTES - stage) {
     await_copies<0>(), sync_block();
-    // Tiles are fetched two steps ahead. If they were used in the same step, the compiler would wait for them at once.
-    loader.deliver(next, STAGE_BYTES - stage);
-    next = loader.fetch(channel + 2 * CHANNELS);
-    loader.copy_filter(channel + CHANNELS, STAGE_BYTES - stage);
 #pragma unroll
     for (int k = 0; k < CHANNELS; ++k) {
+      // Tiles are fetched two steps ahead. If they were used in the same step, the compiler would wait for them at once.
+      const bool is_loading = (k == 0 && !is_late) || (k == CHANNELS / 2 && is_late);
+      if (is_loading) loader.copy_filter(channel + CHANNELS, STAGE_BYTES - stage);
+      if (is_loading) loader.deliver(next, STAGE_BYTES - stage), next = loader.fetch(channel + 2 * CHANNELS);
       Vec<float, 4> a[2], b[4];
 #pragma unroll
       for (int run = 0; run < 2; ++run) a[run] = read<Vec<float, 4>>(shared(stage + tile_at(point, k, tile + 16 * run)));

@@ -32,7 +32,7 @@ class Model(Coefficients, name="sliding_wgrad"):
 
     PIXEL = 38.0  # for each pixel across a step's strip
     STEP = 700.0  # at least, for its loads
-    ENDS = 8000.0  # to start, and to store the partial sums
+    ENDS = 2000.0  # to start, and to store the partial sums
 
 
 class Config(NamedTuple):
