@@ -12,6 +12,8 @@
 //   IS_BOTTOM_RIGHT             how the band is aligned
 //   PERSISTENT, STEP_ALIGNMENT  whether a block takes many jobs; what a step's first column is a multiple of
 //   IS_DYNAMIC, job_counter()   whether blocks claim their jobs from a counter, which starts at 0
+//   MAY_PREFETCH                whether a job and its tiles are found without reading memory, and so before the
+//                               previous kernel has ended. L2 is coherent, so a prefetch is safe even if that writes.
 //   HAS_SUMMARY, flags_at()     the flags of a block of the mask; SUMMARY_HAS_BIAS if they tell of the bias too
 //   count_queries(), count_keys(), p.low, p.high                          the lengths and the band
 //   SKIPS_JOBS, count_stored()                                            the rows that ragged results have room for

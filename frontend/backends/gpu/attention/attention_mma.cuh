@@ -5,7 +5,8 @@
 //
 // Shared memory: the resident operands, then STAGES stages of Streamed0, Streamed1 and statistics.
 //
-// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES and MMA_INSTRUCTION.
+// Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES, MMA_INSTRUCTION, and
+// READS_ONCE if no key is read twice and L2 could not keep them for the next launch.
 #include "attention.cuh"
 
 constexpr int THREADS = 2 * TILE_ROWS;
@@ -34,8 +35,9 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
       if ((ROWS % AT_ONCE == 0 || i * AT_ONCE + tile_row < ROWS) &&
           (slab + SLAB <= PADDED<T> || slab + column < PADDED<T>)) {
         const bool is_real = starts[i] && (slab + SLAB <= T::COLUMNS || slab + column < T::COLUMNS);
-        copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab), starts[i] + slab + column,
-                       is_real);
+        const u32 place = to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab);
+        if (READS_ONCE) copy_async_once(place, starts[i] + slab + column, is_real);
+        else copy_async<16>(place, starts[i] + slab + column, is_real);
       }
 }
 
@@ -203,7 +205,14 @@ struct Mainloop {
 
 #include PASS
 
+template <class T> DEVICE void prefetch_step(const Params& p, const Job& job) {
+  constexpr int IN_LINE = 128 / sizeof(typename T::Type), LINES = ceil_div(T::COLUMNS, IN_LINE);
+  for (int i = thread_index(); i < TILE_COLUMNS * LINES; i += THREADS)
+    if (const auto* start = streamed_row<T>(p, job, i / LINES)) prefetch_to_l2(start + i % LINES * IN_LINE);
+}
+
 KERNEL(THREADS, BLOCKS_PER_SM) {
+  if (Job job; READS_ONCE && MAY_PREFETCH && job.next(p)) prefetch_step<Streamed0>(p, job), prefetch_step<Streamed1>(p, job);
   await_previous_kernel();
   Mainloop mainloop{p};
   compute(p, mainloop);

@@ -125,9 +125,9 @@ template <class T> DEVICE void prefetch_rows(const Params& p, const Job& job) {
         for (int slab = 0; slab < T::COLUMNS; slab += SLAB) prefetch_to_l2(start + slab);
 }
 
-template <class T> DEVICE void prefetch_tile(const Params& p, const Job& job) {
+template <class T> DEVICE void prefetch_tile(const Params& p, const Job& job, int row) {
   if constexpr (T::BOX_ROWS > 0) {
-    auto at = T::coordinates(p, job.batch, job.head, job.row);
+    auto at = T::coordinates(p, job.batch, job.head, row);
     at[0] = thread_index() % 32 * SLAB;
     if (at[0] < T::COLUMNS) tma_prefetch(T::map(p), at);
   }
@@ -137,7 +137,8 @@ DEVICE void fill_resident(const Params& p, const Job& job, u32 earlier_jobs) {
   const Pipeline<RESIDENT> pipeline{earlier_jobs};
   const bool is_by_tma = suits_tma<Resident0, TILE_ROWS>(job.row, job.rows);
   prefetch_rows<Output>(p, job);
-  if (ADDS_DQ && RESIDENT_STAGES == 1 && is_by_tma) prefetch_tile<Resident0>(p, job), prefetch_tile<Resident1>(p, job);
+  if (ADDS_DQ && RESIDENT_STAGES == 1 && is_by_tma)
+    prefetch_tile<Resident0>(p, job, job.row), prefetch_tile<Resident1>(p, job, job.row);
   pipeline.acquire(is_by_tma);
   fetch_resident<Resident0>(p, job, pipeline.stage(), pipeline.full(), is_by_tma);
   if (HAS_GRADIENT) fetch_resident<Resident1>(p, job, pipeline.stage() + RESIDENT1_OFFSET, pipeline.full(), is_by_tma);
@@ -301,6 +302,10 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
   }
   if (thread_index() == 64) prefetch_map<Resident0>(p), prefetch_map<Streamed0>(p), prefetch_map<Streamed1>(p);
   sync_block();
+  if (Job job; MAY_PREFETCH && warp == 2 && job.next(p)) {
+    prefetch_tile<Resident0>(p, job, job.row), prefetch_tile<Streamed0>(p, job, job.column);
+    if (!HAS_TRANSPOSED_VALUES) prefetch_tile<Streamed1>(p, job, job.column);
+  }
   await_previous_kernel();
 
   if (warp < 4) {

@@ -43,7 +43,7 @@ def define_schedule(
     source.constants(
         IS_BATCH_INNER=is_batch_inner, IS_SPLIT=not work.sums_scores and splits > 1, VALUE_PARTS=work.value_parts
     )
-    source.constants(IS_DYNAMIC=bool(counter))
+    source.constants(IS_DYNAMIC=bool(counter), MAY_PREFETCH=not counter and _is_static(work))
     address = source.pointer("counter", counter, is_written=True) if counter else "nullptr"
     source.define(f"DEVICE int* job_counter(const Params& p) {{ return {address}; }}")
     source.constants(STEP_ALIGNMENT=tile.columns if is_by_blocks else 16)
@@ -81,6 +81,13 @@ def define_counts(work: Pass, source: Source) -> None:
                 stored = work.sequences(name).define_row_count(source, f"Stored_{name}")
                 count = f"smaller<i64>({count}, {stored})"
         source.define(f"DEVICE int count_{noun}(const Params& p, int batch) {{ return {count}; }}")
+
+
+def _is_static(work: Pass) -> bool:
+    """Whether this is a forward pass whose jobs, and their operands' addresses, follow from its arguments alone."""
+    tensors = (*work.inputs.values(), *work.results.values())
+    is_indirect = any(value.ragged_offset for value in tensors) or any(each.table for each in work.operands.values())
+    return not (work.op.is_backward or work.depends_on_data or is_indirect)
 
 
 def staggering_section(work: Pass, tile: Tile, target: Target) -> int:

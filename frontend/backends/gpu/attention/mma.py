@@ -134,6 +134,13 @@ class MmaTile(Tile):
         first = self._kernel(replace(work, results=partials), target)
         return [first, *kernels_for([merging], work.results.values(), target)]
 
+    def _reads_once(self, work: Pass, target: Target) -> bool:
+        """Whether one job has all the queries of a head of K and V, which together are larger than L2."""
+        k, v = work.inputs["k"], work.inputs["v"]
+        heads = typical(work.op.scores[0]) * min(k.dims[1], v.dims[1])
+        is_alone = work.jobs(self.rows, self.columns, work.packable_heads) <= heads and k.storage is not v.storage
+        return not work.op.is_backward and is_alone and typical(k.nbytes + v.nbytes) > target.l2_bytes
+
     def _kernel(self, work: Pass, target: Target) -> Kernel:
         source, jobs = source_of(work, self, target, work.packable_heads, self.splits)
         source.constants(
@@ -144,7 +151,7 @@ class MmaTile(Tile):
         tensor_cores.define_mma(source, work.element_bytes, types)
         for role, operand in work.operands.items():
             operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
-        source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False)
+        source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False, READS_ONCE=self._reads_once(work, target))
         work.scores.define(source)
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")

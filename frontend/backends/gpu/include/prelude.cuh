@@ -178,6 +178,12 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_va
                  ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(is_valid ? BYTES : 0) : "memory");
   }
 }
+// The same for 16 bytes that nothing will read again, which are the first to leave L2.
+DEVICE void copy_async_once(u32 to, const void* from, bool is_valid) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, policy;}"
+               ::"r"(shared_address(to)), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
+}
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
