@@ -59,24 +59,34 @@ DEVICE Vec<u32, 4> dropped(Vec<u32, 4> words) {
 template <class T, int ROWS> DEVICE void convert_tile(u32 tile) {
   using Type = typename T::Type;
   if constexpr (IS_TF32 || sizeof(Type) == 1) {
-    constexpr int AT_ONCE = THREADS / COPIERS<T>;
+    constexpr int AT_ONCE = THREADS / COPIERS<T>, SLABS = ceil_div(PADDED<T>, SLAB);
+    constexpr int VECTORS = ceil_div(ROWS, AT_ONCE) * SLABS, BATCH = IS_TF32 ? 1 : 8;  // whose reads overlap
     const u32 thread = opaque(thread_index()), column = thread % COPIERS<T> * COPIED<T>;
+    const auto row_of = [&](int vector) { return vector / SLABS * AT_ONCE + thread / COPIERS<T>; };
+    const auto exists = [&](int vector) { return vector < VECTORS && (ROWS % AT_ONCE == 0 || row_of(vector) < ROWS); };
+    const auto place = [&](int vector, int half) {
+      return shared(tile + tile_offset<ROWS>(row_of(vector), column, vector % SLABS * SLAB + half * VECTOR));
+    };
 #pragma unroll
-    for (int first = 0; first < ROWS; first += AT_ONCE)
+    for (int first = 0; first < VECTORS; first += BATCH) {
+      Vec<Vec<u32, 4>, BATCH> words;
 #pragma unroll
-      for (int slab = 0; slab < PADDED<T>; slab += SLAB)
-        if (const int tile_row = first + thread / COPIERS<T>; ROWS % AT_ONCE == 0 || tile_row < ROWS) {
-          const auto place = [&](int i) { return shared(tile + tile_offset<ROWS>(tile_row, column, slab + i * VECTOR)); };
-          const auto words = read<Vec<u32, 4>>(place(0));
-          if constexpr (IS_TF32) {
-            write(place(0), rounded(words));
-          } else {
+      for (int i = 0; i < BATCH; ++i)
+        if (exists(first + i)) words[i] = read<Vec<u32, 4>>(place(first + i, 0));
 #pragma unroll
-            for (int i = 0; i < 2; ++i)
-              write(place(i), Vec<u32, 4>{widened<Type>(words[2 * i], 0), widened<Type>(words[2 * i], 1),
-                                          widened<Type>(words[2 * i + 1], 0), widened<Type>(words[2 * i + 1], 1)});
+      for (int i = 0; i < BATCH; ++i) {
+        if (!exists(first + i)) continue;
+        if constexpr (IS_TF32) {
+          write(place(first + i, 0), rounded(words[i]));
+        } else {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const auto pair = [&](int j) { return widened<Type>(words[i][2 * half + j / 2], j % 2); };
+            write(place(first + i, half), Vec<u32, 4>{pair(0), pair(1), pair(2), pair(3)});
           }
         }
+      }
+    }
   }
 }
 
