@@ -87,6 +87,18 @@ def test_pages_and_several_steps(device_handle, engine):
     Fp8Problem(case).check(device_handle, engine, 0)
 
 
+def test_scores_may_rise_above_the_running_maximum(device_handle):
+    """The steps go backwards. In turn they raise the maximum by less than FP8 has room for, by more, and by less."""
+    net = on(Net(E4M3), device_handle, WGMMA)
+    levels = np.repeat([7, 6, 2, 0], 192)
+    q, k = net.input(np.ones((1, 1, 128, 80))), net.input(np.eye(1, 80)[None, None] * levels[:, None])
+    v, peak = net.integers((1, 1, len(levels), 80)), net.graph.tensor(fe.Tensor_attributes())
+    o = net.graph.sdpa_fp8(q, k, v, 1, 1, 1, attributes=fe.SDPA_attributes().set_logit_max(peak))[0]
+    actual, greatest = net.run(device_handle, o.set_data_type(FLOAT), peak)
+    expected = np.exp(levels) / np.exp(levels).sum() @ net.exact(v)[0].numpy()
+    assert np.linalg.norm(actual[0, 0, -1] - expected) < 2**-4 * np.linalg.norm(expected) and (greatest == 7).all()
+
+
 @pytest.mark.parametrize("sm", ["sm_80", "sm_90"])
 def test_decoding_from_pages_of_fp8_is_one_kernel_without_a_copy(sm):
     case = Case(bfloat16, 64, (8, 8, 8), 1, 64, (128, 128), padded=True, page=16, backward=False, fp8=E4M3)
@@ -123,7 +135,7 @@ def test_the_forward_pass_rounds_its_weights_and_saturates(handle, engine, dtype
     q, k, v = (x.numpy() for x in net.exact(*inputs))
     scores = q @ k.swapaxes(2, 3) * 0.25 * descale_k
     odds = np.exp(scores - scores.max(3, keepdims=True))
-    expected = rounded(256 * odds, dtype) / 256 @ v / odds.sum(3, keepdims=True) * 3 * 0.125 * 4
+    expected = rounded(32 * odds, dtype) / 32 @ v / odds.sum(3, keepdims=True) * 3 * 0.125 * 4
     assert (actual[0].astype(np.float64) == rounded(256 * expected, E4M3)).mean() > 0.98 and actual[0].max() == 448
     assert actual[1].item() == pytest.approx((1 / odds.sum(3)).max(), 1e-5)
     assert actual[2].item() == pytest.approx(np.abs(expected).max(), 1e-3)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 SCORE, KEEP, GRADIENT = "score", "keep", "gradient"
 PRODUCTS, SCORE_GRADIENT = "products", "score_gradient"
 SCALE_S, SCALE_DP = "scale_s", "scale_dp"  # numbers that multiply the weights and GRADIENT before they are rounded
-WEIGHT_SCALE = 256  # does so in the forward pass, where a row's greatest weight is 1
+WEIGHT_SCALE = 32  # does so in the forward pass. It leaves room for weights above 1, which a lazy softmax has
 OPERAND = "operand"  # a tensor that the scores depend on. With this input, GRADIENT is with respect to it
 
 

@@ -11,29 +11,36 @@
 // nothing, and HIDES_NAN for one whose weights are NaN. A softmax that IS_LAZY keeps its maxima while they are near
 // enough; it HAS_SPARE_OPERAND if the registers hold two steps' P. With SUMS_ROUNDED, the row sums are those of P as
 // it is rounded, so that the weights add up to 1. P and the row sums are multiplied by 2 to the WEIGHT_EXPONENT, so that
-// P fills the range of FP8.
+// small weights survive in FP8.
 #pragma once
 
-static_assert(!IS_LAZY || !WEIGHT_EXPONENT, "FP8 has no room for weights above the maximum's");
-
 constexpr float WEIGHT_SCALE = 1 << WEIGHT_EXPONENT;
+DEVICE float raised(float exponent) { return WEIGHT_EXPONENT ? exponent + WEIGHT_EXPONENT : exponent; }
+
 using Accumulators = float[PADDED<Streamed1> / 2];
 
-// A step's maximum score in each of a thread's rows.
-DEVICE Vec<float, 2> maxima_of(const float (&scores)[SCORES]) {
-  const auto greater = [](float a, float b) { return maximum(a, b); };
+// The maximum of a thread's own scores in each of its rows.
+DEVICE Vec<float, 2> own_maxima(const float (&scores)[SCORES]) {
   Vec<float, 4> chains{scores[0], scores[1], scores[2], scores[3]};  // two independent ones for each row
 #pragma unroll
-  for (int i = 4; i < SCORES; ++i) chains[i % 4] = greater(chains[i % 4], scores[i]);
-  return {across_row(greater(chains[0], chains[1]), greater), across_row(greater(chains[2], chains[3]), greater)};
+  for (int i = 4; i < SCORES; ++i) chains[i % 4] = maximum(chains[i % 4], scores[i]);
+  return {maximum(chains[0], chains[1]), maximum(chains[2], chains[3])};
 }
+
+DEVICE Vec<float, 2> across_rows(const Vec<float, 2>& own) {
+  const auto greater = [](float a, float b) { return maximum(a, b); };
+  return {across_row(own[0], greater), across_row(own[1], greater)};
+}
+
+DEVICE Vec<float, 2> maxima_of(const float (&scores)[SCORES]) { return across_rows(own_maxima(scores)); }
 
 struct Softmax {
   Vec<float, 2> row_max, row_sum;  // each of a row's four threads holds a partial row_sum
+  Vec<float, 2> peaks;             // a lazy softmax in FP8 keeps the thread's true maxima too
   bool is_settled;                 // whether the softmax IS_LAZY, and all of the warp's rows have seen a score
 
   DEVICE void start(const Params& p, const Job& job) {
-    is_settled = false;
+    is_settled = false, peaks = {-infinity(), -infinity()};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int tile_row = tile_row_of(job.warp, half);
@@ -47,15 +54,19 @@ struct Softmax {
   // with the old maxima, which saves the search and the rescaling. It fails if they come out too large, or NaN.
   DEVICE bool try_update(const Params& p, const Job& job, const float (&scores)[SCORES], const Dropout& dropout,
                          OperandA& probabilities) {
-    constexpr float LARGEST_SUM = 256;
+    constexpr float LARGEST_SUM = 256, LARGEST_RISE = 2.6f;  // exp(2.6) times WEIGHT_SCALE is within FP8_E4M3
     const float unit = job.has_bias() ? 1 : job.score_unit(p);
     float weights[SCORES];
     Vec<float, 2> sums{-0.f, -0.f};
+    if (WEIGHT_EXPONENT) {  // FP8 has little room, so each weight is checked. No exponential waits for that.
+      const Vec<float, 2> own = own_maxima(scores);
+      peaks = {maximum(peaks[0], multiply(own[0], unit)), maximum(peaks[1], multiply(own[1], unit))};
+    }
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
       const float base = row_max[half_of(i)];
-      weights[i] = rough_exp2(IS_MODERATE && !HAS_BIAS ? scores[i] * (unit * LOG2_E) + multiply(base, -LOG2_E)
-                                                       : (scores[i] * unit - base) * LOG2_E);
+      weights[i] = rough_exp2(IS_MODERATE && !HAS_BIAS ? scores[i] * (unit * LOG2_E) + raised(multiply(base, -LOG2_E))
+                                                       : raised((scores[i] * unit - base) * LOG2_E));
       sums[half_of(i)] += weights[i];
     }
     dropout.apply(p, job, weights);
@@ -64,7 +75,11 @@ struct Softmax {
     for (auto& fragment : probabilities.items)
 #pragma unroll
       for (u32& word : fragment.items) word = opaque(word);  // rounded now, or the weights would stay in registers
-    if (ballot(!(sums[0] + sums[1] <= LARGEST_SUM))) return false;
+#pragma unroll
+    for (int half = 0; half < 2 && WEIGHT_EXPONENT; ++half)  // likewise summed now, though the test does not read these
+      sums[half] = reinterpret<float>(opaque(reinterpret<u32>(sums[half])));
+    const float rise = maximum(peaks[0] - row_max[0], peaks[1] - row_max[1]);
+    if (ballot(!(WEIGHT_EXPONENT ? rise <= LARGEST_RISE : sums[0] + sums[1] <= LARGEST_SUM))) return false;
     row_sum[0] += sums[0], row_sum[1] += sums[1];
     return true;
   }
@@ -80,8 +95,7 @@ struct Softmax {
       const float before = row_max[half];
       row_max[half] = maximum(before, multiply(step_max[half], unit));
       base[half] = row_max[half] == -infinity() ? 0 : row_max[half];
-      offset[half] = is_moderate(job) ? multiply(base[half], -LOG2_E) : -0.f;
-      if (WEIGHT_EXPONENT) offset[half] += WEIGHT_EXPONENT;
+      offset[half] = raised(is_moderate(job) ? multiply(base[half], -LOG2_E) : -0.f);
       rescale[half] = rough_exp2((before - base[half]) * LOG2_E), row_sum[half] *= rescale[half];
     }
     if (!is_moderate(job))
@@ -111,7 +125,9 @@ struct Softmax {
       const float origin = IS_SPLIT && !same<RowMax, void> ? 0 : peak(half);  // the merge adds the peak, which may be huge
       return origin + log((half ? sums[1] : sums[0]) / WEIGHT_SCALE);
     });
-    put_for_rows<RowMax>(p, coord, mainloop.warp, peak);
+    Vec<float, 2> greatest = row_max;
+    if (IS_LAZY && !same<RowMax, void>) greatest = across_rows({maximum(peaks[0], row_max[0]), maximum(peaks[1], row_max[1])});
+    put_for_rows<RowMax>(p, coord, mainloop.warp, [&](int half) { return half ? greatest[1] : greatest[0]; });
     RowAmax amax;
     amax.include(acc), amax.put(p, coord, mainloop.warp, factors);
     if constexpr (HIDES_NAN && !IS_SPLIT) {

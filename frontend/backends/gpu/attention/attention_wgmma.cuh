@@ -9,7 +9,7 @@
 // stage and Operand.
 //
 // Expects from wgmma.py: the names in attention.cuh, PASS, RESIDENT_STAGES, STAGED_STAGES, PRODUCER_REGISTERS,
-// SHARED_BYTES, IS_LAZY, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has
+// SHARED_BYTES, TAKES_TURNS, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has
 // a tensor map unless its BOX_ROWS is 0, and says whether it HAS_LENGTHS.
 #include "attention.cuh"
 #include "hopper_prelude.cuh"
@@ -252,12 +252,12 @@ struct Mainloop {
     for (int i = 0; i < N; ++i) fence_operand(acc[i]);
   }
 
-  // Ping-pong: the warpgroups take turns to issue their MMAs. With a lazy softmax they could otherwise fall into step.
+  // Ping-pong: the warpgroups take turns to issue their MMAs.
   DEVICE void await_turn() const {
-    if (IS_LAZY) named_barrier_wait(TURN_BARRIERS + warp / 4, 256);
+    if (TAKES_TURNS) named_barrier_wait(TURN_BARRIERS + warp / 4, 256);
   }
   DEVICE void pass_turn() const {
-    if (IS_LAZY) named_barrier_arrive(TURN_BARRIERS + 1 - warp / 4, 256);
+    if (TAKES_TURNS) named_barrier_arrive(TURN_BARRIERS + 1 - warp / 4, 256);
   }
 
   DEVICE u32 staging() const { return STAGING + warp * 16 * 128; }

@@ -30,7 +30,7 @@ from .scores import SLAB_BYTES
 from .transpose import transposed_values
 
 ROWS, COLUMNS, MAX_STAGES = 128, (32, 64, 96, 128, 176), 4
-FP8_COLUMNS = (64, 128, 192)
+FP8_COLUMNS = (64, 128)
 REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
@@ -86,9 +86,16 @@ def _packed(work: Pass) -> int:
 
 def _is_lazy(work: Pass) -> bool:
     """Whether the softmax keeps its maxima while it can. That pays where the MMAs take longer than the scores do."""
-    if work.op.is_backward or "peak" in work.results or typical(work.lengths[0]) * _packed(work) < ROWS:
-        return False  # a peak must be exact, and a row past the end never has a maximum
-    return work.scores.is_plain and not work.is_float and not work.op.weight_type and sum(work.head_dims) > 128
+    if work.op.is_backward or typical(work.lengths[0]) * _packed(work) < ROWS:
+        return False  # a row past the end never has a maximum
+    if work.dtype not in FP8 and ("peak" in work.results or work.op.weight_type):
+        return False  # only in FP8 does it keep the true maxima too
+    return work.scores.is_plain and not work.is_float and sum(work.head_dims) > 128
+
+
+def _takes_turns(work: Pass) -> bool:
+    """Whether the warpgroups run ping-pong. With a lazy softmax they could otherwise fall into step."""
+    return _is_lazy(work) and work.dtype not in FP8
 
 
 def _transposes_values(work: Pass) -> bool:
@@ -180,7 +187,8 @@ class WgmmaTile(Tile):
         shared_bytes = self.shared_bytes(work, staged)
         source.constants(PERSISTENT=True, RESIDENT_STAGES=self.resident_stages, SHARED_BYTES=shared_bytes)
         source.constants(STAGED_STAGES=staged or 1, PRODUCER_REGISTERS=self._producer_registers(work))
-        source.constants(IS_LAZY=_is_lazy(work), HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
+        source.constants(IS_LAZY=_is_lazy(work), TAKES_TURNS=_takes_turns(work))
+        source.constants(HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
         tensor_cores.define_wgmma(source, self.columns, work.element_bytes, types, [Side.K] * 2)
         tensor_cores.define_wgmmas_from_registers(source, widths, work.element_bytes, types)
