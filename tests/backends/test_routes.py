@@ -158,8 +158,8 @@ def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout,
     def multicasting(tiles, *_):
         return [replace(each, multicasts=True) for each in tiles if each.name.startswith(tile)]
 
-    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma._multicasting", multicasting)
-    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma.MIN_RING_K", 0)
+    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma.multicasting", multicasting)
+    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma_tiles.MIN_RING_K", 0)
     monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
     net, columns = Net(np.float16), 248 if layout is column_major else 376
     A, B = net.integers((*rows, 120)), net.integers((120, columns), layout)

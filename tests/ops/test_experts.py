@@ -161,7 +161,7 @@ def test_clusters_claim_their_tiles(device_handle, monkeypatch):
     monkeypatch.setattr(segments, "BAND_ROWS", 256)
     tile = wgmma.WgmmaTile(256, 32, 64, 2, 0, False, TapReuse(), multicasts=True)
     tiles = {0: tile, 64: replace(tile, rows=64, columns=64, warpgroups=1, column_box=64)}  # by B's layout
-    monkeypatch.setattr(wgmma, "_tiles", lambda k, box, *_: [tiles[box]])
+    monkeypatch.setattr(wgmma, "tiles_for", lambda k, box, *_: [tiles[box]])
     net, bounds, kind = Net(np.float16), [3, 3, 70, 200, 470], attributes(offsets="bounds")
     x, w, dy = net.integers((480, 128)), net.integers((4, 128, 64), column_major), net.integers((480, 64))
     offsets = offsets_of(net, bounds)

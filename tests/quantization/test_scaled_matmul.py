@@ -50,7 +50,7 @@ def test_each_recipe(real_handle, recipe):
 
 def test_a_wide_tile_is_promoted_in_halves(device_handle, monkeypatch):
     tile = wgmma.WgmmaTile(128, 256, 128, 2, 0, True, TapReuse())
-    monkeypatch.setattr(wgmma, "_tiles", lambda k, *_: [tile] * (k == tile.k))
+    monkeypatch.setattr(wgmma, "tiles_for", lambda k, *_: [tile] * (k == tile.k))
     net = Net(np.float32)
     y, expected = product(net, "blocks", (3, 24), 136, 240, scales=e8m0)
     net.graph.select_engines([wgmma.NAME])

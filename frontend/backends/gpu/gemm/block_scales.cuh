@@ -3,7 +3,7 @@
 //
 // Expects from block_scales.py, if BLOCK_SCALED:
 //   row_scale(), column_scale()    the scale of A's or B's element at a point
-// and from wgmma.py SCALES_EACH_COLUMN. If not, all of one wgmma's columns share a scale, which joins those of the rows.
+// and from wgmma_tiles.py SCALES_EACH_COLUMN. If not, all of one wgmma's columns share a scale, which joins those of the rows.
 #pragma once
 
 constexpr int SCALED_PARTS = SCALES_EACH_COLUMN ? 1 : TILE_COLUMNS / WGMMA_COLUMNS;

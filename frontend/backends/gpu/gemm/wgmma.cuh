@@ -45,7 +45,7 @@ constexpr u32 FULL = STAGING + sizeof(SharedStorage::staging), EMPTY = FULL + 8 
 constexpr u32 SCALES = sizeof(SharedStorage);
 using Queue = TileQueue<ORDER + 16, 4 * (1 + CONSUMERS)>;
 
-static_assert(SCALES + STAGES * SCALES_PITCH == SMEM_BYTES, "wgmma.py lays out shared memory differently");
+static_assert(SCALES + STAGES * SCALES_PITCH == SMEM_BYTES, "wgmma_tiles.py lays out shared memory differently");
 static_assert(STAGES >= 2 && STAGES <= 32, "a stage is released one K tile late, and one warp initializes the barriers");
 static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register budgets are for these");
 static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES * WARP_COLUMNS);

@@ -1,0 +1,254 @@
+"""The tiles of wgmma.cuh: which there are, their shared memory, their modelled time and their source."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import gcd
+from typing import NamedTuple
+
+from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, soft_maximum
+from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.codegen.source import Source
+from frontend.backends.gpu.kernel import Kernel
+from frontend.ir.layout import ceil_div, round_up
+from frontend.ir.loops import Side, count
+from frontend.ir.sizes import minimum
+
+from . import tensor_cores
+from .epilogue import staging_bytes
+from .operand_layouts import (
+    OUTER_SIDES,
+    SWIZZLE_BYTES,
+    ContiguousRun,
+)
+from .tap_reuse import TapReuse
+from .tiling import Gemm, Schedule, Tile, Work
+from .tma import MAX_BOX, TmaOperand
+
+WIDTHS = range(16, 257, 16)
+MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
+RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
+MIN_MULTICAST_TILE = 128 * 128
+MAX_PROMOTED_COLUMNS = 192  # for which registers hold both the totals and a K tile's sums
+
+
+class Model(Coefficients, name="wgmma"):
+    """In cycles, fitted to the times of all candidates on Hopper."""
+
+    # What TMA spends on one row of a box:
+    BOX_ROW = 0.531
+    CUT_SECTOR = 2.7  # more, if the tensor ends inside one of the row's sectors
+    # What L2 spends on that row, while all SMs load:
+    REQUEST = 1.2
+    BYTE = 0.0103
+    STRADDLE = 1.8  # more, if the row straddles two cache lines
+    HALF_SECTOR = 1.56  # more, if rows start on odd multiples of 16 bytes
+    SHARED_BANDWIDTH = 165.0  # bytes of shared memory in a cycle
+    LATENCY = 1100.0
+    CLUSTER = 200.0  # more, as a stage waits for both blocks
+    K_TILE = 10.5
+    PROMOTION = 160.0  # between a warpgroup's FP8 wgmmas
+    PROMOTED, COLUMN_SCALE = 2.0, 4.5  # more for each of a thread's sums; and again, if each column has a scale
+    EARLY_CLAIMS = 1.05  # In ping-pong a block claims its tiles further ahead, which shares them out less evenly.
+    TILE = 74.4
+    INSTRUCTION = 1.03  # of the epilogue, for 64 rows of one column
+    REDUCTION = 3.31  # further instructions for each word of a fused reduction's state
+    SHARED_EPILOGUE = 0.555  # how much of the warpgroups' epilogues adds up when they run side by side
+    START = 2820.0
+    L2_BYTES = 30e6  # a larger A is read from memory again for each raster group
+
+
+def tma_operands(gemm: Gemm) -> list[TmaOperand]:
+    return list(map(TmaOperand, gemm.operands, gemm.along, OUTER_SIDES))
+
+
+def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float, target: Target) -> float:
+    """The cycles to load one box row of `length` bytes, while this share of the SMs are loading."""
+    model = target.costs.of(Model)
+    cut = bool(run.length % SECTOR_BYTES) / ceil_div(run.length, length)
+    request = model.REQUEST + model.BYTE * length + model.HALF_SECTOR * (run.alignment < SECTOR_BYTES)
+    request += model.STRADDLE * (length - gcd(length, run.alignment)) / SWIZZLE_BYTES[0]
+    return soft_maximum(model.BOX_ROW + model.CUT_SECTOR * cut, active_share * request)
+
+
+@lru_cache(maxsize=1024)
+def tiles_for(
+    k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, columns: int, matrices: int
+) -> list["WgmmaTile"]:
+    step = matrices * (box or WIDTHS.step)
+    narrowest = {ceil_div(columns, width): width for width in reversed(WIDTHS) if width % step == 0}
+    tiles = [
+        WgmmaTile(64 * mma_m * warpgroups, width, k * reuse.taps, warpgroups, box, promotes, reuse)
+        for warpgroups, max_accumulators in ((1, 160), (2, 160), (3, 96))
+        for mma_m in (1, 2, 3, 4, 5)
+        for width in sorted(narrowest.values())  # the narrowest tile for each count of column tiles
+        # Two warpgroups of 64 rows each take any width; see `_wgmma_columns`.
+        if mma_m * width // 2 * (1 + promotes) <= max_accumulators or (warpgroups, mma_m) == (2, 1)
+    ]
+    return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
+
+
+def multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Target) -> list["WgmmaTile"]:
+    """The large tiles again, in clusters of two. That pays only over several waves, or for FP8's narrower tiles."""
+    large = (tile for tile in tiles if tile.rows * tile.columns >= MIN_MULTICAST_TILE and tile.rows < rows)
+    return [
+        replace(t, multicasts=True) for t in large if t.promotes or rows * columns > target.sms * t.rows * t.columns
+    ]
+
+
+class _SharedLayout(NamedTuple):
+    stages: int
+    resident_b_tiles: int
+    shared_bytes: int
+    ring: int  # see `staging_bytes`
+
+
+@dataclass(frozen=True)
+class WgmmaTile(Tile):
+    warpgroups: int  # that compute one tile cooperatively; 1 means ping-pong between two warpgroups
+    column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
+    promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
+    reuse: TapReuse
+    multicasts: bool = False  # two blocks form a cluster, and each loads half of their common operand
+
+    @property
+    def name(self) -> str:
+        consumers = "ping-pong" if self.warpgroups == 1 else f"cooperative by {self.warpgroups}"
+        return f"{super().name} {consumers}{', multicast' * self.multicasts}"
+
+    @property
+    def cluster(self) -> int:
+        return 1 + self.multicasts
+
+    @property
+    def consumers(self) -> int:
+        return max(2, self.warpgroups)
+
+    @property
+    def mma_m(self) -> int:
+        """The m64 instructions of one warpgroup along M."""
+        return self.rows // 64 // self.warpgroups
+
+    @property
+    def _wgmma_columns(self) -> int:
+        """A wide tile's columns are promoted in halves."""
+        return self.columns // 2 if self.promotes and self.columns > MAX_PROMOTED_COLUMNS else self.columns
+
+    def _scales_each_column(self, work: Work) -> bool:
+        """See block_scales.cuh."""
+        return (work.scaled_columns or 0) % self._wgmma_columns != 0
+
+    @property
+    def _row_box(self) -> int:
+        smem_rows = self.rows + self.reuse.halo
+        return round_up(ceil_div(smem_rows, ceil_div(smem_rows, MAX_BOX)), 8)
+
+    @cached_property
+    def _smem_rows(self) -> tuple[int, int]:
+        """The rows of A and of B in one pipeline stage."""
+        return round_up(self.rows + self.reuse.halo, self._row_box), self.reuse.taps * self.columns
+
+    def _layout(self, work: Work, target: Target, resident_b_tiles: int = 0) -> _SharedLayout:
+        """In ping-pong, a large matmul's mainloop hides the other epilogue's loads, and needs their space."""
+        whole = self._layout_with(0, work, target, resident_b_tiles)
+        is_large = self.multicasts and work.sizes[Side.K] >= MIN_RING_K
+        if self.warpgroups > 1 or not is_large or whole.stages >= ENOUGH_STAGES:
+            return whole
+        return max(whole, self._layout_with(RING, work, target, resident_b_tiles), key=lambda layout: layout.stages)
+
+    def _layout_with(self, ring: int, work: Work, target: Target, resident_b_tiles: int) -> _SharedLayout:
+        a, b = (round_up(rows * self.k // self.reuse.taps * work.element_bytes, 1024) for rows in self._smem_rows)
+        staging = staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.matrices, ring)
+        rest = 4 * self.consumers * staging + BARRIER_BYTES
+        stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
+        if work.scaled_columns is not None:
+            parts = self.columns // self._wgmma_columns
+            stage += 4 * (self.rows + self.columns if self._scales_each_column(work) else self.rows * parts)
+        stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
+        return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
+
+    def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
+        """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""
+        streamed = self._layout(work, target)
+        if self.multicasts or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
+            return streamed
+        if target.sms % schedule.column_tiles or self.raster_group(schedule) != schedule.column_tiles:
+            return streamed
+        resident = self._layout(work, target, schedule.k_tiles)
+        return resident if resident.stages >= min(streamed.stages, MIN_STAGES + 1) else streamed
+
+    def part_rows(self) -> int:
+        return 16 * self.mma_m
+
+    def resident(self, work: Work, target: Target) -> int:
+        if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
+            return 0
+        if self.multicasts and work.cuts_rows and ceil_div(work.sizes[Side.COLUMN], self.columns) % self.cluster:
+            return 0
+        return int(self._layout(work, target).stages >= MIN_STAGES)
+
+    def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
+        model = target.costs.of(Model)
+        stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
+        swizzle, rounds = self.k // self.reuse.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
+        instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
+        smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
+        mma_cycles = instructions * self.columns / 2
+        operand_bytes = instructions * (64 + self.columns) * tensor_cores.MMA_K_BYTES
+        traffic = (operand_bytes + sum(smem_rows) * swizzle) / model.SHARED_BANDWIDTH
+        lengths = swizzle, self.column_box * work.element_bytes or swizzle
+        active_share = min(1, schedule.tiles / target.sms)
+        a_blocks, b_blocks = (self.cluster, 1) if work.cuts_rows else (1, self.cluster)
+        operands = zip((smem_rows[0] / a_blocks, smem_rows[1] / b_blocks), lengths, work.runs, strict=True)
+        copies = sum(
+            n * swizzle / length * _tma_row_cycles(length, run, active_share, target) for n, length, run in operands
+        )
+        k_tile = max(soft_maximum(max(mma_cycles, traffic) + model.K_TILE, copies), model.LATENCY / (stages - 1))
+        if self.promotes:
+            k_tile = max(k_tile, mma_cycles / self.warpgroups + self._promoting_cycles(work, target))
+        k_tile += self.multicasts * model.CLUSTER / (stages - 1)
+        main = schedule.k_tiles_per_split * work.density * k_tile
+        each = work.epilogue + 2 + model.REDUCTION * work.total_words
+        epilogue = self.mma_m * self.columns * each * model.INSTRUCTION + model.TILE
+        if self.warpgroups == 1:
+            cycles = (rounds - 1) * max(main, (main + epilogue * 2 * model.SHARED_EPILOGUE) / 2) + main + epilogue
+        else:
+            cycles = rounds * (main + epilogue * self.warpgroups * model.SHARED_EPILOGUE)
+        a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
+        passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > model.L2_BYTES else 1
+        memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
+        busy = soft_maximum(cycles / target.megahertz, memory)
+        busy *= model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
+        return target.launch_microseconds + model.START / target.megahertz + busy
+
+    def _promoting_cycles(self, work: Work, target: Target) -> float:
+        """What one warpgroup spends on a K tile outside its wgmmas."""
+        model = target.costs.of(Model)
+        each = model.PROMOTED + model.COLUMN_SCALE * self._scales_each_column(work)
+        return self.columns // self._wgmma_columns * model.PROMOTION + self.mma_m * self.columns / 2 * each
+
+    def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
+        size = gemm.operands[0].size
+        stages, resident_b_tiles, shared_bytes, ring = self._best_layout(work := gemm.work(target), schedule, target)
+        k_loops, swizzle = gemm.nest.sides[Side.K], self.k // self.reuse.taps
+        source.constants(
+            STAGES=stages, RESIDENT_B_TILES=resident_b_tiles, TAPS=self.reuse.taps, TAP_STEP=self.reuse.step
+        )
+        source.constants(CONSUMERS=self.consumers, PING_PONG=self.warpgroups == 1, PROMOTE=self.promotes)
+        source.constants(SKIPS_TAPS=gemm.density < 1, TAP_PERIOD=count(k_loops[1:-1]) if gemm.density < 1 else 1)
+        source.constants(SMEM_BYTES=shared_bytes, WGMMA_COLUMNS=self._wgmma_columns)
+        source.constants(BLOCK_SCALED=bool(gemm.scaled), SCALES_EACH_COLUMN=self._scales_each_column(work))
+        if gemm.scaled:
+            gemm.scaled.define(source)
+        gemm.operands[1].define_bounds(source, "Filter")
+        types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.accumulator)
+        tensor_cores.define_wgmma(source, self._wgmma_columns, size, types, gemm.along)
+        (a, b), part = tma_operands(gemm), self.columns // len(gemm.matrices)
+        row_box, column_box = (64, part) if work.cuts_rows else (self._row_box, part // self.cluster)
+        a.define(source, "A", row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
+        b.define(source, "B", self.column_box or column_box, swizzle, gemm.matrices[1:])
+        gemm.epilogue.define(source, self.mma_m, 64, part, ring)
+        if self.multicasts:
+            source.macro("CLUSTER_SIZE", str(self.cluster))
+        blocks = minimum(schedule.tiles, target.sms - target.sms % self.cluster)
+        return source.kernel("wgmma.cuh", blocks, 128 * (1 + self.consumers), shared_bytes)
