@@ -1,6 +1,7 @@
 """Runs one convolution with each algorithm, and lets `autotune` find the fastest. `frontend find conv` prints times.
 
 The inputs are small whole numbers, so float32 sums are exact in any order, and every algorithm gives the same digest.
+Only FFT rounds on the way, so its results must first be rounded to whole numbers.
 """
 
 import numpy as np
@@ -30,7 +31,8 @@ def run_each_engine(x_shape):
     assert {"direct", "explicit_gemm"} <= set(names)
     for name in names:
         graph, inputs = convolution(x_shape)
-        yield name, graph.select_engines([name]).run(inputs)["y"]
+        y = graph.select_engines([name]).run(inputs)["y"]
+        yield name, y.round() if name == "fft" else y
 
 
 def test_each_engine_on_small_images():
@@ -48,7 +50,7 @@ def test_each_engine_at_full_size():
 def test_the_fastest_engine():
     graph, inputs = convolution((2, 3, 29, 29))
 
-    graph.autotune()
+    graph.deselect_numeric_notes([fe.NumericalNote_t.FFT]).autotune()  # so that the result stays exact
 
     print(graph.explain())
     assert digest(graph.run(inputs)["y"]) == 185650012523

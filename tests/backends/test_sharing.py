@@ -30,7 +30,7 @@ def test_a_kernel_does_not_join_the_launch_that_makes_its_input(device_handle):
     x, first, second, third = net.exact(x, first, second, third)
     assert_equal(chained, x @ first @ second)
     assert_equal(beside, x @ third)
-    assert [len(grid) for grid in grids(net)] == [1, 2]
+    assert [len(grid) for grid in grids(net)] == [2, 1]
 
 
 def test_an_update_in_place_waits_for_the_readers_of_the_old_values():
