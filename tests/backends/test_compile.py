@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import frontend as fe
-from frontend.backends.gpu.driver.nvrtc import compile_source
+from frontend.backends.gpu.driver.nvrtc import _headers, compile_source
 from tests.helpers import Net, bfloat16, channels_last, column_major, row_major
 from tests.passes.test_fusion import KERNELS, declare
 
@@ -211,6 +211,11 @@ def test_compiles_cleanly(name, architecture):
         report = report_of(source, plan.target)
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 3, report
         assert not re.search(r"warning|performance", report, re.IGNORECASE), report
+
+
+def test_no_asynchronous_copy_has_a_cache_hint():
+    """The ptxas of CUDA 13 can give one an odd descriptor register, and the kernel then traps."""
+    assert not [name for name, text in dict(_headers()).items() if re.search(r"cp\.async\.c[ag]\S*cache_hint", text)]
 
 
 def test_wgmma_is_not_serialized():

@@ -150,7 +150,6 @@ template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {
   if (is_valid) check_read(from, BYTES);
   self.copies[self.issued++ % MAX_COPIES] = {to, BYTES, self.groups, is_valid ? from : nullptr};
 }
-inline void copy_async_once(u32 to, const void* from, bool is_valid) { copy_async<16>(to, from, is_valid); }
 inline void commit_copies() { ++state.each[state.thread].groups; }
 template <int PENDING> void await_copies() {
   Thread& self = state.each[state.thread];

@@ -35,9 +35,8 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
       if ((ROWS % AT_ONCE == 0 || i * AT_ONCE + tile_row < ROWS) &&
           (slab + SLAB <= PADDED<T> || slab + column < PADDED<T>)) {
         const bool is_real = starts[i] && (slab + SLAB <= T::COLUMNS || slab + column < T::COLUMNS);
-        const u32 place = to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab);
-        if (READS_ONCE) copy_async_once(place, starts[i] + slab + column, is_real);
-        else copy_async<16>(place, starts[i] + slab + column, is_real);
+        copy_async<16>(to + tile_offset<ROWS>(i * AT_ONCE + tile_row, column, slab), starts[i] + slab + column,
+                       is_real);
       }
 }
 

@@ -168,7 +168,8 @@ extern __shared__ __align__(1024) char shared_memory[];
 DEVICE char* shared(u32 offset) { return shared_memory + offset; }
 DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
 
-// cp.async from global to shared memory. An invalid source fills with zeros.
+// cp.async from global to shared memory. An invalid source fills with zeros. It takes no L2 cache hint,
+// for which the ptxas of CUDA 13 can emit an illegal instruction.
 template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_valid) {
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
@@ -177,12 +178,6 @@ template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_va
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                  ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(is_valid ? BYTES : 0) : "memory");
   }
-}
-// The same for 16 bytes that nothing will read again, which are the first to leave L2.
-DEVICE void copy_async_once(u32 to, const void* from, bool is_valid) {
-  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-               "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, policy;}"
-               ::"r"(shared_address(to)), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
