@@ -125,7 +125,8 @@ def _whole_steps(models: Records, changing: Records) -> str:
         for title, each in found.items()
         if (average := mean(each.values()))
     ]
-    return f"What the caller waits for, on an {_cards(models)}:\n\n{table(rows)}" if rows else ""
+    cards = _cards(models | part_of(changing, "changing"))
+    return f"What the caller waits for, on an {cards}:\n\n{table(rows)}" if rows else ""
 
 
 def _cards(records: Records) -> str:
