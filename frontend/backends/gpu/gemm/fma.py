@@ -24,6 +24,12 @@ _LARGE = [(16, 16, 8, 8), (8, 16, 8, 8), (16, 8, 8, 8), (4, 32, 8, 8), (32, 4, 8
 _SMALL = [(16, 16, 4, 4), (16, 8, 4, 4), (8, 16, 4, 4), (4, 32, 4, 4), (32, 4, 4, 4)]
 
 
+class Model(multistage.Model, name="fma"):
+    """Fitted to the times of many candidates on Hopper."""
+
+    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 19.9, 700.0, 167.0, 3890.0, 1.0
+
+
 def candidates(group: Group, target: Target) -> list[Candidate]:
     route = as_given(group)
     gemms = [Gemm(route.group, nest, route.along, route.anchor.arithmetic) for nest in route.nests]
@@ -60,6 +66,8 @@ def _tiles(accumulator_bytes: int) -> list["FmaTile"]:
 
 @dataclass(frozen=True)
 class FmaTile(MultistageTile):
+    MODEL, PADDING = Model, VECTOR_BYTES
+
     thread_rows: int
     thread_columns: int
     accumulator_bytes: int

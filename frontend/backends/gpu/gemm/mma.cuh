@@ -1,6 +1,7 @@
 // A GEMM on the tensor cores of sm_80 and newer: C = epilogue(A B), with one tile for each thread block.
 //
-//   Mainloop  each warp accumulates 16 * MMA_M rows by WARP_COLUMNS with ldmatrix and mma.sync.
+//   Mainloop  each warp accumulates 16 * MMA_M rows by WARP_COLUMNS with ldmatrix and mma.sync. It multiplies a step
+//             behind its loads, so the tensor cores have work while the block meets at a K tile's barrier.
 //   Epilogue  each warp finishes its own accumulators, staging in the shared memory that the pipeline has left.
 //
 // Expects what multistage.cuh and epilogue.cuh expect, MMA_INSTRUCTION, ACCUMULATOR_REGISTER and SMEM_BYTES.
@@ -17,11 +18,13 @@ static_assert(sizeof(SharedStorage) == SMEM_BYTES, "mma.py lays out shared memor
 static_assert(TILE_ROWS * TILE_COLUMNS == THREADS / 32 * 16 * MMA_M * WARP_COLUMNS && MMA_M_STRIDE == 16);
 static_assert(sizeof(A::Type) == 2 || (A::MAJOR == K && B::MAJOR == K), "ldmatrix transposes only 16-bit elements");
 
-// Loads 16 rows of A, or 16 columns of B, by MMA_K, in the register order that mma.sync takes.
-template <class T, class Loader> DEVICE Vec<u32, 4> load_fragments(u32 tile, int outer, int k) {
-  const int matrix_row = thread_index() % 8, low = thread_index() / 8 % 2, high = thread_index() / 16 % 2;
-  outer += 8 * (same<T, A> ? low : high), k += MMA_K / 2 * (same<T, A> ? high : low);
-  const u32 offset = T::MAJOR == K ? Loader::offset(outer + matrix_row, k) : Loader::offset(outer, k + matrix_row);
+// Loads 16 rows of A, or 16 columns of B, by MMA_K, in the register order that mma.sync takes. The warp's own
+// rows or columns start at `first`.
+template <class T, class Loader> DEVICE Vec<u32, 4> load_fragments(u32 tile, int first, int outer, int k) {
+  const u32 matrix_row = u32(thread_index()) % 8, low = u32(thread_index()) / 8 % 2, high = u32(thread_index()) / 16 % 2;
+  const int own_outer = first + 8 * (same<T, A> ? low : high), own_k = MMA_K / 2 * (same<T, A> ? high : low);
+  const u32 offset = T::MAJOR == K ? Loader::offset(own_outer + matrix_row, own_k, outer, k)
+                                   : Loader::offset(own_outer, own_k + matrix_row, outer, k);
   auto fragments = load_matrices<T::MAJOR != K>(tile + offset);
   if constexpr (same<typename T::Type, float>)
 #pragma unroll
@@ -36,20 +39,24 @@ KERNEL(THREADS, 1) {
   const int row = warp / warps_across * MMA_M * 16, column = warp % warps_across * WARP_COLUMNS;
 
   Accumulator acc[MMA_M][WARP_COLUMNS / 2]{};
-  mainloop<MMA_K>(p, work, [&](u32 a_tile, u32 b_tile, int k) {
-    Vec<u32, 4> a[MMA_M];
+  Vec<u32, 4> a[MMA_M]{}, b[WARP_COLUMNS / 16]{};
+  const auto multiply = [&] {
 #pragma unroll
-    for (int i = 0; i < MMA_M; ++i) a[i] = load_fragments<A, LoaderA>(a_tile, row + 16 * i, k);
-#pragma unroll
-    for (int j = 0; j < WARP_COLUMNS; j += 16) {
-      const auto b = load_fragments<B, LoaderB>(b_tile, column + j, k);
+    for (int j = 0; j < WARP_COLUMNS / 16; ++j)
 #pragma unroll
       for (int i = 0; i < MMA_M; ++i) {
-        mma<A::Type, B::Type>(&acc[i][j / 2], a[i], b[0], b[1]);
-        mma<A::Type, B::Type>(&acc[i][j / 2 + 4], a[i], b[2], b[3]);
+        mma<A::Type, B::Type>(&acc[i][8 * j], a[i], b[j][0], b[j][1]);
+        mma<A::Type, B::Type>(&acc[i][8 * j + 4], a[i], b[j][2], b[j][3]);
       }
-    }
+  };
+  mainloop<MMA_K>(p, work, [&](u32 a_tile, u32 b_tile, int k) {
+    multiply();
+#pragma unroll
+    for (int i = 0; i < MMA_M; ++i) a[i] = load_fragments<A, LoaderA>(a_tile, row, 16 * i, k);
+#pragma unroll
+    for (int j = 0; j < WARP_COLUMNS / 16; ++j) b[j] = load_fragments<B, LoaderB>(b_tile, column, 16 * j, k);
   });
+  multiply();
 
   await_copies<0>(), sync_block();  // the epilogue's staging buffers alias the pipeline's stages
   WarpEpilogue warp_epilogue{p, work.output_batch, work.origin[ROW] + row, work.origin[COLUMN] + column,

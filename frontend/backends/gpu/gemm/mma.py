@@ -34,6 +34,12 @@ _SHAPES = [
 ]
 
 
+class Model(multistage.Model, name="mma"):
+    """Fitted to the times of many candidates on Hopper."""
+
+    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 47.7, 600.0, 152.0, 4880.0, 1.19
+
+
 def candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
@@ -63,6 +69,8 @@ def _tiles(element_bytes: int) -> list["MmaTile"]:
 
 @dataclass(frozen=True)
 class MmaTile(MultistageTile):
+    MODEL, PADDING = Model, 0  # cp.async is much slower into rows that are aligned to only 16 bytes
+
     warp_rows: int
     warp_columns: int
 
@@ -74,7 +82,7 @@ class MmaTile(MultistageTile):
         return self.warp_rows
 
     def registers(self, work: Work) -> int:
-        return 256 if self.warp_rows * self.warp_columns > 2048 else 128
+        return {4096: 256, 2048: 160}.get(self.warp_rows * self.warp_columns, 128)
 
     def _staging_bytes(self, staged_inputs: int) -> int:
         return self.threads // 32 * staging_bytes(staged_inputs, self.warp_rows // 16, self.warp_columns)

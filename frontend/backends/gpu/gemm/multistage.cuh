@@ -4,6 +4,7 @@
 //   ALONG, VECTOR   the contiguous side in global memory, and the elements of one copy
 //   MAJOR, PITCH    the contiguous side in shared memory, and the bytes from one row to the next there
 //   IS_COMPUTED     the elements come from prologue(), not from memory
+// Where a stage IS_SWIZZLED, a PITCH is a power of two. Otherwise it has padding against bank conflicts.
 #pragma once
 
 #include "schedule.cuh"
@@ -19,7 +20,7 @@ template <class T, Side OUTER, int SIZE> struct Loader {
   static constexpr int NEAR = IS_K_MAJOR ? smaller(TILE_K / T::VECTOR, 8) : smaller(SIZE / T::VECTOR, 32);
   static constexpr int OUTER_STEP = IS_K_MAJOR ? THREADS / NEAR : NEAR * T::VECTOR;
   static constexpr int K_STEP = IS_K_MAJOR ? NEAR * T::VECTOR : THREADS / NEAR;
-  static constexpr int OUTER_COPIES = ceil_div(SIZE, OUTER_STEP);
+  static constexpr int OUTER_COPIES = ceil_div(SIZE, OUTER_STEP), COPIES = OUTER_COPIES * ceil_div(TILE_K, K_STEP);
 
   const Params& p;
   Point origin;
@@ -39,11 +40,20 @@ template <class T, Side OUTER, int SIZE> struct Loader {
 
   DEVICE Index outer_index(int i) const { return origin[OUTER] + outer + i * OUTER_STEP; }
 
-  static DEVICE u32 offset(int outer, int k_offset) {
-    return T::MAJOR == K ? outer * T::PITCH + k_offset * sizeof(Type) : k_offset * T::PITCH + outer * sizeof(Type);
+  // The swizzle permutes a row's 16-byte chunks, so that one chunk of 8 neighbouring rows has no bank conflict.
+  static DEVICE u32 swizzled(int outer, int k) {
+    const u32 plain = T::MAJOR == K ? outer * T::PITCH + k * sizeof(Type) : k * T::PITCH + outer * sizeof(Type);
+    return IS_SWIZZLED ? plain ^ plain / maximum(T::PITCH, 128) % smaller(T::PITCH / 16, 8) * 16 : plain;
   }
 
-  DEVICE void fetch(u32 to, int k_tile) const {
+  // An element's offset in a stage. Each index is a thread's own plus a constant, which must have no bit in common.
+  static DEVICE u32 offset(int outer, int k, int more_outer, int more_k) {
+    const u32 more = swizzled(more_outer, more_k), chunk = IS_SWIZZLED ? more & 0x70 : 0;
+    return (swizzled(outer, k) ^ chunk) + (more - chunk);
+  }
+
+  // Starts one of so many parts of a K tile's copies.
+  DEVICE void fetch(u32 to, int k_tile, int part, int parts) const {
     using Values = Vec<Type, T::VECTOR>;
 #pragma unroll
     for (int d = 0; d < TILE_K; d += K_STEP) {
@@ -52,10 +62,12 @@ template <class T, Side OUTER, int SIZE> struct Loader {
       const Place k_place = T::k(p, k);
 #pragma unroll
       for (int i = 0; i < OUTER_COPIES; ++i) {
+        if ((d / K_STEP * OUTER_COPIES + i) * parts / COPIES != part) continue;
         if (SIZE % OUTER_STEP && outer + i * OUTER_STEP >= SIZE) break;
         const Place place = places[i].plus(k_place);
-        const bool is_valid = k < end && (SEGMENTED != K || k >= 0) && i * OUTER_STEP < outer_left && T::contains(p, place);
-        const u32 cell = to + offset(outer, k_offset) + offset(i * OUTER_STEP, d);
+        const bool is_valid =  // with &&, ptxas would load the bounds anew under each predicate
+            (k < end) & (SEGMENTED != K || k >= 0) & (i * OUTER_STEP < outer_left) & T::contains(p, place);
+        const u32 cell = to + offset(outer, k_offset, i * OUTER_STEP, d);
         if constexpr (T::IS_COMPUTED) {
           const Values values = prologue(Memory<T::VECTOR>{p, {origin[BATCH], outer_index(i), 0, k}, is_valid});
           write(shared(cell), is_valid ? values : Values{});
@@ -73,25 +85,28 @@ using LoaderA = Loader<A, ROW, TILE_ROWS>;
 using LoaderB = Loader<B, COLUMN, TILE_COLUMNS>;
 constexpr int STAGE_BYTES = LoaderA::BYTES + LoaderB::BYTES;
 
-// Calls multiply(a_tile, b_tile, k) for each STEP of each K tile. The next copies start between steps, with no branch
-// around them, so that their address arithmetic overlaps the math.
+// Calls multiply(a_tile, b_tile, k) for each STEP of each K tile. The next copies start in parts between the steps, with
+// no branch around them, so that they overlap the math and do not hold up its reads of shared memory.
 template <int STEP, class Multiply> DEVICE void mainloop(const Params& p, const WorkTile& work, Multiply multiply) {
-  static_assert(STAGES >= 2 && TILE_K % STEP == 0 && TILE_K >= 2 * STEP, "A is loaded in the first step, B in the second");
+  static_assert(STAGES >= 2 && TILE_K % STEP == 0);
+  constexpr int PARTS = smaller(TILE_K / STEP, 4);
   const LoaderA a(p, work);
   const LoaderB b(p, work);
+  const auto fetch = [&](int stage, int k_tile, int part, int parts) {
+    a.fetch(stage * STAGE_BYTES, k_tile, part, parts), b.fetch(stage * STAGE_BYTES + LoaderA::BYTES, k_tile, part, parts);
+    if (part == parts - 1) commit_copies();
+  };
   await_previous_kernel();
 #pragma unroll 1
-  for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile)
-    a.fetch(k_tile * STAGE_BYTES, k_tile), b.fetch(k_tile * STAGE_BYTES + LoaderA::BYTES, k_tile), commit_copies();
+  for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile) fetch(k_tile, k_tile, 0, 1);
 #pragma unroll 1
   for (int k_tile = 0, stage = 0, idle = STAGES - 1; k_tile < work.k_tiles; ++k_tile) {
     await_copies<STAGES - 2>();
     sync_block();
 #pragma unroll
-    for (int k_offset = 0; k_offset < TILE_K; k_offset += STEP) {
-      multiply(stage * STAGE_BYTES, stage * STAGE_BYTES + LoaderA::BYTES, k_offset);
-      if (k_offset == 0) a.fetch(idle * STAGE_BYTES, k_tile + STAGES - 1);
-      if (k_offset == STEP) b.fetch(idle * STAGE_BYTES + LoaderA::BYTES, k_tile + STAGES - 1), commit_copies();
+    for (int step = 0; step < TILE_K / STEP; ++step) {
+      multiply(stage * STAGE_BYTES, stage * STAGE_BYTES + LoaderA::BYTES, step * STEP);
+      if (step < PARTS) fetch(idle, k_tile + STAGES - 1, step, PARTS);
     }
     idle = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
   }

@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.costs import soft_maximum
-from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
-from frontend.backends.gpu.codegen.access import VECTOR_BYTES
+from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Feature, Target
 from frontend.backends.gpu.codegen.expressions import instructions
 from frontend.backends.gpu.codegen.fused import define_prologue
 from frontend.backends.gpu.codegen.source import Source
@@ -16,14 +16,18 @@ from frontend.ir.loops import Side
 from .operand_layouts import OUTER_SIDES
 from .tiling import Gemm, Schedule, Tile, Work
 
+# Blocks that start while another kernel runs take the first free places, so some SM has about so many beyond its share.
+CROWDING = 0.82
 
-class Model(Coefficients, name="multistage"):
-    """In cycles, fitted to the times of many candidates on Hopper."""
 
-    FETCHED_BYTES = 19.9  # that an SM gets from L2 in a cycle
-    LATENCY = 700.0
-    K_TILE = 167.0  # a thread's fixed instructions for each K tile
-    PROLOGUE_AND_EPILOGUE = 3890.0
+class Model(Coefficients):
+    """In cycles. Each engine has its own values."""
+
+    FETCHED_BYTES: float  # that an SM gets from L2 in a cycle
+    LATENCY: float
+    K_TILE: float  # a thread's fixed instructions for each K tile
+    PROLOGUE_AND_EPILOGUE: float
+    MEMORY: float  # the time of moving the operands, relative to a copy's
 
 
 def vectors(gemm: Gemm, majors: tuple[Side, ...]) -> list[int]:
@@ -46,6 +50,11 @@ def load_instructions(gemm: Gemm, majors: tuple[Side, ...]) -> tuple[float, ...]
 
 @dataclass(frozen=True)
 class MultistageTile(Tile):
+    MODEL: ClassVar[type[Model]]
+    PADDING: ClassVar[
+        int
+    ]  # bytes after each row in shared memory, against bank conflicts. With none, rows are swizzled
+
     threads: int
     stages: int
 
@@ -59,16 +68,16 @@ class MultistageTile(Tile):
 
     def shared_bytes(self, work: Work) -> int:
         """The shared memory of a thread block, if both operands are K-major there."""
-        return self.stages * (self.rows + self.columns) * (self.k * work.element_bytes + VECTOR_BYTES)
+        return self.stages * (self.rows + self.columns) * (self.k * work.element_bytes + self.PADDING)
 
     def resident(self, work: Work, target: Target) -> int:
         shared = self.shared_bytes(work)
         return min(target.blocks_by_memory(shared), REGISTERS_PER_SM // (self.threads * self.registers(work)), 8)
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
-        model = target.costs.of(Model)
+        model = target.costs.of(self.MODEL)
         per_sm = ceil_div(schedule.tiles, target.sms)
-        together = min(per_sm, self.resident(work, target))
+        together = min(per_sm, resident := self.resident(work, target))
         busy, issued = self.k_tile_cost(work, target)
         issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + model.K_TILE * self.threads
         # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
@@ -80,17 +89,20 @@ class MultistageTile(Tile):
         )
         ends = self.rows * self.columns * (work.epilogue + 1) / rate + model.PROLOGUE_AND_EPILOGUE / together
         cycles = per_sm * (schedule.k_tiles_per_split * k_tile + ends)
-        return target.launch_microseconds + soft_maximum(cycles / target.megahertz, work.memory_microseconds)
+        if Feature.DEPENDENT_LAUNCH in target.features and per_sm < resident:
+            cycles += CROWDING * min(1, schedule.tiles / target.sms) * schedule.k_tiles_per_split * busy
+        memory = model.MEMORY * work.memory_microseconds
+        return target.launch_microseconds + soft_maximum(cycles / target.megahertz, memory)
 
     def define_operands(self, source: Source, gemm: Gemm, majors: tuple[Side, ...]) -> int:
-        """Defines A and B, and returns the bytes of all stages. Rows are padded by 16 bytes against bank conflicts."""
-        source.constants(THREADS=self.threads, STAGES=self.stages)
+        """Defines A and B, and returns the bytes of all stages."""
+        source.constants(THREADS=self.threads, STAGES=self.stages, IS_SWIZZLED=not self.PADDING)
         stage_bytes = 0
         operands = zip("AB", gemm.operands, gemm.along, majors, vectors(gemm, majors), OUTER_SIDES, strict=True)
         for name, access, along, major, vector, outer in operands:
             size = self.rows if outer is Side.ROW else self.columns
             length, count = (self.k, size) if major is Side.K else (size, self.k)
-            pitch, prologue = length * access.size + VECTOR_BYTES, gemm.group.prologue if name == "A" else None
+            pitch, prologue = length * access.size + self.PADDING, gemm.group.prologue if name == "A" else None
             members = (
                 f"static constexpr Side MAJOR = {major.name};",
                 f"static constexpr int PITCH = {pitch}, IS_COMPUTED = {int(prologue is not None)};",
