@@ -84,7 +84,7 @@ def cudnns(shape: Shape, arrays: list[torch.Tensor]) -> list[Call]:
     """cuDNN's first plans, or none if it refuses the shape."""
     import cudnn
 
-    from benchmarks.cudnn_peer import handle, launchers, shaped_like
+    from benchmarks.cudnn_peer import handle, launchers, list_plans, shaped_like
 
     cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
     fp8, wide, given = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT, numbers(arrays[0].device)
@@ -96,10 +96,7 @@ def cudnns(shape: Shape, arrays: list[torch.Tensor]) -> list[Call]:
     matrices.append(shaped_like(o, arrays[3]).set_output(True).set_data_type(fp8))
     scales += [shaped_like(amax, given[0]).set_output(True).set_data_type(wide) for amax in amaxes]
     try:
-        graph.validate()
-        graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.check_support()
+        list_plans(graph)
     except cudnn.cudnnGraphNotSupportedError:
         return []
     declared = SimpleNamespace(graph=graph, tensors=matrices, scalars=dict(zip(scales, given, strict=True)))

@@ -29,14 +29,18 @@ def time_best_plan(row: Workload, problem: Problem) -> float:
 def plans(row: Workload, problem: Problem) -> Iterator[Callable[..., None]]:
     cudnn.set_stream(handle(), torch.cuda.current_stream().cuda_stream)
     declared = Declaration(row, problem)
-    graph = declared.graph
+    list_plans(declared.graph, allows_tensor_cores=row["dtype"] != "float32")
+    return launchers(declared, problem.operands)
+
+
+def list_plans(graph: cudnn.pygraph, allows_tensor_cores: bool = True) -> None:
+    """Runs cuDNN's heuristics. It raises if they find no plan."""
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    if row["dtype"] == "float32":
+    if not allows_tensor_cores:
         graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE])
     graph.check_support()
-    return launchers(declared, problem.operands)
 
 
 @cache

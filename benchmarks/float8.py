@@ -65,10 +65,7 @@ def cudnn_plans(scaling: str, operands: list[Tensor]) -> list[Callable[..., None
         y = graph.matmul(*(graph.block_scale_dequantize(*side) for side in sides))
     y.set_output(True).set_data_type(cudnn.data_type.BFLOAT16)
     try:
-        graph.validate()
-        graph.build_operation_graph()
-        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.check_support()
+        cudnn_peer.list_plans(graph)
     except cudnn.cudnnGraphNotSupportedError:
         return []
     found = cudnn_peer.launchers(SimpleNamespace(graph=graph, tensors=[*tensors, y], scalars={}), operands)  # type: ignore[arg-type]

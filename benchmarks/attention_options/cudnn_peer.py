@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.attention_options import graphs
 from benchmarks.attention_options.problem import HIDDEN, Arrays, Problem, Statement
-from benchmarks.cudnn_peer import TYPES, handle
+from benchmarks.cudnn_peer import TYPES, handle, list_plans
 
 MAX_PLANS = 3
 ALL_TYPES = TYPES | {torch.int32: cudnn.data_type.INT32, torch.int64: cudnn.data_type.INT64}
@@ -31,10 +31,7 @@ def _build(problem: Problem, mask: torch.Tensor | None, way: str, arrays: Arrays
     declared = Declaration(problem, arrays, mask)
     getattr(declared, way)()
     graph, plans = declared.graph, list[graphs.Plan]()
-    graph.validate()
-    graph.build_operation_graph()
-    graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-    graph.check_support()
+    list_plans(graph)
 
     def execute(index: int, workspace: torch.Tensor, pack: dict[cudnn.tensor, torch.Tensor]) -> None:
         if problem.row.value_size:  # The values start where the keys do.
