@@ -56,4 +56,4 @@ def test_the_head_is_longer_where_kernels_are_shorter():
         plan = graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan()
         return head_length(plan.kernels, plan.target)
 
-    assert 0 == length(64, layers=20) < length(2**18) < length(2**14) < length(64) == 80 // 4
+    assert 0 == length(64, layers=20) < length(2**18) < length(2**14) < length(64) == 80 // 3

@@ -12,8 +12,10 @@ from .arch.costs import stored_bytes
 from .arch.target import Target
 from .kernel import Kernel
 
-MIN_KERNELS, MAX_SHARE = 64, 1 / 4
-CHECKING, ALLOCATING, LAUNCHING = 0.3, 1.2, 0.3  # the host's microseconds for an input, an output and a kernel
+MIN_KERNELS, MAX_SHARE = 64, 1 / 3
+# A slow host's microseconds for the tail, and for each input, output and kernel. A head that is too short leaves the
+# GPU idle, which costs several times what too long a one does.
+STARTING, CHECKING, ALLOCATING, LAUNCHING = 40, 0.6, 1.6, 0.3
 THREAD_BYTES = 4096  # a gather or a scatter leaves most of a large tensor alone, which shows in its few threads
 
 
@@ -23,7 +25,7 @@ def head_length(kernels: Sequence[Kernel], target: Target) -> int:
         return 0
     tensors = {tensor for kernel in kernels for tensor in kernel.tensors}
     roles = Counter(tensor.role for tensor in tensors if not tensor.in_place_of)
-    host = CHECKING * roles[Role.INPUT] + ALLOCATING * roles[Role.OUTPUT] + LAUNCHING * len(kernels)
+    host = STARTING + CHECKING * roles[Role.INPUT] + ALLOCATING * roles[Role.OUTPUT] + LAUNCHING * len(kernels)
     ends = accumulate(_microseconds(kernel, target) for kernel in kernels[: int(MAX_SHARE * len(kernels)) - 1])
     return 1 + len(list(takewhile(lambda end: end < host, ends)))
 
