@@ -315,17 +315,18 @@ def test_dq_has_the_same_bits_in_every_run(gpu_handle, fused, size, kv_heads, is
         assert_equal(net.graph.run(net.feeds)[dq], first)
 
 
-@pytest.mark.parametrize("rise", [0, 3, 12, 200])
-def test_scores_may_rise_far_above_the_running_maximum(device_handle, rise):
+@pytest.mark.parametrize(("size", "kind"), [(72, "IS_LAZY"), (32, "CHECKS_FIRST")])
+@pytest.mark.parametrize(("level", "rise"), [(0, 0), (0, 3), (0, 12), (0, 200), (-40, 20), (-200, 198)])
+def test_scores_may_rise_far_above_the_running_maximum(device_handle, size, kind, level, rise):
     net = on(Net(np.float16), device_handle, WGMMA)
-    q, k, v = (net.rng.standard_normal((1, 1, length, 72)) for length in (128, 400, 400))
-    q[..., 0], k[..., 0] = 8, rise * (np.arange(400) == 100)  # the steps go backwards
+    q, k, v = (net.rng.standard_normal((1, 1, length, size)) for length in (128, 640, 640))
+    q[..., 0], k[..., 0] = 8, level + rise * (np.arange(640) == 100)  # the steps go backwards
     inputs = [net.input(x) for x in (q, k, v)]
     o, _ = net.graph.sdpa(*inputs, fe.SDPA_attributes().set_attn_scale(0.125))
     assert_close(
         net.run(device_handle, o), F.scaled_dot_product_attention(*net.exact(*inputs), scale=0.125), np.float16
     )
-    assert any("IS_LAZY = 1" in kernel.source for kernel in net.graph.compilation.plan().kernels)
+    assert any(f"{kind} = 1" in kernel.source for kernel in net.graph.compilation.plan().kernels)
 
 
 @pytest.mark.parametrize(("size", "is_causal"), [(40, True), (64, False)])

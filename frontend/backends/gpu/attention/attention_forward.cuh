@@ -8,10 +8,13 @@
 // After a job's last step, divide O by the row sums and store it with the statistics.
 //
 // Expects attention.cuh, a Mainloop, the results Out, Stats, RowMax and Amax, sink(), GIVES_NAN for a row that sees
-// nothing, and HIDES_NAN for one whose weights are NaN. A softmax that IS_LAZY keeps its maxima while they are near
-// enough; it HAS_SPARE_OPERAND if the registers hold two steps' P. With SUMS_ROUNDED, the row sums are those of P as
-// it is rounded, so that the weights add up to 1. P and the row sums are multiplied by 2 to the WEIGHT_EXPONENT, so that
-// small weights survive in FP8.
+// nothing, and HIDES_NAN for one whose weights are NaN. With SUMS_ROUNDED, the row sums are those of P as it is rounded,
+// so that the weights add up to 1. P and the row sums are multiplied by 2 to the WEIGHT_EXPONENT, so that small weights
+// survive in FP8.
+//
+// Few steps raise a maximum much, and any number near it serves the softmax as well. So a softmax may keep its maxima,
+// which saves the search and the rescaling. One that IS_LAZY finds out afterwards whether it could, so its exponentials
+// overlap P V if it HAS_SPARE_OPERAND: registers for two steps' P. One that CHECKS_FIRST keeps no scores for a second try.
 #pragma once
 
 constexpr float WEIGHT_SCALE = 1 << WEIGHT_EXPONENT;
@@ -50,12 +53,27 @@ struct Softmax {
     }
   }
 
-  // Few steps raise a maximum much, and any number near it serves the softmax as well. So this finds the probabilities
-  // with the old maxima, which saves the search and the rescaling. It fails if they come out too large, or NaN.
+  static DEVICE float unit_of(const Params& p, const Job& job) { return job.has_bias() ? 1 : job.score_unit(p); }
+  DEVICE float base_of(int half) const { return row_max[half] == -infinity() ? 0 : row_max[half]; }
+
+  // Whether none of the warp's scores is far above its row's maximum. Negative scores count as 0, as the others are
+  // ordered like their bits, and one instruction finds the greatest of three integers.
+  DEVICE bool stays_near(const Params& p, const Job& job, const float (&scores)[SCORES]) const {
+    constexpr float LARGEST_RISE = 5.5f;
+    Vec<int, 4> chains{};  // two independent ones for each row
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) chains[i / 2 % 4] = maximum(chains[i / 2 % 4], reinterpret<int>(scores[i]));
+    const auto is_near = [&](int half) {
+      return reinterpret<float>(maximum(chains[half], chains[half + 2])) * unit_of(p, job) - row_max[half] <= LARGEST_RISE;
+    };
+    return !ballot(!(is_near(0) & is_near(1)));
+  }
+
+  // Finds the probabilities with the old maxima. It fails if they come out too large, or NaN.
   DEVICE bool try_update(const Params& p, const Job& job, const float (&scores)[SCORES], const Dropout& dropout,
                          OperandA& probabilities) {
     constexpr float LARGEST_SUM = 256, LARGEST_RISE = 2.6f;  // exp(2.6) times WEIGHT_SCALE is within FP8_E4M3
-    const float unit = job.has_bias() ? 1 : job.score_unit(p);
+    const float unit = unit_of(p, job);
     float weights[SCORES];
     Vec<float, 2> sums{-0.f, -0.f};
     if (WEIGHT_EXPONENT) {  // FP8 has little room, so each weight is checked. No exponential waits for that.
@@ -84,31 +102,32 @@ struct Softmax {
     return true;
   }
 
-  // Turns a step's scores into probabilities, and rescales the accumulators to the new maxima. The rescaling and the
-  // rounding overlap the latency of the exponentials.
-  DEVICE OperandA update(const Params& p, const Job& job, float (&scores)[SCORES], const Vec<float, 2>& step_max,
-                         const Dropout& dropout, Accumulators& acc) {
-    const float unit = job.has_bias() ? 1 : job.score_unit(p);
-    Vec<float, 2> base, offset, rescale;
+  DEVICE void raise_maxima(const Params& p, const Job& job, const Vec<float, 2>& step_max, Accumulators& acc) {
+    Vec<float, 2> rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = row_max[half];
-      row_max[half] = maximum(before, multiply(step_max[half], unit));
-      base[half] = row_max[half] == -infinity() ? 0 : row_max[half];
-      offset[half] = raised(is_moderate(job) ? multiply(base[half], -LOG2_E) : -0.f);
-      rescale[half] = rough_exp2((before - base[half]) * LOG2_E), row_sum[half] *= rescale[half];
-    }
-    if (!is_moderate(job))
-#pragma unroll
-      for (int i = 0; i < SCORES; ++i) scores[i] -= base[half_of(i)];
-#pragma unroll
-    for (int i = 0; i < SCORES; ++i) {
-      scores[i] = rough_exp2(scores[i] * (unit * LOG2_E) + offset[half_of(i)]);
-      row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Weight>(scores[i])) : scores[i];
+      row_max[half] = maximum(before, multiply(step_max[half], unit_of(p, job)));
+      rescale[half] = rough_exp2((before - base_of(half)) * LOG2_E), row_sum[half] *= rescale[half];
     }
 #pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
     if (IS_LAZY) is_settled = !ballot(row_max[0] == -infinity() || row_max[1] == -infinity());
+  }
+
+  // Turns a step's scores into probabilities, relative to the current maxima.
+  DEVICE OperandA weigh(const Params& p, const Job& job, float (&scores)[SCORES], const Dropout& dropout) {
+    Vec<float, 2> offset;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) offset[half] = raised(is_moderate(job) ? multiply(base_of(half), -LOG2_E) : -0.f);
+    if (!is_moderate(job))
+#pragma unroll
+      for (int i = 0; i < SCORES; ++i) scores[i] -= base_of(half_of(i));
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      scores[i] = rough_exp2(scores[i] * (unit_of(p, job) * LOG2_E) + offset[half_of(i)]);
+      row_sum[half_of(i)] += SUMS_ROUNDED ? cast<float>(cast<Weight>(scores[i])) : scores[i];
+    }
     dropout.apply(p, job, scores);
     return as_operand<Weight>(scores);
   }
@@ -167,8 +186,8 @@ DEVICE void one_step_at_a_time(const Params& p, Mainloop& mainloop) {
       if (job.position(job.warp * 16) >= job.rows) continue;  // in decoding, the other warps only load
       mainloop.start_scores<Streamed0>(scores, queries, keys);
       const Dropout dropout = take_scores<0>(p, mainloop, job, scores);
-      const OperandA probabilities = softmax.update(p, job, scores, maxima_of(scores), dropout, acc);
-      mainloop.start_accumulate<Streamed1>(acc, probabilities, values);
+      softmax.raise_maxima(p, job, maxima_of(scores), acc);
+      mainloop.start_accumulate<Streamed1>(acc, softmax.weigh(p, job, scores, dropout), values);
       mainloop.await<0>(acc), mainloop.release<STREAMED1>();
     } while (job.next_step(p));
     softmax.finish(p, job, mainloop, acc);
@@ -198,7 +217,8 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
   softmax.start(p, job);
   mainloop.start_scores<Streamed0>(scores, queries, mainloop.take<STREAMED0>());
   const Dropout first = take_scores<0>(p, mainloop, job, scores);
-  OperandA probabilities = softmax.update(p, job, scores, maxima_of(scores), first, acc);
+  softmax.raise_maxima(p, job, maxima_of(scores), acc);
+  OperandA probabilities = softmax.weigh(p, job, scores, first);
   while (true) {
     const bool is_new = !job.next_step(p);
     if (is_new) {
@@ -221,11 +241,13 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
         continue;
       }
     }
-    const Vec<float, 2> step_max = maxima_of(scores);
+    const bool rises = !CHECKS_FIRST || is_new || !softmax.stays_near(p, job, scores);
+    const Vec<float, 2> step_max = rises ? maxima_of(scores) : Vec<float, 2>{};
     // The branch keeps ptxas from moving the wait ahead of the search for the maxima.
     if (is_new) mainloop.await<0>(acc), softmax.finish(p, coord, mainloop, acc), clear(acc), softmax.start(p, job);
     mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-    probabilities = softmax.update(p, job, scores, step_max, dropout, acc);
+    if (rises) softmax.raise_maxima(p, job, step_max, acc);
+    probabilities = softmax.weigh(p, job, scores, dropout);
   }
   mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
   mainloop.await<0>(acc);

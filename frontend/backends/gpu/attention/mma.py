@@ -37,7 +37,7 @@ class Model(Coefficients, name="attention_mma"):
     MATRICES = 4.6  # for each ldmatrix.x4
     ISSUE_RATE = 2.7  # instructions of warps that an SM issues in a cycle
     SERIAL = 2.5  # between two instructions of one warp
-    STEP_INSTRUCTIONS = 90.0
+    STEP_INSTRUCTIONS, JOB_INSTRUCTIONS = 90.0, 350.0
     WIDENING = 24.0  # instructions for each vector of FP8
     GAPS = 0.15  # the share of bandwidth lost when an SM has only one stage in flight
     ENOUGH_BYTES, CROWDING = 2**16, 0.025  # in flight for each SM; the share that is lost with as many again
@@ -107,7 +107,7 @@ class MmaTile(Tile):
         )
         loading = (warps - working) * (fetching + model.STEP_INSTRUCTIONS)
         busy = soft_maximum(working * products, (working * issued + loading) / model.ISSUE_RATE)
-        busy *= ceil_div(jobs, target.sms) * steps
+        busy = ceil_div(jobs, target.sms) * (steps * busy + working * model.JOB_INSTRUCTIONS / model.ISSUE_RATE)
         step = max(model.SERIAL * issued + 2 * products, model.LATENCY / (self.stages - 1))
         step += model.LATENCY * work.sums_scores  # whose steps are not pipelined
         waiting = ceil_div(jobs, blocks_per_sm * target.sms) * (steps * step + model.LATENCY)
@@ -151,7 +151,8 @@ class MmaTile(Tile):
         tensor_cores.define_mma(source, work.element_bytes, types)
         for role, operand in work.operands.items():
             operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
-        source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False, READS_ONCE=self._reads_once(work, target))
+        source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False, CHECKS_FIRST=False)
+        source.constants(READS_ONCE=self._reads_once(work, target))
         work.scores.define(source)
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")

@@ -35,6 +35,7 @@ REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
 DYNAMIC_STEPS = 100  # for each block, from which a better balance than the static one pays for clearing the counter
+SMALL_HEADS, CHECKED_STEPS = 128, 4  # the first for Q and V together
 MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
@@ -84,13 +85,25 @@ def _packed(work: Pass) -> int:
     return work.packable_heads if may_be_short and not work.is_float and not work.scores.stageable else 1
 
 
+def _may_keep_maxima(work: Pass) -> bool:
+    """A row past the end never has a maximum, so a tile must be full. See attention_forward.cuh."""
+    return not (work.op.is_backward or work.is_float) and typical(work.lengths[0]) * _packed(work) >= ROWS
+
+
+def _needs_true_maxima(work: Pass) -> bool:
+    return "peak" in work.results or work.op.weight_type is not None
+
+
 def _is_lazy(work: Pass) -> bool:
-    """Whether the softmax keeps its maxima while it can. That pays where the MMAs take longer than the scores do."""
-    if work.op.is_backward or typical(work.lengths[0]) * _packed(work) < ROWS:
-        return False  # a row past the end never has a maximum
-    if work.dtype not in FP8 and ("peak" in work.results or work.op.weight_type):
-        return False  # only in FP8 does it keep the true maxima too
-    return work.scores.is_plain and not work.is_float and sum(work.head_dims) > 128
+    """That pays where the MMAs take longer than the scores do. Only in FP8 does it keep the true maxima too."""
+    is_allowed = _may_keep_maxima(work) and (work.dtype in FP8 or not _needs_true_maxima(work))
+    return is_allowed and work.scores.is_plain and sum(work.head_dims) > SMALL_HEADS
+
+
+def _checks_first(work: Pass, columns: int) -> bool:
+    """That pays where the scores take longer, if a job has enough steps after its first."""
+    is_allowed = _may_keep_maxima(work) and not _needs_true_maxima(work)
+    return is_allowed and sum(work.head_dims) <= SMALL_HEADS and work.steps(ROWS, columns) >= CHECKED_STEPS
 
 
 def _takes_turns(work: Pass) -> bool:
@@ -168,8 +181,11 @@ class WgmmaTile(Tile):
         model = target.costs.of(Model)
         products = (sum(work.score_dims) + sum(work.accumulator_widths)) * work.element_bytes / 32
         staged = self.staged_stages(work, target)
-        saved = model.LAZINESS * _is_lazy(work) * (1 + self._has_spare_operand(work, target))
-        step = self.columns * (products + (work.instructions(staged > 0) - saved) * model.INSTRUCTION) + model.STEP
+        saved = _is_lazy(work) * (1 + self._has_spare_operand(work, target)) + _checks_first(work, self.columns) / 2
+        step = (
+            self.columns * (products + (work.instructions(staged > 0) - saved * model.LAZINESS) * model.INSTRUCTION)
+            + model.STEP
+        )
         step += model.LONE_STAGE * (staged == 1) + model.JOB / 2 * work.sums_scores
         return step + model.COPIED_STEP * any(not self._box_rows(work, role) for role in ("Streamed0", "Streamed1"))
 
@@ -189,6 +205,7 @@ class WgmmaTile(Tile):
         source.constants(STAGED_STAGES=staged or 1, PRODUCER_REGISTERS=self._producer_registers(work))
         source.constants(IS_LAZY=_is_lazy(work), TAKES_TURNS=_takes_turns(work))
         source.constants(HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
+        source.constants(CHECKS_FIRST=_checks_first(work, self.columns))
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
         tensor_cores.define_wgmma(source, self.columns, work.element_bytes, types, [Side.K] * 2)
         tensor_cores.define_wgmmas_from_registers(source, widths, work.element_bytes, types)
