@@ -26,7 +26,7 @@ from frontend.planner.dynamic import (
 )
 from frontend.planner.selection import Selection
 from frontend.runtime.binding import Signature
-from frontend.runtime.dispatch import Region, volume_of
+from frontend.runtime.dispatch import Region
 
 from . import graph_file
 from .container import Container
@@ -60,7 +60,7 @@ class ClassRecord(Record):
             name: each.min if each.min == each.max else variable(name, each, trace) for name, each in bounds.items()
         }
         region = Region(bounds, self.volumes, tuple(parse(guard, sizes) for guard in self.guards))
-        if not region.holds(point := tuple(self.example[name] for name in bounds), volume_of(point)):
+        if not region.holds(*(self.example[name] for name in bounds)):
             raise ValueError(f"the class for {region} does not hold its own example, {sizes_text(self.example)}")
         return region, sizes
 

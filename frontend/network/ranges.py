@@ -14,7 +14,7 @@ from frontend.planner import coverage, size_classes
 from frontend.planner.dynamic import MAX_SAVED
 from frontend.planner.progress import progress
 from frontend.planner.tracing import Traced, Tracer
-from frontend.runtime.dispatch import Point, Region, volume_of
+from frontend.runtime.dispatch import Point, Region
 
 from .plan import Feed, Model, Plan
 
@@ -79,7 +79,7 @@ def covering(tracer: Tracer[Plan]) -> list[Traced[Plan]]:
     traced, regions = list[Traced[Plan]](), list[Region]()
 
     def region_at(point: Point) -> Region:
-        if known := next((region for region in regions if region.holds(point, volume_of(point))), None):
+        if known := next((region for region in regions if region.holds(*point)), None):
             return known
         if len(regions) >= MAX_SAVED:
             last = str(regions[-1]).partition("\n")[0]

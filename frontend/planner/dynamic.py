@@ -19,7 +19,7 @@ from frontend.ir.sizes import actual, interval, sizes_in
 from frontend.ir.variables import Bounds
 from frontend.runtime.binding import Pack, Signature
 from frontend.runtime.capture import Captured
-from frontend.runtime.dispatch import Dispatcher, Point, Region, SizedRunners, Variant, volume_of
+from frontend.runtime.dispatch import Dispatcher, Point, Region, SizedRunners, Variant
 from frontend.runtime.execution import Runner
 from frontend.runtime.named_sizes import SizeReader
 from frontend.runtime.shortcut import Shortcuts
@@ -196,8 +196,7 @@ class NamedCompilation(Compilation):
         regions, tracer = [variant.region for variant in variants], self._tracer(self._preferences[self.chosen])
 
         def region_at(point: Point) -> Region:
-            volume = volume_of(point)
-            if known := next((region for region in regions if region.holds(point, volume)), None):
+            if known := next((region for region in regions if region.holds(*point)), None):
                 return known
             if len(regions) >= MAX_SAVED:
                 raise GraphNotSupportedError(

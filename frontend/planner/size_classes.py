@@ -56,7 +56,7 @@ def points_near(bounds: Mapping[str, Bounds], point: Point, reach: float = REACH
     while top // RATIO < most:
         if top >= volume / reach:
             region = _region(dict(zip(bounds, ranges, strict=True)), top)
-            inside = [each for each in _path(region) if region.holds(each, volume_of(each))]
+            inside = [each for each in _path(region) if region.holds(*each)]
             yield from dict.fromkeys([*inside[-1:], *inside[:1]])
         top *= RATIO
 

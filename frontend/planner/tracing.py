@@ -9,7 +9,7 @@ from frontend.errors import FrontendError
 from frontend.ir.size_text import sizes_text
 from frontend.ir.sizes import variable
 from frontend.ir.variables import Bounds, Pinned, Trace
-from frontend.runtime.dispatch import Point, Region, volume_of
+from frontend.runtime.dispatch import Point, Region
 
 from .progress import progress
 from .size_classes import class_of, points_near, typical_of
@@ -76,7 +76,7 @@ class Tracer(Generic[T]):
         """Returns `first`, and a plan for each unserved point that is valid and pins nothing outside `may_pin`."""
         found = [first]
         for point in progress(list(points), "Planning size classes"):
-            if not any(each.region.holds(point, volume_of(point)) for each in found):
+            if not any(each.region.holds(*point) for each in found):
                 with suppress(Refused, Pinned):
                     found.append(self.at(point, may_pin))
         return found

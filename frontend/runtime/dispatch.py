@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import chain
 from math import prod
 from threading import RLock
 from typing import Generic, TypeVar
 
 from frontend.ir import Value
-from frontend.ir.size_text import evaluator
+from frontend.ir.size_text import Code, evaluator
 from frontend.ir.sizes import gcd
 from frontend.ir.variables import Bounds
 
@@ -50,12 +49,18 @@ class Region:
             slack[size] = min(constant, slack.get(size, constant))
         return replace(self, guards=tuple(size + constant for size, constant in slack.items()))
 
-    def holds(self, point: Point, volume: int) -> bool:
-        return (
-            self.volumes[0] <= volume <= self.volumes[1]
-            and all(map(Bounds.holds, self.bounds.values(), point))
-            and min(self._evaluate(*point), default=0) >= 0
-        )
+    @cached_property
+    def holds(self) -> Callable[..., bool]:
+        """A function that tells whether the named sizes are in this region. It is generated, as each new size asks."""
+        code, sizes, tests = Code(), [f"v{number}" for number in range(len(self.bounds))], list[str]()
+        for size, each in zip(sizes, self.bounds.values(), strict=True):
+            tests += f"{size} >= {each.min:d}", f"not {size} % {each.multiple:d}"
+            tests += [] if each.max is None else [f"{size} <= {each.max:d}"]
+        volume = " * ".join(f"({size} or 1)" for size in sizes) or "1"
+        tests.append(f"{self.volumes[0]:d} <= {volume} <= {self.volumes[1]:d}")
+        if self.guards:
+            tests.append(f"min({code.constant(evaluator(self.guards, list(self.bounds)))}({', '.join(sizes)})) >= 0")
+        return code.function(", ".join(sizes), " and ".join(tests))
 
     def __str__(self) -> str:
         ranges = [f"{name} = {b.min}" if b.min == b.max else f"{name} {b}" for name, b in self.bounds.items()]
@@ -66,10 +71,6 @@ class Region:
         guards = [f"{guard!r} >= 0" for guard in self.guards[:MAX_LISTED_GUARDS]]
         more = [f"{len(self.guards) - len(guards)} more"] * (len(self.guards) > len(guards))
         return "; ".join(ranges) + (f"\n  guards: {', '.join(guards + more)}" if guards else "")
-
-    @cached_property
-    def _evaluate(self) -> Callable[..., list[int]]:
-        return evaluator(self.guards, list(self.bounds))
 
 
 class SizedRunners:
@@ -120,16 +121,15 @@ class Dispatcher(Generic[T, R]):
         self.at = lru_cache(maxsize=MAX_SIZES)(self._at)
 
     def __iter__(self) -> Iterator[Variant[T, R]]:
-        return chain(tuple(self._general), tuple(self._pinned))
+        return iter((*self._general, *self._pinned))
 
     def add(self, variants: Iterable[Variant[T, R]], may_drop: bool = True) -> None:
         for variant in variants:
             (self._pinned if may_drop and variant.region.is_pinned else self._general).append(variant)
 
     def find(self, point: Point) -> Variant[T, R] | None:
-        volume = volume_of(point)
         for variant in self:
-            if variant.region.holds(point, volume):
+            if variant.region.holds(*point):
                 return variant
         return None
 

@@ -11,7 +11,7 @@ import frontend as fe
 from frontend.ir.sizes import variable
 from frontend.ir.variables import Bounds
 from frontend.planner import coverage, size_classes
-from frontend.runtime.dispatch import Region, volume_of
+from frontend.runtime.dispatch import Region
 from tests.helpers import assert_close
 
 from .families import Sized
@@ -156,7 +156,7 @@ def test_covering_finds_every_narrow_region():
     for size_class in size_classes.all_classes(bounds):
         coverage.cover(size_class, region_at)
     for point in itertools.product(range(31), range(3, 61, 3), range(2, 10)):
-        assert sum(region.holds(point, volume_of(point)) for region in regions) == 1, point
+        assert sum(region.holds(*point) for region in regions) == 1, point
 
 
 def test_covering_finds_one_size_among_billions():
