@@ -75,7 +75,8 @@ def _fastest(backend: Backend[Any], choice: Choice) -> Candidate:
         times = backend.time([backend.plan([choice.pick(candidate)]) for candidate in untimed])
         record.microseconds |= {c.key: time for c, time in zip(untimed, times, strict=True) if isfinite(time)}
         disk_cache.write(name, record.model_dump_json(indent=1).encode())
-    fastest = min(contenders, key=lambda candidate: record.microseconds.get(candidate.key, inf))
+    # A record from another release may know a winner that the shortlist lacks.
+    fastest = min(contenders + choice.candidates, key=lambda candidate: record.microseconds.get(candidate.key, inf))
     logger.info("tuned %s: %s, after timing %d of %d", choice.group.label, fastest.name, len(untimed), len(contenders))
     logger.debug("microseconds: %s", {c.name: record.microseconds.get(c.key, inf) for c in contenders})
     return fastest

@@ -297,7 +297,12 @@ def test_a_tuning_record_of_format_1_opens_whole(tmp_path, monkeypatch):
     shutil.copytree(STORED / "tuning_1", tmp_path / "tuning")
     monkeypatch.setenv("FRONTEND_CACHE_DIR", str(tmp_path))
     handle, graph = emulator.create_handle(), fe.Graph().set_io_data_type(fe.DataType_t.HALF)
-    monkeypatch.setattr(type(handle.backend), "time", lambda *_: pytest.fail("a candidate was timed again"))
+    (stored,), timed = (tmp_path / "tuning").iterdir(), []
+    known = json.loads(stored.read_text())["microseconds"]
+    monkeypatch.setattr(type(handle.backend), "time", lambda _, plans: timed.extend(plans) or [1e9] * len(plans))
     a, b = (graph.tensor(fe.Tensor_attributes().set_dim(dims)) for dims in ([256, 64], [64, 64]))
     (a @ b).set_output(True)
     assert "[implicit_gemm_wgmma 256x64x64 cooperative by 2]" in graph.autotune(handle).explain()
+    times = json.loads(stored.read_text())["microseconds"]
+    assert sorted(times.values()) == sorted(known.values()) + [1e9] * len(timed)
+    assert not [plan.name for plan in timed if plan.name in known or "wgmma" in plan.name]
