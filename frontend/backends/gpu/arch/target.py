@@ -22,6 +22,7 @@ class Feature(Flag):
     CLUSTERS = auto()
     DEPENDENT_LAUNCH = auto()
     WGMMA = auto()  # with TMA; m64nNk32 in bytes, beside the m16n8k32 of mma.sync that all have
+    FP8_MMA = auto()  # without it, the compiler widens the FP8 operands of mma.sync
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ _NEWER = Feature.FP8 | Feature.CLUSTERS | Feature.DEPENDENT_LAUNCH
 _TYPICAL = [
     Target(80, Feature.NONE, 108, 163 * 1024, 40 << 20, 2048, 1024, 1024, 1400, 1.7e6),
     Target(86, Feature.NONE, 82, 99 * 1024, 6 << 20, 1536, 256, 256, 1700, 0.8e6),
-    Target(89, Feature.FP8, 128, 99 * 1024, 72 << 20, 1536, 256, 256, 2500, 0.9e6),
+    Target(89, Feature.FP8 | Feature.FP8_MMA, 128, 99 * 1024, 72 << 20, 1536, 256, 256, 2500, 0.9e6),
     Target(90, _NEWER | Feature.WGMMA, 132, 227 * 1024, 50 << 20, 2048, 2048, 1280, 1700, 2.9e6),
     Target(100, _NEWER, 148, 227 * 1024, 126 << 20, 2048, 1024, 1024, 1800, 6.5e6),
-    Target(120, _NEWER, 170, 99 * 1024, 96 << 20, 1536, 256, 256, 2400, 1.5e6),
+    Target(120, _NEWER | Feature.FP8_MMA, 170, 99 * 1024, 96 << 20, 1536, 256, 256, 2400, 1.5e6),
 ]
 
 

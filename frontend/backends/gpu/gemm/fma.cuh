@@ -28,7 +28,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   if (is_spare_block(p)) return;
   const int row = thread_index() / THREADS_N * HEIGHT, column = thread_index() % THREADS_N * WIDTH;
   Vec<Accumulator, WIDTH> acc[THREAD_ROWS][THREAD_COLUMNS / WIDTH]{};
-  mainloop<1>(p, work_tile_at(p, block_index()), [&](u32 a_tile, u32 b_tile, int k) {
+  mainloop<1, 2>(p, work_tile_at(p, block_index()), [&](u32 a_tile, u32 b_tile, int k) {
     const auto a = load_runs<A, HEIGHT, THREAD_ROWS, THREADS_M * HEIGHT>(a_tile + LoaderA::offset(row, 0, 0, k));
     const auto b = load_runs<B, WIDTH, THREAD_COLUMNS, THREADS_N * WIDTH>(b_tile + LoaderB::offset(column, 0, 0, k));
 #pragma unroll

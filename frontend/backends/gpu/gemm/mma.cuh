@@ -1,10 +1,10 @@
 // A GEMM on the tensor cores of sm_80 and newer: C = epilogue(A B), with one tile for each thread block.
 //
-//   Mainloop  each warp accumulates 16 * MMA_M rows by WARP_COLUMNS with ldmatrix and mma.sync. It multiplies a step
+//   Mainloop  each warp accumulates 16 * MMA_M rows by WARP_COLUMNS with ldmatrix and mma.sync. Its math LAGS a step
 //             behind its loads, so the tensor cores have work while the block meets at a K tile's barrier.
 //   Epilogue  each warp finishes its own accumulators, staging in the shared memory that the pipeline has left.
 //
-// Expects what multistage.cuh and epilogue.cuh expect, MMA_INSTRUCTION, ACCUMULATOR_REGISTER and SMEM_BYTES.
+// Expects what multistage.cuh and epilogue.cuh expect, LAGS, MMA_INSTRUCTION, ACCUMULATOR_REGISTER and SMEM_BYTES.
 #include "epilogue.cuh"
 #include "multistage.cuh"
 
@@ -49,14 +49,15 @@ KERNEL(THREADS, 1) {
         mma<A::Type, B::Type>(&acc[i][8 * j + 4], a[i], b[j][2], b[j][3]);
       }
   };
-  mainloop<MMA_K>(p, work, [&](u32 a_tile, u32 b_tile, int k) {
-    multiply();
+  mainloop<MMA_K, TILE_K / MMA_K>(p, work, [&](u32 a_tile, u32 b_tile, int k) {
+    if (LAGS) multiply();
 #pragma unroll
     for (int i = 0; i < MMA_M; ++i) a[i] = load_fragments<A, LoaderA>(a_tile, row, 16 * i, k);
 #pragma unroll
     for (int j = 0; j < WARP_COLUMNS / 16; ++j) b[j] = load_fragments<B, LoaderB>(b_tile, column, 16 * j, k);
+    if (!LAGS) multiply();
   });
-  multiply();
+  if (LAGS && work.k_tiles) multiply();  // the branch keeps the fragments out of the epilogue's registers
 
   await_copies<0>(), sync_block();  // the epilogue's staging buffers alias the pipeline's stages
   WarpEpilogue warp_epilogue{p, work.output_batch, work.origin[ROW] + row, work.origin[COLUMN] + column,

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-from frontend.backends.gpu.arch.target import Target
+from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
+from frontend.ir.dtypes import FP8
 from frontend.ir.group import Group
 from frontend.ir.loops import Side
 from frontend.planner.candidate import Candidate
@@ -49,8 +50,14 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     for route in [given, *routes] if routes[0].before else routes:
         gemms = [Gemm(route.group, nest, route.along, accumulator) for nest in route.nests]
         loads = multistage.load_instructions(gemms[0], _smem_majors(gemms[0]))
-        found += tiling.candidates(NAME, route, gemms, _tiles(gemms[0].operands[0].size), target, loads, notes)
+        tiles = _tiles(gemms[0].operands[0].size, _is_widened(gemms[0], target))
+        found += tiling.candidates(NAME, route, gemms, tiles, target, loads, notes)
     return found
+
+
+def _is_widened(gemm: Gemm, target: Target) -> bool:
+    """Widening takes so many registers that none are left for large tiles, or for a second step's fragments."""
+    return gemm.anchor.inputs[0].dtype in FP8 and Feature.FP8_MMA not in target.features
 
 
 def _smem_majors(gemm: Gemm) -> tuple[Side, ...]:
@@ -59,11 +66,12 @@ def _smem_majors(gemm: Gemm) -> tuple[Side, ...]:
 
 
 @cache
-def _tiles(element_bytes: int) -> list["MmaTile"]:
+def _tiles(element_bytes: int, is_widened: bool) -> list["MmaTile"]:
     return [
         MmaTile(down * rows, across * columns, k_bytes // element_bytes, 32 * down * across, stages, rows, columns)
         for down, across, rows, columns in _SHAPES
         for k_bytes, stages in ((128, 3), (64, 4))
+        if not is_widened or (rows < 64 and k_bytes < 128)
     ]
 
 
@@ -108,5 +116,5 @@ class MmaTile(MultistageTile):
         pipeline = self.define_operands(source, gemm, _smem_majors(gemm))
         gemm.epilogue.define(source, mma_m, 16, self.warp_columns)
         shared_bytes = max(pipeline, self._staging_bytes(len(gemm.epilogue.staged_inputs)))
-        source.constants(SMEM_BYTES=shared_bytes)
+        source.constants(SMEM_BYTES=shared_bytes, LAGS=not _is_widened(gemm, target))
         return source.kernel("mma.cuh", schedule.tiles, self.threads, shared_bytes)

@@ -85,11 +85,11 @@ using LoaderA = Loader<A, ROW, TILE_ROWS>;
 using LoaderB = Loader<B, COLUMN, TILE_COLUMNS>;
 constexpr int STAGE_BYTES = LoaderA::BYTES + LoaderB::BYTES;
 
-// Calls multiply(a_tile, b_tile, k) for each STEP of each K tile. The next copies start in parts between the steps, with
+// Calls multiply(a_tile, b_tile, k) for each STEP of each K tile. The next copies start in PARTS between the steps, with
 // no branch around them, so that they overlap the math and do not hold up its reads of shared memory.
-template <int STEP, class Multiply> DEVICE void mainloop(const Params& p, const WorkTile& work, Multiply multiply) {
-  static_assert(STAGES >= 2 && TILE_K % STEP == 0);
-  constexpr int PARTS = smaller(TILE_K / STEP, 4);
+template <int STEP, int PARTS, class Multiply>
+DEVICE void mainloop(const Params& p, const WorkTile& work, Multiply multiply) {
+  static_assert(STAGES >= 2 && TILE_K % STEP == 0 && PARTS <= TILE_K / STEP);
   const LoaderA a(p, work);
   const LoaderB b(p, work);
   const auto fetch = [&](int stage, int k_tile, int part, int parts) {
