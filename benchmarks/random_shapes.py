@@ -5,7 +5,7 @@ from math import prod
 
 from benchmarks.problem import Workload
 
-SEED, COUNT = 20, 20
+SEED, COUNT = 21, 20
 LEAST_FLOPS, MOST_FLOPS = 1e8, 1e11
 EPILOGUES = [[], ["bias"], ["bias", "relu"], ["bias", "gelu"], ["bias", "residual", "relu"]]
 
