@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from frontend.ir.layout import span
@@ -59,9 +60,16 @@ def guarded_against_aliases(
         return compiled
     in_memory = picker([n for n, x in enumerate(example_inputs) if _is_in_memory(x)])
     traced = _overlaps(in_memory(example_inputs))
+    values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    is_static = not any(isinstance(x, torch.SymInt | torch.Tensor) and has_free_symbols(x) for x in values)
+    latest: list[int] | None = None  # addresses that passed. With fixed sizes, they alone say how inputs overlap
 
     def run(*arguments: Any) -> Any:
-        if _overlaps(in_memory(arguments)) == traced:
+        nonlocal latest
+        tensors = in_memory(arguments)
+        addresses = list(map(torch.Tensor.data_ptr, tensors)) if is_static else None
+        if (is_static and addresses == latest) or _overlaps(tensors) == traced:
+            latest = addresses
             return compiled(*arguments)
         report({"aten.copy_.default": "inputs overlap otherwise than when the graph was traced"})
         return module(*arguments)

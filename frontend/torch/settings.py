@@ -14,15 +14,17 @@ class Settings(NamedTuple):
 
     @classmethod
     def current(cls, autotune: bool) -> Self:
-        """`fp32_precision` also reflects the older `allow_tf32` flags and `set_float32_matmul_precision`."""
-        cudnn: Any = torch.backends.cudnn
+        """Every call reads the flags, so it skips the slow properties of `torch.backends`.
+
+        `fp32_precision` also reflects the older `allow_tf32` flags and `set_float32_matmul_precision`.
+        """
         # Every plan is deterministic, but which one autotuning picks depends on timing.
-        autotune = autotune and not (torch.are_deterministic_algorithms_enabled() or cudnn.deterministic)
+        autotune = autotune and not (torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
         if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS and cuDNN obey it, and so eager PyTorch does
             return cls(autotune, False, False)
-        matmul = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        # Without cuDNN, PyTorch convolves by matmuls.
-        return cls(autotune, matmul, cudnn.conv.fp32_precision == "tf32" if cudnn.enabled else matmul)
+        precision = torch._C._get_fp32_precision_getter
+        convolving = "conv" if torch._C._get_cudnn_enabled() else "matmul"  # as PyTorch does without cuDNN
+        return cls(autotune, precision("cuda", "matmul") == "tf32", precision("cuda", convolving) == "tf32")
 
 
 def wants_autotuning(mode: str | None, options: Mapping[str, Any]) -> bool:

@@ -189,6 +189,18 @@ def test_inputs_that_overlap_otherwise_in_a_later_call(device, first):
         torch.testing.assert_close((actual, x), (expected, y))
 
 
+def test_inputs_that_grow_into_each_other_at_the_same_addresses(device):
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    ours, (x, y) = compiled(function, dynamic=True), (torch.arange(16.0, device=device) for _ in range(2))
+    ours(*(torch.zeros(9, device=device)[start:][:3] for start in (2, 5)))
+    for length in (4, 7):
+        actual, expected = (run(z[2:][:length], z[8:][:length]) for run, z in ((ours, x), (function, y)))
+        torch.testing.assert_close((actual, x), (expected, y))
+
+
 def test_a_zero_tensor_without_memory():
     zeros, y = torch._efficientzerotensor(4), torch.randn(4)
     torch.testing.assert_close(compiled(lambda x, y: x * 2 + y)(zeros, y), y)
