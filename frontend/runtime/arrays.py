@@ -2,9 +2,10 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter, methodcaller
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ class Buffer(NamedTuple):
 
 class Library(ABC):
     address: Callable[[Any], int]
+    layout: Callable[[Any], tuple[Dims, Dims]] = attrgetter("shape", "strides")  # as in a mark
     reserves_captured_memory = False  # whether its allocator keeps for a CUDA graph what was freed during the capture
 
     @abstractmethod
@@ -147,7 +149,14 @@ class _ForeignStream(NamedTuple):
 
 class PyTorch(Library):
     reserves_captured_memory = True
-    address = methodcaller("data_ptr")
+
+    @cached_property
+    def address(self) -> Callable[[Any], int]:  # type: ignore[override]
+        return sys.modules["torch"].Tensor.data_ptr  # type: ignore[no-any-return]
+
+    @staticmethod
+    def layout(array: Any) -> tuple[Dims, Dims]:
+        return array.shape, array.stride()
 
     @staticmethod
     def mark(array: Any) -> Mark:
@@ -204,15 +213,18 @@ class PyTorch(Library):
         context: AbstractContextManager[None] = torch.cuda.stream(torch.cuda.get_stream_from_external(stream, gpu))
         return context
 
-    def guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+    def guard(self, arrays: Sequence[Any], sized: Collection[int] = ()) -> Callable[..., bool]:
         """A function that tells, in one call of C++, whether its arguments are distinct tensors like these.
 
-        It compares shapes, strides, types, devices, and dispatch keys, which mark negated views. It keeps no tensor.
+        It compares types, devices, dispatch keys, which mark negated views, and the layouts of all but the `sized`
+        ones. It keeps no tensor.
         """
-        guards = sys.modules["torch"]._C._dynamo.guards
-        check: Callable[..., bool] = guards.TensorGuards(
-            *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        shapes, strides = (
+            [[None] * x.ndim if number in sized else list(self.layout(x)[part]) for number, x in enumerate(arrays)]
+            for part in (0, 1)
+        )
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+        check: Callable[..., bool] = guards(*arrays, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
         return check
 
     def check_no_gradient(self, name: str, array: Any) -> None:
@@ -261,13 +273,20 @@ def is_torch(array: Any) -> bool:
     return _own_library(array) is PYTORCH
 
 
-def likeness(arrays: Sequence[Any]) -> Callable[..., bool]:
-    """A function that tells whether arrays of the same libraries differ from these only in address and content."""
-    if arrays and all(map(is_torch, arrays)) and (guard := PYTORCH.guard(arrays))(*arrays):
+def likeness(arrays: Sequence[Any], sized: Collection[int]) -> Callable[..., bool]:
+    """A function that tells whether arrays of the same libraries differ from these only in address and content.
+
+    Those at the `sized` positions may differ in layout too.
+    """
+    if all(map(is_torch, arrays)) and (guard := PYTORCH.guard(arrays, sized))(*arrays):
         return guard
-    marks = [adopt(array)[0].mark for array in arrays]
-    expected = [mark(array)[1:] for mark, array in zip(marks, arrays, strict=True)]
-    return lambda *others: [mark(array)[1:] for mark, array in zip(marks, others, strict=True)] == expected
+    marks = [(adopt(array)[0].mark, 3 if number in sized else 1) for number, array in enumerate(arrays)]
+
+    def parts(*others: Any) -> list[Any]:
+        return [mark(array)[start:] for (mark, start), array in zip(marks, others, strict=True)]
+
+    expected = parts(*arrays)
+    return lambda *others: parts(*others) == expected
 
 
 def home_of(arrays: Iterable[Any], gpu: int | None) -> Library:

@@ -99,9 +99,8 @@ class _Shortcut:
         sized = [number for number, tensor in enumerate(self._tensors) if tensor in sized_tensors]
         self._sized, self._fixed = picker(sized), picker([n for n in range(len(arrays)) if n not in sized])
         self._sources = [(sized.index(self._tensors.index(tensor)), axis) for tensor, axis in sources.values()]
-        self._marks = [library.mark for library in self._sized(self._libraries)]
-        self._kinds = [mark[3:] for mark in map(call, self._marks, self._sized(arrays))]
-        self._are_like_fixed = likeness(self._fixed(arrays))
+        self._layout_of = [library.layout for library in self._sized(self._libraries)]
+        self._are_alike = likeness(arrays, sized)
         self._fixed_buffers = self._fixed([each.buffer for each in examined])
 
         self._fit_for = lru_cache(MAX_SIZES)(self._new_fit)
@@ -110,10 +109,10 @@ class _Shortcut:
     def point_of(self, arrays: Sequence[Any]) -> tuple[Point, tuple[Any, ...]] | None:
         """The named sizes and the sized arrays' layouts; None if anything else differs from the checked pack."""
         try:
-            marks = list(map(call, self._marks, self._sized(arrays)))
-            if [mark[3:] for mark in marks] != self._kinds or not self._are_like_fixed(*self._fixed(arrays)):
+            if not self._are_alike(*arrays):
                 return None
-            return tuple([marks[n][1][axis] for n, axis in self._sources]), tuple([mark[1:3] for mark in marks])
+            layouts = tuple(map(call, self._layout_of, self._sized(arrays)))
+            return tuple([layouts[number][0][axis] for number, axis in self._sources]), layouts
         except (AttributeError, TypeError, RuntimeError, IndexError):
             return None
 
@@ -156,7 +155,7 @@ class _Shortcut:
         ):
             return None
         is_torch = [library is PYTORCH for library in self._libraries]
-        # The marks of other libraries have strides in bytes.
+        # The layouts of other libraries have strides in bytes.
         units = [1 if is_torch[number] else TYPES[value.dtype].size for number, value in enumerate(values)]
         layouts = [(v.dims, tuple(step * unit for step in v.strides)) for v, unit in zip(values, units, strict=True)]
         return _Fit(

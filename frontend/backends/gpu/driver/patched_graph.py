@@ -34,7 +34,8 @@ class PatchingLaunches(Launches):
         self._nodes = np.zeros(len(kernels), _NODE)
         self._nodes["function"] = [function.handle for function in functions]
         self._nodes["parameters"] = list(map(ctypes.addressof, self._parameters))
-        self._shapes = self._nodes["shape"], np.ndarray((len(kernels), 7), "u4", self._buffer, 0, (CONFIG.size, 4))
+        self._node_shapes = self._nodes["shape"]
+        self._shapes = np.ndarray((len(kernels), 7), "u4", self._buffer, 0, (CONFIG.size, 4))
 
     def launch(self, packed: bytes, stream: int) -> None:
         if is_capturing(stream):
@@ -46,7 +47,7 @@ class PatchingLaunches(Launches):
             return super().launch(packed, stream)
         self._buffer[:] = packed
         graph = self._graph or self._recorded()
-        np.copyto(*self._shapes)
+        self._node_shapes[:] = self._shapes
         for error in filter(None, starmap(direct("cuGraphExecKernelNodeSetParams_v2"), self._patches)):
             checked((driver.CUresult(error),))
         graph.launch(stream)
