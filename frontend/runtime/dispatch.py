@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import prod
+from math import inf, prod
 from threading import RLock
 from typing import Generic, TypeVar
 
@@ -52,12 +52,14 @@ class Region:
     @cached_property
     def holds(self) -> Callable[..., bool]:
         """A function that tells whether the named sizes are in this region. It is generated, as each new size asks."""
-        code, sizes, tests = Code(), [f"v{number}" for number in range(len(self.bounds))], list[str]()
+        code, sizes = Code(), [f"v{number}" for number in range(len(self.bounds))]
+
+        def between(text: str, low: float, high: float | None) -> str:
+            return f"{code.constant(low)} <= {text} <= {code.constant(inf if high is None else high)}"
+
+        tests = [between(" * ".join(f"({size} or 1)" for size in sizes) or "1", *self.volumes)]
         for size, each in zip(sizes, self.bounds.values(), strict=True):
-            tests += f"{size} >= {each.min:d}", f"not {size} % {each.multiple:d}"
-            tests += [] if each.max is None else [f"{size} <= {each.max:d}"]
-        volume = " * ".join(f"({size} or 1)" for size in sizes) or "1"
-        tests.append(f"{self.volumes[0]:d} <= {volume} <= {self.volumes[1]:d}")
+            tests += between(size, each.min, each.max), f"not {size} % {code.constant(each.multiple)}"
         if self.guards:
             tests.append(f"min({code.constant(evaluator(self.guards, list(self.bounds)))}({', '.join(sizes)})) >= 0")
         return code.function(", ".join(sizes), " and ".join(tests))
