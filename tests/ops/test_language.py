@@ -97,6 +97,20 @@ def test_linear_cross_entropy_in_16_bits(real_handle):
     check_linear(real_handle, bfloat16, 24, stored_bytes=2 * 16 * 8)
 
 
+@pytest.mark.parametrize("rows", [9, 17])
+def test_linear_cross_entropy_of_named_rows_with_one_left_over(device_handle, rows):
+    graph, n = fe.Graph().set_io_data_type(fe.DataType_t.FLOAT), fe.Dim("n")
+    x, weight, labels = (graph.tensor(fe.Tensor_attributes(dim=dims)) for dims in ([n, 4], [3, 4], [n]))
+    labels.set_data_type(fe.DataType_t.INT64)
+    attributes = fe.Linear_cross_entropy_attributes(reduction="none", stored_bytes=0)
+    doubled = (2 * graph.linear_cross_entropy(x, weight, None, labels, attributes)[0]).set_output(True)
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(rows, 4)).astype("f"), rng.normal(size=(3, 4)).astype("f"), rng.integers(3, size=rows)
+    actual = graph.run(dict(zip((x, weight, labels), arrays, strict=True)), device_handle)[doubled]
+    *operands, targets = map(torch.from_numpy, arrays)
+    assert_close(actual, 2 * F.cross_entropy(F.linear(*operands), targets, reduction="none"))
+
+
 def check_linear(handle, dtype, classes, stored_bytes, **settings):
     net, attributes = Net(dtype), fe.Linear_cross_entropy_attributes(**settings, stored_bytes=stored_bytes)
     inputs = net.integers((2, 8, 8)), net.integers((classes, 8)), net.integers((classes,))

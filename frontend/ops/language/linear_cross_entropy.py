@@ -96,7 +96,8 @@ class Linear_cross_entropy_attributes(Cross_entropy_attributes):
         step = min(TILE_ROWS, 1 << most.bit_length() - 1)
         count = ceil_div(typical(rows), most // step * step)
         size = round_up(ceil_div(typical(rows), count), step)
-        *starts, last = 0, *itertools.takewhile(lambda start: start < rows, itertools.count(size, size))
+        # A lone last row joins the chunk before it: its size would broadcast as 1, and the chunks would lose the name.
+        *starts, last = 0, *itertools.takewhile(lambda start: start + 1 < rows, itertools.count(size, size))
         return [*((start, size) for start in starts), (last, rows - last)]
 
 
