@@ -27,6 +27,8 @@ class Group:
     feeders: tuple[Group, ...] = ()
     # Groups that run last, each the only reader of the stores before it; see passes/fuse/followers.py.
     followers: tuple[Group, ...] = ()
+    # Whole groups that multiply the anchor's first input too, and need none of each other's results; see partners.py.
+    siblings: tuple[Group, ...] = ()
 
     @staticmethod
     def of(anchor: Node) -> Group:
@@ -35,13 +37,17 @@ class Group:
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         before = (node for part in self.inner for node in part.nodes)
-        after = (node for part in self.followers for node in part.nodes)
+        after = (node for part in (*self.followers, *self.siblings) for node in part.nodes)
         return (*before, *filter(None, [self.anchor]), *self.epilogue, *after)
 
     @property
     def results(self) -> tuple[Value, ...]:
         """What must be in memory once the followers have run."""
-        return (self, *self.followers)[-1].stores
+        return tuple(value for each in self.with_siblings for value in (each, *each.followers)[-1].stores)
+
+    @property
+    def with_siblings(self) -> tuple[Group, ...]:
+        return (self, *self.siblings)
 
     @property
     def inner(self) -> tuple[Group, ...]:

@@ -35,7 +35,8 @@ def flops(node: Node) -> int:
 def traffic(group: Group, at: Callable[[int], int] = actual) -> int:
     """The bytes that move if each tensor is read or written once."""
     made = {value for node in group.nodes for value in node.outputs}
-    passed = {value.storage for part in (group, *group.followers)[:-1] for value in part.stores}
+    followed = (part for each in group.with_siblings for part in (each, *each.followers)[:-1])
+    passed = {value.storage for part in followed for value in part.stores}
     inputs = ((node, v) for node in group.nodes for v in node.inputs if not (v in made or v.storage in passed))
     read = {value: _elements_read(node, value, at) for node, value in inputs if not value.is_scalar}
     moved = read | {value: prod(map(at, value.dims)) for value in group.results}

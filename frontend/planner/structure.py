@@ -33,9 +33,11 @@ def structure_of(group: Group) -> tuple[Hashable, list[Value]]:
 
     parts = tuple(
         (part.anchor is None, tuple(map(computation, part.nodes)), tuple(map(number, part.stores)))
-        for part in (*group.inner, group, *group.followers)
+        for each in group.with_siblings
+        for part in (*each.inner, each, *each.followers)
     )
-    return (parts, len(group.feeders), len(group.followers), tuple(described)), list(numbers)
+    counts = tuple((len(each.feeders), len(each.followers)) for each in group.with_siblings)
+    return (parts, counts, tuple(described)), list(numbers)
 
 
 def rebound(steps: Sequence[Step], old: Sequence[Value], new: Sequence[Value]) -> list[Step]:

@@ -58,24 +58,29 @@ def vector_products(case):
 
 
 def partners(case):
-    """Many rows times a few equal matrices. Each product may have an epilogue, which may read an earlier one."""
+    """Many rows times a few matrices, mostly equal. A product may have an epilogue, which may read an earlier one."""
     rows, k, n = case.extent(150, 0.7), 8 * case.size(16), case.pick(8 * case.size(20), case.size(100))
     x, layout, results = case.integers((rows, k), case.dtype), case.pick(row_major, column_major), []
     for _ in range(case.pick(2, 2, 3, 4)):
-        w = case.integers((k, n), case.dtype, layout=[layout])
+        w = case.integers((k, case.pick(n, n, n, 8 * case.size(30))), case.dtype, layout=[layout])
         multiplied(case, x.tensor @ w.tensor, torch.matmul, x, w)
+        shape = case.results[-1].shape
         if case.chance(0.6):
-            other = case.pick(*results, case.integers(case.broadcastable(case.results[-1].shape)))
+            alike = (each for each in results if each.shape == shape)
+            other = case.pick(*alike, case.integers(case.broadcastable(shape)))
             difference(case, case.results[-1], other)
         results.append(case.results[-1])
 
 
 def projections(case):
-    """One step of a decoder: a few tokens times some matrices, split into heads, perhaps turned, and perhaps cached."""
-    tokens, k = (
-        case.pick((1, 1), (1, 1), (case.batch(2, 9, 32), 1), (case.pick(1, 2), case.extent(8))),
-        case.pick(512, 584),
-    )
+    """One step of a decoder, or a prompt: tokens times matrices, split into heads, perhaps turned, perhaps cached."""
+    few = (1, 1), (1, 1), (case.batch(2, 9, 32), 1), (case.pick(1, 2), case.extent(8))
+    tokens, k = case.pick(*few), case.pick(512, 584)
+    if case.chance(0.4):
+        tokens, k = (
+            case.pick((case.batch(9, 40), case.pick(1, 3)), (case.pick(1, 2), case.extent(70))),
+            case.pick(32, 72),
+        )
     x, size = case.integers((*tokens, k), case.dtype), case.pick(2, 6, 16, 32)
     for _ in range(case.pick(1, 2, 3)):
         shape = (*tokens, heads := case.pick(1, 2, 3), size)

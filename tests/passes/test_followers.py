@@ -7,7 +7,7 @@ import pytest
 
 import frontend as fe
 from frontend.backends.gpu.driver.nvrtc import compile_source
-from tests.helpers import Net, assert_equal, bfloat16, column_major
+from tests.helpers import Net, assert_equal, bfloat16, column_major, row_major
 
 K, SIZE, CAPACITY = 512, 16, 6
 
@@ -50,6 +50,19 @@ def projections(net, turned, batch, positions, is_one_matrix=False):
     return [turned(net, q, tokens), cached(net, turned(net, k, tokens), positions), cached(net, v, positions)]
 
 
+def prompt(net, turned, batch, tokens, layout=column_major):
+    """Too many rows for a thin product. Few tokens go into caches; of more, V is only copied with its heads first."""
+    net.graph.set_intermediate_data_type(fe.DataType_t.BFLOAT16)
+    x = net.input(net.rng.integers(-30, 31, (batch, tokens, 72)))
+    sums = (x @ net.integers((72, heads * SIZE), layout) + net.integers((heads * SIZE,)) for heads in (2, 9, 2))
+    k, q, v = (net.transpose(net.reshape(y, [batch, tokens, -1, SIZE]), [0, 2, 1, 3]) for y in sums)
+    q, k = turned(net, q, tokens), turned(net, k, tokens)
+    if tokens > CAPACITY:
+        return [q, k, (v + 1).set_stride([2 * tokens * SIZE, tokens * SIZE, SIZE, 1])]
+    positions = net.input([-1, 2, CAPACITY - 1, CAPACITY][:tokens], dtype=np.int64)
+    return [q, cached(net, k, positions), cached(net, v, positions)]
+
+
 def turned_keys(net):
     x = net.integers((2, 3, 2, SIZE))
     return [cached(net, by_concatenation(net, x, 2), net.input([4, 1], dtype=np.int32), in_place=False)]
@@ -81,8 +94,22 @@ def test_a_projection_turns_and_stores_its_heads(device_handle, turned, batch, p
     assert set(launched) == {"matvec" if batch == 1 else "matmul_few_rows"}
 
 
+@pytest.mark.parametrize(
+    ("turned", "batch", "tokens", "layout"), [(by_concatenation, 3, 50, column_major), (by_rope, 19, 4, row_major)]
+)
+def test_grouped_heads_of_many_rows_are_one_kernel(device_handle, turned, batch, tokens, layout):
+    launched = launched_for(device_handle, prompt, turned, batch, tokens, layout, engine="implicit_gemm_wgmma")
+    assert launched == ["matmul_wgmma"]
+
+
+def test_adjacent_pairs_of_many_rows_turn_apart(device_handle):
+    launched = launched_for(device_handle, prompt, interleaved, 1, 40, engine="implicit_gemm_wgmma")
+    assert launched.count("matmul_wgmma") == 1 and "pointwise" in launched
+
+
 def test_other_engines_run_the_followers_apart(device_handle):
     assert "scatter" in launched_for(device_handle, projections, by_rope, 1, [0], engine="direct")
+    assert "scatter" in launched_for(device_handle, prompt, by_rope, 19, 2, engine="direct")
 
 
 def test_pointwise_work_stores_into_a_cache(device_handle):

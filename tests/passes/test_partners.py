@@ -34,6 +34,34 @@ def test_three_projections_with_biases(device_handle, layout, rank):
         assert_equal(result, a @ w + bias)
 
 
+@pytest.mark.parametrize(("layout", "rank"), [(column_major, 0), (row_major, -1)])
+def test_products_of_different_widths_each_have_their_epilogue(device_handle, layout, rank):
+    net = Net(np.float16)
+    x, weights = net.integers((2, 70, 96)), [net.integers((96, n), layout) for n in (40, 200, 40)]
+    bias, residual = net.integers((200,)), net.integers((2, 70, 40))
+    k, q, v = (x @ w for w in weights)
+    results = side_by_side(net, device_handle, k + residual, q + bias, net.graph.relu(v), rank=rank)
+    x, bias, residual, *weights = net.exact(x, bias, residual, *weights)
+    k, q, v = (x @ w for w in weights)
+    for result, expected in zip(results, (k + residual, q + bias, v.relu()), strict=True):
+        assert_equal(result, expected)
+
+
+def test_a_sibling_does_not_overwrite_what_another_still_reads():
+    net = Net(np.float16)
+    x, residual = net.integers((2048, 512)), net.integers((2048, 256))
+    q, k, v = (x @ net.integers((512, n), column_major) for n in (1024, 256, 256))
+    for output in (q, k + residual, v.set_in_place(residual)):
+        output.set_output(True)
+    assert hopper(net).launched == ["matmul_wgmma", "pointwise"]
+
+
+def test_a_narrow_product_does_not_part_a_gate():
+    net, x, first, second = square_net()
+    (x @ net.integers((64, 8))).set_output(True)
+    assert products_in_groups(net, (x @ first) * (x @ second)) == [1, 2]
+
+
 def test_a_gate_that_is_kept_for_the_backward_pass(device_handle):
     net = Net(np.float16)
     x, first, second = net.integers((100, 64)), *(net.integers((64, 200), column_major) for _ in range(2))

@@ -2,8 +2,8 @@
 
 `drafts.py` gives a draft to each value that may be worth storing, and recomputes the others where they are read.
 `merging.py` then merges drafts, first those that save the most memory traffic, as far as `rules.py` allows.
-Both see through reshapes and transposes, by `views.py`. Last, `expansions.py`, `partners.py`, `feeders.py` and
-`followers.py` join to a group the earlier and later groups that its kernel may also run.
+Both see through reshapes and transposes, by `views.py`. Last, `expansions.py`, `feeders.py`, `followers.py` and
+`partners.py` join to a group the other groups that its kernel may also run.
 """
 
 from collections import Counter
@@ -30,8 +30,8 @@ def fuse(nodes: Sequence[Node]) -> list[Group]:
     views = Views(nodes := split_pairs(nodes))
     groups = attach_expansions(_groups(merged(first_drafts(nodes, views), views), views))
     products = thin_products([group for group in groups if not group.expansion])
-    groups = attach_feeders(attach_partners(groups, products), products)
-    return attach_followers(_attach_prologues(groups), products)
+    groups = _attach_prologues(attach_feeders(groups, products))
+    return attach_partners(attach_followers(groups, products), products)
 
 
 def _groups(drafts: Sequence[Draft], views: Views) -> list[Group]:

@@ -1,7 +1,7 @@
 """Gives a group the later groups that its kernel can finish with, though they are no plain epilogue.
 
-- Pointwise work may read two parts of a thin product's result, as RoPE reads both halves of each head. The kernel then
-  computes both parts side by side.
+- Pointwise work may read two parts of a product's result, as RoPE reads both halves of each head. The kernel then
+  computes both parts side by side. With one part, the work may be a copy that puts the heads first.
 - A scatter, such as the write into a KV cache, only changes where a kernel stores its results.
 """
 
@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from frontend.ir import Role, Value, layout
+from frontend.ir import Node, Role, Value, layout
 from frontend.ir.dtypes import TYPES, promote
 from frontend.ir.group import Group
-from frontend.ir.sizes import typical
+from frontend.ir.sizes import is_multiple, typical
+from frontend.ops.matmul import Matmul
 from frontend.ops.scatter import Scatter
 
 from .products import Products, ThinProduct
@@ -22,11 +23,12 @@ from .views import fills
 from .windows import Window
 
 MAX_PARTS = 2  # of products, whose sums a kernel holds at once
+FRAGMENT_COLUMNS = 8  # of an MMA's accumulators
 
 
 def attach_followers(groups: Sequence[Group], products: Products) -> list[Group]:
     """A group and its followers run no earlier than the last of them would."""
-    if not products and not any(group.is_anchored_by(Scatter) for group in groups):
+    if not any(group.is_anchored_by(Matmul | Scatter) for group in groups):
         return list(groups)
     readers, writers = defaultdict[Value, list[Group]](list), defaultdict[Value, list[Group]](list)
     for group in groups:
@@ -44,38 +46,85 @@ def attach_followers(groups: Sequence[Group], products: Products) -> list[Group]
     joined = {group: group for group in groups}  # by the group whose place each takes
     for group in groups:
         whole, product = joined[group], products.get(group.anchor)
-        if (product or not (group.anchor or group.reductions)) and (reader := only_reader(group)):
+        is_tiled = not product and _is_plain_product(group)
+        if (product or is_tiled or not (group.anchor or group.reductions)) and (reader := only_reader(group)):
             is_free = joined[reader] is reader and not has_random((*whole.nodes, *reader.nodes))
-            if is_free and (_scatters(reader, group) or (product and _combines_parts(reader, group, product))):
+            if is_free and (_scatters(reader, group) or (group.anchor and _combines_parts(reader, group, product))):
                 joined[reader] = replace(joined.pop(group), followers=(*whole.followers, reader))
     times = {group: time for time, group in enumerate(groups)}
 
     def time(last: Group) -> float:
-        if last.anchor or joined[last] is last:
+        if last.anchor or joined[last].anchor not in products:
             return times[last]
-        # A product waits until it is needed, to share a launch with those that wait for their scatters' indices.
+        # A thin product waits until it is needed, to share a launch with those that wait for their scatters' indices.
         later = (times[reader] for value in last.stores for reader in readers[value.storage] if reader is not last)
         return min(later, default=len(groups)) - 0.5
 
     return [joined[last] for last in sorted(joined, key=time)]
 
 
-def parts_read(reader: Group, result: Value) -> dict[Value, Window | None]:
-    return {value: Window.of(value, result) for value in reader.loads if value.storage is result.storage}
+def pointwise_follower(group: Group) -> Group | None:
+    return next((follower for follower in group.followers if not follower.anchor), None)
 
 
-def _combines_parts(reader: Group, maker: Group, product: ThinProduct) -> bool:
+def for_parts(maker: Group, reader: Group) -> tuple[Group, list[Window]]:
+    """A product's epilogue for each part that `reader` reads, and then the reader's work; and where those parts lie.
+
+    The group's anchor gives the sums of each part.
+    """
+    assert maker.anchor
+    (result,), (total,), sums, nodes = maker.stores, maker.anchor.outputs, list[Value](), list[Node]()
+    parts = _parts_read(reader, result)
+    for part, window in parts.items():
+        values = (total, *(value for node in maker.epilogue for value in node.values))
+        views = {value: window.onto(value) for value in values} | {result: part}
+        sums.append(views[total])
+        nodes += (replace(node.given(views), op=replace(node.op, dims=reader.dims)) for node in maker.epilogue)
+    anchor = replace(maker.anchor, op=replace(maker.anchor.op, dims=reader.dims), outputs=tuple(sums))
+    return Group(anchor, (*nodes, *reader.nodes), reader.stores), list(parts.values())
+
+
+def _parts_read(reader: Group, result: Value) -> dict[Value, Window]:
+    """In the order of their starts. Empty if the reader loads the result in any other way too."""
+    loads = [value for value in reader.loads if value.storage is result.storage]
+    parts = {part: window for part in loads if fills(part, reader.dims) and (window := Window.of(part, result))}
+    return dict(sorted(parts.items(), key=lambda item: item[1].starts)) if len(parts) == len(loads) else {}
+
+
+def _is_plain_product(group: Group) -> bool:
+    """One that loads a whole tensor may be half of a gate, which saves more; see partners.py."""
+    is_alone = group.is_anchored_by(Matmul) and not (group.inner or group.reductions)
+    return is_alone and not any(fills(value, group.dims) for value in group.loads)
+
+
+def _combines_parts(reader: Group, maker: Group, product: ThinProduct | None) -> bool:
     """Whether pointwise work reads only parts of a product that differ in nothing but their first column."""
     result, *others = maker.stores
     if reader.anchor or reader.reductions or others or maker.partners:
         return False
-    parts = parts_read(reader, result)
-    windows = [window for part, window in parts.items() if window and fills(part, reader.dims)]
+    windows = list(_parts_read(reader, result).values())
+    if not 0 < len(windows) <= MAX_PARTS or len(windows) * len(maker.epilogue) + len(reader.nodes) > MAX_NODES:
+        return False
+    if not product:
+        return _suit_tiles(windows, result, reader)
     return (
-        len(windows) == len(parts) <= MAX_PARTS
-        and len({(window.moves, window.onto(product.vectors, kept=1).offset) for window in windows}) == 1
-        and len(parts) * typical(prod(reader.dims)) <= typical(prod(result.dims))  # or sums would be computed twice
-        and len(parts) * len(maker.epilogue) + len(reader.nodes) <= MAX_NODES
+        len({(window.moves, window.onto(product.vectors, kept=1).offset) for window in windows}) == 1
+        and len(windows) * typical(prod(reader.dims)) <= typical(prod(result.dims))  # or sums would be computed twice
+    )
+
+
+def _suit_tiles(windows: Sequence[Window], result: Value, reader: Group) -> bool:
+    """Whether the parts alternate along the columns, in runs that keep each element's sums in one thread."""
+    first, last, columns = windows[0], windows[-1], len(result.dims) - 1
+    if first.moves != last.moves or any(last.starts[:-1]) or not (axes := first.axes_along(columns)):
+        return False
+    run = first.dims[axes[-1]]
+    return (
+        first.covers(result.dims, (last.starts[-1], len(windows)))
+        and is_multiple(run, FRAGMENT_COLUMNS)
+        and last.starts[-1] in (0, run)
+        and first.moves[axes[-1]][1] == 1
+        and all(value.strides[axes[-1]] == 1 for value in reader.stores)
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from operator import mul
+from operator import itemgetter, mul
 
 from frontend.ir import Value, layout
 from frontend.ir.dtypes import TYPES
@@ -38,6 +38,25 @@ class Window:
             ends[along] += (dim - 1) * moves[-1][1]
         is_inside = all(is_never_negative(dim - 1 - end) for dim, end in zip(whole.dims, ends, strict=True))
         return Window(part.dims, tuple(starts), tuple(moves)) if is_inside and min(starts) >= 0 and not rest else None
+
+    def axes_along(self, whole_axis: int) -> list[int]:
+        """Its own axes that run along an axis of the whole, from the outermost inwards."""
+        axes = (axis for axis, (along, step) in enumerate(self.moves) if along == whole_axis and step)
+        return sorted(axes, key=lambda axis: -self.moves[axis][1])
+
+    def covers(self, whole: Dims, repeats: tuple[int, int]) -> bool:
+        """Whether it has each element of the whole once, if it `repeats` along the last axis: by a step, so often."""
+        for whole_axis, extent in enumerate(whole):
+            loops = [(self.moves[axis][1], self.dims[axis]) for axis in self.axes_along(whole_axis)]
+            loops += [repeats] if whole_axis == len(whole) - 1 and repeats[1] > 1 else []
+            covered = 1
+            for step, count in sorted(loops, key=itemgetter(0)):
+                if step != covered:
+                    return False
+                covered *= count
+            if covered != extent:
+                return False
+        return all(step or dim == 1 for dim, (_, step) in zip(self.dims, self.moves, strict=True))
 
     def onto(self, value: Value, kept: int = 0) -> Value:
         """The same part of a value that broadcasts to the whole, and then has `kept` further axes."""

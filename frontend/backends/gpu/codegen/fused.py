@@ -11,24 +11,23 @@ from .expressions import Statements, declared, define_totals, indented
 from .random import define_generators
 from .source import Source
 
-Storing = Callable[[Source, Sequence[Value], Walk], dict[Value, str]]  # gives the name of each value's struct
+Extras = Mapping[Value, str] | None  # a further member of each operand's struct
+Storing = Callable[[Source, Sequence[Value], Walk, Extras], dict[Value, str]]  # gives the name of each value's struct
 _WIDTH = "Site::WIDTH"
 
 
 def define_epilogue(
-    source: Source, group: Group, walk: Walk, extras: Mapping[Value, str] | None = None, storing: Storing | None = None
+    source: Source, group: Group, walk: Walk, extras: Extras = None, storing: Storing | None = None
 ) -> None:
     """Defines `epilogue(site, results...)`, which gets its operands from the site and puts its results there.
 
-    `walk` goes through the group's results. The extras are further members of the operands' structs. The terms of
-    reductions go to `site.fold`, as the struct `Totals`. `storing` defines the outputs' structs, if not the plain ones.
+    `walk` goes through the group's results. The terms of reductions go to `site.fold`, as the struct `Totals`.
+    `storing` defines the outputs' structs, if not the plain ones.
     """
     totals = {value for node in group.reductions for value in node.outputs}
     loads = define_loads(source, "In", group.loads, walk, Side.COLUMN, extras)
     results = [value for value in group.stores if value not in totals]
-    stores = (
-        storing(source, results, walk) if storing else define_stores(source, "Out", results, walk, Side.COLUMN, extras)
-    )
+    stores = (storing or _plain_stores)(source, results, walk, extras)
     for function, names in (("each_input", loads), ("each_output", stores)):
         calls = "".join(f" visit({name}{{}});" for name in names.values())
         source.define(f"template <class Visit> DEVICE void {function}(Visit visit) {{{calls} }}")
@@ -70,13 +69,13 @@ def define_loads(
     values: Iterable[Value],
     walk: Walk,
     along: Side,
-    extras: Mapping[Value, str] | None = None,
+    extras: Extras = None,
     is_elementwise: bool = True,
 ) -> dict[Value, str]:
     names = {value: f"{prefix}{number}" for number, value in enumerate(values)}
     for value, name in names.items():
         pointer = source.pointer(name.lower(), value, is_elementwise=is_elementwise)
-        Access.broadcast(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *_extra(extras, value))
+        Access.broadcast(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *extra_members(extras, value))
     return names
 
 
@@ -86,16 +85,20 @@ def define_stores(
     values: Iterable[Value],
     walk: Walk,
     along: Side,
-    extras: Mapping[Value, str] | None = None,
+    extras: Extras = None,
 ) -> dict[Value, str]:
     names = {value: f"{prefix}{number}" for number, value in enumerate(values)}
     for value, name in names.items():
         pointer = source.pointer(name.lower(), value, is_written=True)
-        Access(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *_extra(extras, value))
+        Access(value, walk).define(source, name, along, VECTOR_BYTES, pointer, *extra_members(extras, value))
     return names
 
 
-def _extra(extras: Mapping[Value, str] | None, value: Value) -> list[str]:
+def _plain_stores(source: Source, values: Sequence[Value], walk: Walk, extras: Extras) -> dict[Value, str]:
+    return define_stores(source, "Out", values, walk, Side.COLUMN, extras)
+
+
+def extra_members(extras: Extras, value: Value) -> list[str]:
     return [extras[value]] if extras else []
 
 

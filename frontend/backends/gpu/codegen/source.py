@@ -1,6 +1,7 @@
 """Collects a kernel's constants, arguments and generated functions, and joins them to its hand-written header."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -33,7 +34,17 @@ class Source:
         self._reads, self._elementwise_reads, self._writes = list[Value](), list[Value](), list[Value]()
         self._measured: list[Value] = []  # whose capacities are arguments; they count as read, if not as written
         self._scalars: dict[Value, str] = {}
+        self._prefix = ""  # of the members' names
         self.untouched_bytes = 0  # see Kernel
+
+    @contextmanager
+    def namespace(self, name: str) -> Iterator[None]:
+        """Keeps the names of what is added meanwhile apart from all others."""
+        outer, self._constants, self._prefix = self._constants, self._definitions, f"{name}_"
+        self.define(f"namespace {name} {{")
+        yield
+        self.define(f"}}  // namespace {name}\n")
+        self._constants, self._prefix = outer, ""
 
     def macro(self, name: str, text: str) -> None:
         self._macros.append(f"#define {name} {text}")
@@ -51,18 +62,16 @@ class Source:
     def integer(self, name: str, value: int, is_dynamic: bool = True) -> str:
         self.reaches(value)
         if is_dynamic or not is_fixed(value):
-            self._members.append(_Member(f"Index {name};", partial(_number, value, False), 2))
-        else:
-            self._fixed.append(f"static constexpr Index {name} = {value};")
-        return f"p.{name}"
+            return self._member("Index", name, partial(_number, value, False), 2)
+        self._fixed.append(f"static constexpr Index {self._prefix}{name} = {value};")
+        return f"p.{self._prefix}{name}"
 
     def divisor(self, name: str, value: int, is_dynamic: bool = True) -> str:
         """Adds an integer by which the kernel divides, with the constants for fast division if it is dynamic."""
         if not is_dynamic and is_fixed(value):
             return self.integer(name, value, is_dynamic)
         self.reaches(value)
-        self._members.append(_Member(f"Extent {name};", partial(_number, value, True), 2))
-        return f"p.{name}"
+        return self._member("Extent", name, partial(_number, value, True), 2)
 
     def size(self, name: str, loops: Loops) -> str:
         return self.divisor(name, count(loops), any(loop.is_dynamic for loop in loops))
@@ -77,27 +86,27 @@ class Source:
         self.reaches(value.nbytes)
         (self._writes if is_written else self._elementwise_reads if is_elementwise else self._reads).append(value)
         qualifier = "" if is_written else "const "
-        self._members.append(_Member(f"{qualifier}{TYPES[value.dtype].cuda}* {name};", lambda _: value, 1))
-        return f"p.{name}"
+        return self._member(f"{qualifier}{TYPES[value.dtype].cuda}*", name, lambda _: value, 1)
 
     def scalar(self, value: Value) -> str:
         """Adds an argument for a tensor that is passed by value, and returns the expression that reads it."""
         if value not in self._scalars:
-            self._scalars[value] = f"scalar{len(self._scalars)}"
             argument = value if value.number is None else Number(value.number, 8)
             self._reads += [value] if value.number is None else []
-            self._members.append(_Member(f"u64 {self._scalars[value]};", lambda _: argument, 1))
-        return f"read<{TYPES[value.dtype].cuda}>(&p.{self._scalars[value]})"
+            self._scalars[value] = self._member("u64", f"scalar{len(self._scalars)}", lambda _: argument, 1)
+        return f"read<{TYPES[value.dtype].cuda}>(&{self._scalars[value]})"
 
     def capacity(self, name: str, value: Value) -> str:
         self._measured.append(value)
-        self._members.append(_Member(f"i64 {name};", lambda _: Capacity(value), 1))
-        return f"p.{name}"
+        return self._member("i64", name, lambda _: Capacity(value), 1)
 
     def tensor_map(self, name: str, tensor_map: TensorMap) -> str:
         self._reads.append(tensor_map.value)
-        self._members.append(_Member(f"TensorMap {name};", lambda _: tensor_map, 0))
-        return f"p.{name}"
+        return self._member("TensorMap", name, lambda _: tensor_map, 0)
+
+    def _member(self, type_name: str, name: str, argument: Callable[[int], Argument], order: int) -> str:
+        self._members.append(_Member(f"{type_name} {self._prefix}{name};", argument, order))
+        return f"p.{self._prefix}{name}"
 
     def kernel(self, header: str, blocks: int, threads: int, shared_bytes: int = 0) -> Kernel:
         is_wide = not all(-NARROW_LIMIT < size < NARROW_LIMIT for size in sorted(self._magnitudes, key=repr))

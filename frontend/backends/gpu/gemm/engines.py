@@ -8,7 +8,14 @@ from . import fma, matvec, mma, quantized, sliding_wgrad, wgmma
 from .registration import register_contraction, register_grouped
 
 register_contraction(
-    wgmma.NAME, 10, sliding_wgrad.with_wgmma, fuses_reductions=True, fuses_feeders=True, fuses_block_scales=True
+    wgmma.NAME,
+    10,
+    sliding_wgrad.with_wgmma,
+    fuses_reductions=True,
+    fuses_feeders=True,
+    fuses_followers=True,
+    fuses_siblings=True,
+    fuses_block_scales=True,
 )
 register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True)
 register_contraction(fma.NAME, 30, fma.candidates)

@@ -14,13 +14,14 @@
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
 //   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, ROW_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
-//   MATRICES                          the products that lie side by side in the accumulators, each WARP_COLUMNS wide
+//   PARTS, PART_RUN                   each element has so many sums, such as a gate's two. The accumulators hold runs of
+//                                     so many columns of each part in turn.
 //   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
 //                                     buffers are a ring, which leaves more shared memory to the mainloop.
 //   Result                            the bounds of the output
 //   epilogue(), each_input(), each_output()    the fused operations and their operands
 //   HAS_TOTALS, Totals, put_totals()  the state of the fused reductions, and its store
-#pragma once
+// It has no include guard, as a kernel may have several epilogues, each in a namespace.
 
 constexpr int SUBTILES = ceil_div(WARP_COLUMNS, 64), SUBTILE_BYTES = 16 * 128;
 constexpr int TURNS = SUBTILES * MMA_M;  // turn t is for subtile t / MMA_M of MMA tile t % MMA_M
@@ -30,7 +31,7 @@ constexpr int INPUT_BYTES = INPUT_BUFFERS * SUBTILE_BYTES;
 constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : SUBTILE_BYTES;
 
 static_assert(WARP_COLUMNS % 16 == 0 && MMA_M_STRIDE % 16 == 0, "ldmatrix and stmatrix move 16x16 tiles");
-static_assert(MATRICES <= 3);
+static_assert(PARTS <= 3 && PART_RUN % 8 == 0 && WARP_COLUMNS % PART_RUN == 0);
 static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs");
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
@@ -84,7 +85,7 @@ struct WarpEpilogue {
   const Params& p;
   Index batch, first_row, first_column;
   u32 staging;
-  Index row_end = p.rows;
+  Index row_end = p.rows, column_end = p.columns;
   int lane = opaque(thread_index()) % 32;
   ColumnWords columns[SUBTILES];
   RowWords rows[MMA_M][2];
@@ -96,7 +97,7 @@ struct WarpEpilogue {
   }
 
   DEVICE bool contains(const Point& at) const {
-    return at[ROW] < row_end && at[COLUMN] < p.columns && Result::contains(p, locate<Result>(p, at));
+    return at[ROW] < row_end && at[COLUMN] < column_end && Result::contains(p, locate<Result>(p, at));
   }
 
   // Visits this lane's vectors of a subtile. Neighbouring lanes follow a row, however narrow the vectors are.
@@ -110,7 +111,8 @@ struct WarpEpilogue {
         const int row = down + lane / ACROSS, inner = across + lane % ACROSS * T::VECTOR, column = subtile * 64 + inner;
         const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
         const u32 offset = staged_at(m, subtile, row, inner / 8) + inner % 8 * 2;
-        visit(offset, T::address(p, locate<T>(p, at)), column < WARP_COLUMNS && contains(at));
+        const auto place = locate<T>(p, at);
+        visit(offset, T::address(p, place), column < WARP_COLUMNS && contains(at) && T::contains(p, place));
       }
   }
 
@@ -123,7 +125,7 @@ struct WarpEpilogue {
 
   // Loads two columns of a PER_COLUMN operand. Columns past N are clamped, as their outputs are not stored.
   template <class T> DEVICE Vec<typename T::Type, 2> column_pair(Index column) const {
-    const auto at = [&](Index wanted, int width) { return Point{batch, 0, smaller<Index>(wanted, p.columns - width), 0}; };
+    const auto at = [&](Index wanted, int width) { return Point{batch, 0, smaller<Index>(wanted, column_end - width), 0}; };
     if constexpr (IS_ODD) return {load<T, 1>(p, at(column, 1))[0], load<T, 1>(p, at(column + 1, 1))[0]};
     else return load<T, 2>(p, at(column, 2));
   }
@@ -172,7 +174,7 @@ struct WarpEpilogue {
     commit_copies();
   }
 
-  DEVICE void finish(const Accumulator (&acc)[MMA_M][MATRICES * WARP_COLUMNS / 2]) const {
+  DEVICE void finish(const Accumulator (&acc)[MMA_M][PARTS * WARP_COLUMNS / 2]) const {
     if (STAGED_INPUTS && !HAS_RING) await_copies<0>(), sync_warp();
 #pragma unroll
     for (int subtile = 0; subtile < SUBTILES; ++subtile) {
@@ -198,7 +200,7 @@ struct WarpEpilogue {
     });
 #pragma unroll
     for (int n8 = 0; n8 < smaller(8, WARP_COLUMNS / 8 - 8 * subtile); ++n8)
-      finish_fragment(m, subtile, n8, &acc[subtile * 32 + n8 * 4], staged[n8 / 2], totals[n8]);
+      finish_fragment(m, subtile, n8, acc, staged[n8 / 2], totals[n8]);
     each_output([&]<class T>(T) {
       if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
     });
@@ -219,7 +221,7 @@ struct WarpEpilogue {
     const Index part = first_row / (MMA_M * MMA_M_STRIDE) * (MMA_M_STRIDE / 16) + first_row % MMA_M_STRIDE / 16;
     const int column = subtile * 64 + 2 * lane;
     const Point at{batch, part, first_column + column, 0};
-    put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < p.columns}, totals[0]);
+    put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < column_end}, totals[0]);
   }
 
   DEVICE void finish_fragment(int m, int subtile, int n8, const Accumulator* acc, StagedFragment& staged,
@@ -234,8 +236,9 @@ struct WarpEpilogue {
       const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
       const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, rows[m][half], staged, n8 % 2 * 2 + half,
                           totals};
-      const auto sums = [&](int matrix) {
-        const Accumulator* pair = acc + matrix % MATRICES * WARP_COLUMNS / 2 + 2 * half;
+      const auto sums = [&](int part) {
+        const int first = subtile * 64 + n8 * 8, run = first / PART_RUN * PARTS + part % PARTS;
+        const Accumulator* pair = acc + (run * PART_RUN + first % PART_RUN) / 2 + 2 * half;
         return Vec<Accumulator, 2>{pair[0], pair[1]};
       };
       epilogue(site, sums(0), sums(1), sums(2));

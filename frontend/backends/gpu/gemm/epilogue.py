@@ -1,17 +1,23 @@
 """Decides how a tensor-core kernel's epilogue loads and stores each of its operands; see epilogue.cuh."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from frontend.backends.gpu.codegen.access import Access
-from frontend.backends.gpu.codegen.fused import define_epilogue, define_partial_totals
+from frontend.backends.gpu.codegen.access import Access, struct
+from frontend.backends.gpu.codegen.expressions import instructions
+from frontend.backends.gpu.codegen.fused import Storing, define_epilogue, define_partial_totals
 from frontend.backends.gpu.codegen.source import Source
+from frontend.backends.gpu.indexing.scattered_stores import scattering
 from frontend.ir import Value
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div
-from frontend.ir.loops import Loop, LoopKind, Side, Walk, affine, count
+from frontend.ir.loops import Loop, LoopKind, Loops, Side, Walk, affine, axis_loops, count
 from frontend.ir.sizes import is_multiple, typical
+from frontend.passes.fuse.followers import for_parts, pointwise_follower
+from frontend.passes.fuse.windows import Window
 
 SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
 COLUMN_REGISTERS, ROW_REGISTERS, MAX_STAGED = 16, 4, 3  # the last of inputs, and of outputs
@@ -34,8 +40,31 @@ def _input_buffers(mma_m: int, columns: int, ring: int) -> int:
 class Epilogue:
     """A group's epilogue, on the output elements that `walk` visits."""
 
-    group: Group
+    group: Group  # its anchor gives the sums of each part
     walk: Walk
+    run: int = 0  # the columns after which one matrix's parts alternate; 0 if each part has a matrix of its own
+    storing: Storing | None = None
+
+    @staticmethod
+    def of(group: Group, walk: Walk) -> Epilogue:
+        """With the work of the group's partners or followers. `walk` goes through the product."""
+        work, run = group.side_by_side, 0
+        if reader := pointwise_follower(group):
+            work, windows = for_parts(group, reader)
+            walk, run = _through(windows[0], walk), windows[-1].starts[-1]
+        work, storing = scattering(work, group.followers)
+        return Epilogue(work, walk, run, storing)
+
+    @property
+    def parts(self) -> int:
+        assert self.group.anchor
+        return len(self.group.anchor.outputs)
+
+    @property
+    def instructions(self) -> float:
+        """For each sum."""
+        nodes = (node for node in self.group.epilogue if node.op.domain == self.group.dims)
+        return (instructions(nodes) + self.access_instructions) / self.parts
 
     @property
     def is_odd(self) -> bool:
@@ -119,10 +148,27 @@ class Epilogue:
         source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
         source.constants(COLUMN_WORDS=words, ROW_WORDS=len(per_row), STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
-        source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), MATRICES=len(self.group.anchor.outputs))
+        source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), PARTS=self.parts)
+        source.constants(PART_RUN=self.run or columns)
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_partials, Side.COLUMN)
-        define_epilogue(source, self.group, self.walk, kinds)
+        define_epilogue(source, self.group, self.walk, kinds, self.storing)
+
+    def define_product(
+        self, source: Source, number: int, first_column: int, mma_m: int, columns: int, ring: int
+    ) -> None:
+        """Defines `NthProduct<number>` for wgmma.cuh, whose tiles have so many columns."""
+        with source.namespace(name := f"product{number}"):
+            self.define(source, mma_m, 64, columns // self.parts, ring)
+            source.define('#include "epilogue.cuh"')
+            width = source.size("columns", self.walk.sides[Side.COLUMN])
+        members = [
+            f"using Epilogue = {name}::WarpEpilogue;",
+            f"static constexpr int FIRST_COLUMN = {first_column}, PARTS = {self.parts};",
+            f"static constexpr int STAGING_BYTES = {name}::WARP_STAGING_BYTES;",
+            f"static DEVICE Index columns(const Params& p) {{ return {width}; }}",
+        ]
+        source.define("template <> " + struct(f"NthProduct<{number}>", members))
 
     @property
     def _walk_of_partials(self) -> Walk:
@@ -133,6 +179,16 @@ class Epilogue:
         indices = [index.substitute(dict.fromkeys(self.walk.sides[Side.ROW], 0)) for index in self.walk.indices]
         indices[self.part_axis] = affine(part)
         return Walk(self.walk.with_side(Side.ROW, [part]).sides, tuple(indices))
+
+
+def _through(window: Window, whole: Walk) -> Walk:
+    """The walk through a window that covers the rows of a product, and every run of one part's columns."""
+    loops = axis_loops(window.dims, "own", fixed=window.axes_along(len(whole.indices) - 1))
+
+    def split(side: Loops) -> Loops:
+        return tuple(loops[own] for loop in side for axis in whole.axes(loop) for own in window.axes_along(axis))
+
+    return Walk(tuple(map(split, whole.sides)), tuple(map(affine, loops)))
 
 
 def _kind(name: str) -> str:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from frontend.backends.gpu.arch.target import Target
-from frontend.backends.gpu.indexing.scattered_stores import copies
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.enums import PointwiseMode_t
 from frontend.ir import Node, Value, layout
@@ -33,9 +32,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
         return [replace(each, engines=(NAME,)) for each in reductions.candidates(_as_reduction(group), target)]
     kernel: Any = (Streaming if work.has_one_vector else FewRows)(work, target)
     notes = frozenset() if work.has_one_vector else tensor_cores.arithmetic(group.anchor, target).notes
-    found = (Candidate((NAME,), each, kernel.microseconds(each), kernel.kernels, notes) for each in kernel.configs())
-    before = copies(group, target)
-    return [candidate.between(before) for candidate in found]
+    return [Candidate((NAME,), each, kernel.microseconds(each), kernel.kernels, notes) for each in kernel.configs()]
 
 
 def _as_reduction(group: Group) -> Group:
@@ -47,7 +44,7 @@ def _as_reduction(group: Group) -> Group:
     matrix = next((value for value in (right, left) if value.dims == domain), None)
     if matrix is None or domain[-1] == 1:
         raise Declined("it takes only a vector for each matrix, or a few long 16-bit ones contiguous along K")
-    if group.feeders:
+    if group.feeders or group.followers:
         raise Declined("it reduces one product at a time")
     if not all(isinstance(node.op, Pointwise) for node in group.epilogue):
         raise Declined("it draws no random numbers")

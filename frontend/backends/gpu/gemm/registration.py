@@ -8,11 +8,13 @@ from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.elementwise.kernel import pointwise
 from frontend.backends.gpu.elementwise.prologue import Candidates, with_prologue
 from frontend.backends.gpu.indexing.scatter import scatter
+from frontend.backends.gpu.indexing.scattered_stores import copies
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
 from frontend.ops.contraction import Contraction
 from frontend.ops.experts import GroupedMatmul
 from frontend.ops.scaled_matmul import ScaledMatmul
+from frontend.passes.fuse.partners import end_to_end
 from frontend.planner.candidate import Candidate, Declined
 from frontend.planner.engines import Engine, register
 
@@ -26,6 +28,10 @@ class ReductionRoute(Enum):
 
 class FeederRoute(Enum):
     FEEDERS_APART = "feeders apart"
+
+
+class SiblingRoute(Enum):
+    SIBLINGS_APART = "products apart"
 
 
 class ExpansionRoute(Enum):
@@ -44,12 +50,14 @@ def register_contraction(
     fuses_reductions: bool = False,
     fuses_feeders: bool = False,
     fuses_followers: bool = False,
+    fuses_siblings: bool = False,
     fuses_block_scales: bool = False,
     kind: type[Contraction] = Contraction,
 ) -> None:
-    """Feeders, followers, prologues and reductions that the engine cannot fuse run as kernels of their own."""
+    """The parts of a group that the engine cannot fuse run as kernels of their own."""
     candidates = _with_reductions(with_prologue(engine, fuses_prologue), fuses_reductions)
-    candidates = _with_followers(_with_feeders(candidates, fuses_feeders), fuses_followers)
+    candidates = _with_siblings(_with_feeders(candidates, fuses_feeders), fuses_siblings)
+    candidates = _with_followers(candidates, fuses_followers)
     candidates = _with_scales(_with_expansion(candidates), fuses_block_scales)
     register(Engine(name, lambda group: group.is_anchored_by(kind | ScaledMatmul), candidates, order))
 
@@ -81,14 +89,44 @@ def _with_expansion(engine: Candidates) -> Candidates:
 
 def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:
     def candidates(group: Group, target: Target) -> list[Candidate]:
-        if not group.followers:
+        if not (followers := [follower for each in group.with_siblings for follower in each.followers]):
             return engine(group, target)
-        found = engine(replace(group, followers=()), target)
-        after = [(scatter if follower.anchor else pointwise)(follower, target) for follower in group.followers]
-        apart = [each.via(FollowerRoute.FOLLOWERS_APART).between([], after) for each in found]
-        return [*apart, *(engine(group, target) if can_fuse else ())]
+        siblings = tuple(replace(sibling, followers=()) for sibling in group.siblings)
+        found = engine(replace(group, followers=(), siblings=siblings), target)
+        after = [(scatter if follower.anchor else pointwise)(follower, target) for follower in followers]
+        found = [each.via(FollowerRoute.FOLLOWERS_APART).between([], after) for each in found]
+        with suppress(Declined):
+            found += (each.between(copies(group, target)) for each in engine(group, target)) if can_fuse else ()
+        return found
 
     return candidates
+
+
+def _with_siblings(engine: Candidates, can_fuse: bool) -> Candidates:
+    def candidates(group: Group, target: Target) -> list[Candidate]:
+        if not group.siblings:
+            return engine(group, target)
+        found = [each.via(SiblingRoute.SIBLINGS_APART) for each in engine(replace(group, siblings=()), target)]
+        for sibling in group.siblings:
+            found = _after_the_best(engine(sibling, target), found)
+        with suppress(Declined):
+            found += engine(end_to_end(group), target) if can_fuse else ()
+        return _any_of(found)
+
+    return candidates
+
+
+def _after_the_best(options: list[Candidate], candidates: list[Candidate]) -> list[Candidate]:
+    """A candidate's notes must also hold for what runs before it."""
+    ranked = sorted(options, key=lambda option: option.microseconds)
+    pairs = ((each, [option for option in ranked if option.notes <= each.notes]) for each in candidates)
+    return [each.between(allowed[:1]) for each, allowed in pairs if allowed]
+
+
+def _any_of(found: list[Candidate]) -> list[Candidate]:
+    if not found:
+        raise Declined("it cannot compute all the products alike")
+    return found
 
 
 def register_grouped(name: str, order: int, engine: Candidates, fuses_feeders: bool = False) -> None:
@@ -117,15 +155,10 @@ def _with_feeders(engine: Candidates, can_fuse: bool) -> Candidates:
             return engine(group, target)
         found = [each.via(FeederRoute.FEEDERS_APART) for each in engine(group.without_feeders, target)]
         for feeder in reversed(group.feeders):
-            ranked = sorted(options(feeder, target), key=lambda option: option.microseconds)
-            # A candidate's notes must also hold for what runs before it.
-            pairs = ((each, [option for option in ranked if option.notes <= each.notes]) for each in found)
-            found = [each.between(allowed[:1]) for each, allowed in pairs if allowed]
+            found = _after_the_best(options(feeder, target), found)
         with suppress(Declined):
             found += engine(group, target) if can_fuse else ()
-        if not found:
-            raise Declined("it cannot compute all the products alike")
-        return found
+        return _any_of(found)
 
     return candidates
 

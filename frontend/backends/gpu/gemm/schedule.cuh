@@ -17,6 +17,7 @@ struct WorkTile {
   Index output_batch;  // counts splits too, as each split of K stores its own partial sums
   int k_tiles;         // in this split
   Index row_end;       // rows from here on are not stored
+  int product = 0;     // see wgmma.cuh
 };
 
 // The operand that a cluster's blocks have in common. Tiles that lie one below the other may have different experts.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
-from frontend.backends.gpu.codegen.expressions import instructions, total_words
+from frontend.backends.gpu.codegen.expressions import total_words
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise import kernel as elementwise
 from frontend.backends.gpu.kernel import Kernel
@@ -29,7 +30,7 @@ from frontend.planner.candidate import Candidate, Declined
 
 from .block_scales import BlockScaled
 from .epilogue import Epilogue
-from .operand_layouts import ContiguousRun, Route
+from .operand_layouts import ContiguousRun, Route, as_given
 from .segments import Segmented, Segments
 
 RASTER_GROUP_COLUMNS = 2048
@@ -64,7 +65,8 @@ class Work(NamedTuple):
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
     segments: Segments | None = None
     scaled_columns: int | None = None  # `BlockScaled.columns`, if the mainloop applies scales
-    matrices: int = 1  # side by side in each tile; `sizes` has the columns of all
+    parts: int = 1  # the sums that each element of the staged inputs goes with
+    widths: tuple[int, ...] = ()  # of the products, if their K cannot be split; `sizes` has the columns of all
 
     @property
     def cuts_rows(self) -> bool:
@@ -101,24 +103,42 @@ class Gemm:
 
     @property
     def matrices(self) -> list[Value]:
-        """B, and then the partners' matrices, viewed like it."""
-        b, others = self.anchor.inputs[1], (part.anchor.inputs[1] for part in self.group.partners if part.anchor)
-        return [b, *(other.viewed(b.dims, b.strides) for other in others)]
+        """B, and then the matrices of the partners or the siblings, with as many axes."""
+        b, rank = self.anchor.inputs[1], len(self.anchor.inputs[1].dims)
+        others = (part.anchor.inputs[1] for part in (*self.group.partners, *self.group.siblings) if part.anchor)
+        return [b, *(other.viewed(other.dims[-rank:], other.strides[-rank:]) for other in others)]
+
+    @property
+    def side_by_side(self) -> int:
+        """How many matrices share each tile."""
+        return 1 + len(self.group.partners)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The columns of each product. Partners are one."""
+        return self.nest.sizes[Side.COLUMN] * self.side_by_side, *(each.dims[-1] for each in self.group.siblings)
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """By Side, with the columns of all the matrices."""
-        return resized(self.nest.sizes, Side.COLUMN, self.nest.sizes[Side.COLUMN] * (1 + len(self.group.partners)))
+        return resized(self.nest.sizes, Side.COLUMN, sum(self.widths))
 
     @cached_property
+    def epilogues(self) -> list[Epilogue]:
+        """One for each product."""
+        walks = self.nest.output, *(as_given(each).nests[0].output for each in self.group.siblings)
+        return list(map(Epilogue.of, self.group.with_siblings, walks))
+
+    @property
     def epilogue(self) -> Epilogue:
-        return Epilogue(self.group.side_by_side, self.nest.output)
+        return self.epilogues[0]
 
     def work(self, target: Target, loads: tuple[float, ...] = (), launch_count: int = 1) -> Work:
         """`launch_count` launches, such as the phases of a dgrad, divide the group's memory traffic."""
         memory = roofline.traffic(replace(self.group, prologue=None), typical) / target.bytes_per_microsecond
-        nodes = (node for node in self.epilogue.group.epilogue if node.op.domain == self.group.dims)
-        epilogue = (instructions(nodes) + self.epilogue.access_instructions) / len(self.matrices)
+        widths = tuple(map(typical, self.widths))
+        epilogue = fmean([each.instructions for each in self.epilogues], widths)
+        is_plain = len(self.matrices) == 1 and not self.group.followers
         batches, rows, columns, _ = self.nest.sizes
         is_padded = columns != count(self.nest.output.sides[Side.COLUMN])
         work = Work(
@@ -128,14 +148,15 @@ class Gemm:
             memory / launch_count,
             loads,
             epilogue,
-            len(self.epilogue.staged_inputs),
+            max(len(each.staged_inputs) for each in self.epilogues),
             is_padded,
             total_words(self.group.reductions),
             self.density,
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
             scaled_columns=self.scaled.columns if self.scaled else None,
-            matrices=len(self.matrices),
+            parts=min((each.parts for each in self.epilogues if each.staged_inputs), default=1),
+            widths=() if is_plain else widths,
         )
         return work._replace(is_b_fixed=False, segments=self.segmented.segments) if self.segmented else work
 
@@ -220,7 +241,7 @@ def candidates(
         raise Declined("it reduces only down an even number of whole columns")
 
     def kernels(config: GemmConfig) -> list[Kernel]:
-        schedules = map(partial(_schedule, config.tile), (gemm.sizes for gemm in gemms), config.splits)
+        schedules = (_schedule(config.tile, g.sizes, g.widths, n) for g, n in zip(gemms, config.splits, strict=True))
         launches = zip(gemms, works, schedules, strict=True)
         return [kernel for launch in launches for kernel in _kernels(engine, config.tile, *launch, target)]
 
@@ -248,28 +269,29 @@ def _ranked(works: tuple[Work, ...], tiles: tuple[Tile, ...], target: Target) ->
     return unsplit[:1] + sorted(unsplit[1:] + split, key=lambda option: option[0])[: CANDIDATES - 1]
 
 
-def _schedule(tile: Tile, sizes: tuple[int, ...], splits: int) -> Schedule:
+def _schedule(tile: Tile, sizes: tuple[int, ...], widths: tuple[int, ...], splits: int) -> Schedule:
     batches, rows, columns, k = sizes
     k_tiles = ceil_div(k, tile.k)
     each = ceil_div(k_tiles, splits)
     splits = 1 if splits == 1 else ceil_div(k_tiles, each)  # so that none is empty
     row_tiles = ceil_div(rows, tile.rows * tile.cluster) * tile.cluster
-    return Schedule(batches, row_tiles, ceil_div(columns, tile.columns), k_tiles, each, splits)
+    column_tiles = sum(ceil_div(width, tile.columns) for width in widths or [columns])
+    return Schedule(batches, row_tiles, column_tiles, k_tiles, each, splits)
 
 
 def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
     """The unsplit schedule, then the split-K factors that come closest to filling a few whole waves."""
-    unsplit = _schedule(tile, work.sizes, 1)
+    unsplit = _schedule(tile, work.sizes, work.widths, 1)
     if work.segments and work.cuts_rows:
         return [unsplit._replace(row_tiles=work.segments.typical_tiles(work.sizes[Side.ROW], tile.rows))]
     if work.segments:
         k_tiles = ceil_div(work.segments.typical_tiles(work.sizes[Side.K], tile.k), work.segments.groups)
         return [unsplit._replace(k_tiles=k_tiles, k_tiles_per_split=k_tiles)]
-    if work.total_words or work.density < 1 or work.matrices > 1:
+    if work.total_words or work.density < 1 or work.widths:
         return [unsplit]
     tiles, most = unsplit.tiles, min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * tiles)) for waves in (1, 2, 4, 6, 8)}
-    return [unsplit, *(_schedule(tile, work.sizes, n) for n in sorted(splits) if n > 1)]
+    return [unsplit, *(_schedule(tile, work.sizes, work.widths, n) for n in sorted(splits) if n > 1)]
 
 
 def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) -> float:
@@ -310,7 +332,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.pointer("claimed", table.viewed((1,), (1,), 1), is_written=True)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
-    source.constants(CLUSTER=tile.cluster, COLUMN_STEP=tile.columns // work.matrices)
+    source.constants(CLUSTER=tile.cluster, COLUMN_STEP=tile.columns // gemm.side_by_side)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])
@@ -319,7 +341,10 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.divisor(name, size, is_dynamic=typical(size) > 1)
     for name in ("tiles", "k_tiles", "k_tiles_per_split"):
         source.integer(name, getattr(schedule, name))
-    return [*before, tile.kernel(source, gemm, schedule, target), *after]
+    kernel = tile.kernel(source, gemm, schedule, target)
+    if gemm.group.siblings:  # One product may write an element before another has read the one at that position.
+        kernel = replace(kernel, reads=(*kernel.reads, *kernel.aligned_reads), aligned_reads=())
+    return [*before, kernel, *after]
 
 
 def _with_reductions_in_parts(gemm: Gemm, parts: int, target: Target) -> tuple[Gemm, list[Kernel]]:

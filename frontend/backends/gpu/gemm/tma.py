@@ -61,15 +61,11 @@ class TmaOperand:
     def define(self, source: Source, name: str, box: int, k: int, others: Sequence[Value] = ()) -> None:
         """Defines the operand's struct for wgmma.cuh. One box spans `box` of M or N, and `k` of K.
 
-        The `others` are laid out like the operand, and each gets a map too.
+        The `others` have their axes in the operand's order, and each gets a map too.
         """
-        value, walk, size = self.access.value, self.access.walk, self.access.size
-        unused_stride = round_up(value.nbytes, VECTOR_BYTES)
-        strides = tuple(
-            value.strides[axis] * size if value.dims[axis] > 1 else unused_stride for axis in self._axes[1:]
-        )
+        value, walk = self.access.value, self.access.walk
         shape = (k, box) if self.along is Side.K else (box, k)
-        tensor_map = TensorMap(value, tuple(value.dims[axis] for axis in self._axes), strides, shape)
+        tensor_map = TensorMap(value, (), (), shape)
         coordinates, taps = [walk.indices[axis] for axis in self._axes], "void"
         if is_pixels(self.strided_loops):
             lower, upper, steps = self._window
@@ -82,7 +78,7 @@ class TmaOperand:
             for start in self._segment_start:  # On an axis of its own, so that TMA takes a negative K as out of range.
                 coordinates[1:] = coordinates[1].substitute({start: 0}), start * 1
             tensor_map = replace(tensor_map, box=shape + (1,) * (len(self._axes) - 2))
-        maps = (replace(tensor_map, value=each) for each in (value, *others))
+        maps = (self._onto(tensor_map, each) for each in (value, *others))
         first, *rest = (source.tensor_map(f"{name.lower()}_map{n}", each) for n, each in enumerate(maps))
         chosen = "".join(f"n == {n} ? {each} : " for n, each in enumerate(rest, 1)) + first
         members = [
@@ -94,6 +90,12 @@ class TmaOperand:
             *place_functions(source, name, walk, [Affine(), *coordinates], self.along),
         ]
         source.define(struct(name, members))
+
+    def _onto(self, tensor_map: TensorMap, value: Value) -> TensorMap:
+        size, unused = self.access.size, round_up(value.nbytes, VECTOR_BYTES)
+        strides = tuple(value.strides[axis] * size if value.dims[axis] > 1 else unused for axis in self._axes[1:])
+        dims = tuple(value.dims[axis] for axis in self._axes)
+        return replace(tensor_map, value=value, dims=dims, byte_strides=strides)
 
     @property
     def _segment_start(self) -> Loops:

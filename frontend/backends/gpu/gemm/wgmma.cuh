@@ -5,11 +5,14 @@
 //   Consumers  the other warpgroups run the wgmma mainloop and then the epilogue. They compute each tile cooperatively,
 //              or with PING_PONG alternate tiles, so that one's epilogue overlaps the other's mainloop.
 //
-// Expects what schedule.cuh, block_scales.cuh and epilogue.cuh expect, Params::tiles, and:
+// Expects what schedule.cuh and block_scales.cuh expect, Params::tiles, and:
 //   A, B                    the operands (tma.py): Type, MAJOR, RANK, BOX, map(), and Taps, which is void unless the
-//                           tensor map is in im2col mode. B has a map for each of its MATRICES, which share every tile.
+//                           tensor map is in im2col mode. B has a map for each of its MATRICES.
+//   PRODUCTS, NthProduct    several matrices either lie side by side in every tile, as one product, or are products that
+//                           lie end to end along N. Each of those has whole tiles from its FIRST_COLUMN on, and its own
+//                           Epilogue (epilogue.cuh), which has columns() of so many PARTS. The first is the widest.
 //   WGMMA_INSTRUCTION, WGMMA_ACCUMULATORS, ACCUMULATOR_REGISTER    see hopper_prelude.cuh
-//   STAGES, CONSUMERS, PING_PONG, SMEM_BYTES
+//   STAGES, CONSUMERS, PING_PONG, MMA_M, SMEM_BYTES, STAGING_BYTES (for each warp's epilogue)
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
 //                           rows further down. The swizzle depends only on the address, so any row can be the first.
 //   RESIDENT_B_TILES        if not 0, all of a thread block's tiles have the same B, which is loaded only once
@@ -19,7 +22,6 @@
 //   BLOCK_SCALED            they are first multiplied by the K tile's scales
 //   SKIPS_TAPS, TAP_PERIOD, Filter    see is_skipped
 #include "block_scales.cuh"
-#include "epilogue.cuh"
 #include "hopper_prelude.cuh"
 #include "tile_queue.cuh"
 
@@ -33,7 +35,7 @@ constexpr bool SKIPS_ROWS = SEGMENTED == ROW;            // blocks of 64 rows be
 // The layout of shared memory, which the kernel addresses by offset. Tiles start on 1024 bytes, the swizzle's period.
 struct SharedStorage {
   char a[STAGES][A_PITCH], b[RESIDENT_B_TILES ? RESIDENT_B_TILES : STAGES][B_PITCH];
-  char staging[4 * CONSUMERS][WARP_STAGING_BYTES];
+  char staging[4 * CONSUMERS][STAGING_BYTES];
   struct alignas(256) {
     u64 full[STAGES], empty[STAGES];
     u64 order[2];  // in ping-pong, each consumer waits on its own for the other's mainloop to end
@@ -48,10 +50,9 @@ using Queue = TileQueue<ORDER + 16, 4 * (1 + CONSUMERS)>;
 static_assert(SCALES + STAGES * SCALES_PITCH == SMEM_BYTES, "wgmma_tiles.py lays out shared memory differently");
 static_assert(STAGES >= 2 && STAGES <= 32, "a stage is released one K tile late, and one warp initializes the barriers");
 static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register budgets are for these");
-static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES * WARP_COLUMNS);
-static_assert(MMA_M_STRIDE == 64);
+static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES / PRODUCTS * COLUMN_STEP);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
-static_assert(TILE_COLUMNS <= 256 && WARP_COLUMNS % B::BOX == 0);
+static_assert(TILE_COLUMNS <= 256 && COLUMN_STEP % B::BOX == 0);
 static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
 static_assert(PROMOTE || (WGMMA_COLUMNS == TILE_COLUMNS && !BLOCK_SCALED));
 static_assert(!(SKIPS_ROWS && A::BOX != 64) && !(BLOCK_SCALED && (SEGMENTED || MATRICES > 1)));
@@ -75,10 +76,18 @@ DEVICE void warp_arrive(u32 barrier) {
   if (thread_index() % 32 == 0) mbarrier_arrive(barrier);
 }
 
+// Finds the product that a tile belongs to, and counts the tile's columns from that product's first.
+template <int N = PRODUCTS - 1> DEVICE WorkTile in_product(WorkTile work) {
+  if constexpr (N > 0)
+    if (work.origin[COLUMN] < NthProduct<N>::FIRST_COLUMN) return in_product<N - 1>(work);
+  work.product = N, work.origin[COLUMN] -= NthProduct<N>::FIRST_COLUMN;
+  return work;
+}
+
 // Visits the TMA boxes of a tile, with their tensor maps and their coordinates in those.
 template <class T, Side OUTER, int SIZE, class Visit>
-DEVICE void each_box(const Params& p, const Point& origin, Visit visit) {
-  constexpr int PART = OUTER == COLUMN ? WARP_COLUMNS : SIZE;  // of one matrix
+DEVICE void each_box(const Params& p, const Point& origin, int product, Visit visit) {
+  constexpr int PART = OUTER == COLUMN ? COLUMN_STEP : SIZE;  // of one matrix
 #pragma unroll
   for (int outer = 0; outer < SIZE; outer += T::BOX) {
     const int shift = outer % PART;
@@ -89,14 +98,14 @@ DEVICE void each_box(const Params& p, const Point& origin, Visit visit) {
     Vec<int, T::RANK> coordinates;
 #pragma unroll
     for (int axis = 0; axis < T::RANK; ++axis) coordinates[axis] = place.position[axis];
-    visit(outer, at, T::map(p, outer / PART), coordinates);
+    visit(outer, at, T::map(p, product + outer / PART), coordinates);
   }
 }
 
 // Starts the TMA loads of one operand's tile. In im2col mode, T::Taps gives the filter tap's offsets.
 template <class T, Side OUTER, int SIZE>
-DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin, int wanted = SIZE) {
-  each_box<T, OUTER, SIZE>(p, origin, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
+DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin, int product, int wanted = SIZE) {
+  each_box<T, OUTER, SIZE>(p, origin, product, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
     if (outer >= wanted) return;
     if constexpr (CLUSTER > 1 && OUTER == MULTICAST) {
       if (outer / T::BOX % CLUSTER == block_index() % CLUSTER)
@@ -115,10 +124,10 @@ DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin,
 
 // B is usually weights, which are not in L2. As L2 is coherent, it may fetch them while the previous kernel runs.
 DEVICE void prefetch_b(const Params& p, int lane) {
-  WorkTile work = work_tile_at(p, block_index());
+  WorkTile work = in_product(work_tile_at(p, block_index()));
   work.origin[K] += lane * TAP_K;
   if (same<B::Taps, void> && work.origin[ROW] == 0 && lane < smaller(work.k_tiles, STAGES) * TAPS)
-    each_box<B, COLUMN, TILE_COLUMNS>(p, work.origin, [](int, const Point&, const TensorMap& map, const auto& at) {
+    each_box<B, COLUMN, TILE_COLUMNS>(p, work.origin, work.product, [](int, auto, const TensorMap& map, const auto& at) {
       tma_prefetch(map, at);
     });
 }
@@ -144,11 +153,11 @@ DEVICE int rows_of(const WorkTile& work) {
 DEVICE void load_operands(const Params& p, const PipelineState& pipe, const WorkTile& work, int k_tile, bool is_b_resident) {
   const u32 full = FULL + 8 * pipe.stage;
   mbarrier_arrive_expect_tx(full, rows_of(work) * ROW_BYTES + (is_b_resident ? 0 : TAPS * B_BYTES));
-  load_tile<A, ROW, A_ROWS>(p, pipe.a(), full, work.origin, rows_of(work));
+  load_tile<A, ROW, A_ROWS>(p, pipe.a(), full, work.origin, 0, rows_of(work));
   Point at = work.origin;
 #pragma unroll
   for (int tap = 0; tap < TAPS; ++tap, at[K] += TAP_K)
-    if (!is_b_resident) load_tile<B, COLUMN, TILE_COLUMNS>(p, pipe.b(k_tile) + tap * B_BYTES, full, at);
+    if (!is_b_resident) load_tile<B, COLUMN, TILE_COLUMNS>(p, pipe.b(k_tile) + tap * B_BYTES, full, at, work.product);
 }
 
 // Each of the four producer warps fills every fourth stage, as one thread cannot keep up with small tiles. Only their
@@ -157,7 +166,7 @@ DEVICE void produce(const Params& p, int warp) {
   PipelineState pipe;
   Queue queue;
   for (Index tile = block_index(); tile < tile_count(p); tile = queue.after<false>(p, tile)) {
-    WorkTile work = work_tile_at(p, tile);
+    WorkTile work = in_product(work_tile_at(p, tile));
     const bool is_b_resident = RESIDENT_B_TILES && tile != block_index();
 #pragma unroll 1
     for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile, work.origin[K] += TILE_K) {
@@ -262,27 +271,34 @@ DEVICE void accumulate(Accumulators& acc, PipelineState& pipe, int k_tiles, int 
   if (!is_empty) release(last);
 }
 
-DEVICE void consume(const Params& p, int warp) {
+template <int N = PRODUCTS - 1>
+DEVICE void compute_tile(const Params& p, const WorkTile& work, PipelineState& pipe, int k_tiles, int warp, int round) {
+  if constexpr (N > 0)
+    if (work.product < N) return compute_tile<N - 1>(p, work, pipe, k_tiles, warp, round);
+  using Own = NthProduct<N>;
+  static_assert(Own::STAGING_BYTES <= STAGING_BYTES);
   const int warpgroup = warp / 4, first_row = PING_PONG ? 0 : warpgroup * MMA_M * 64;
+  const Index row = work.origin[ROW] + first_row + warp % 4 * 16;
+  const Index column = quotient(work.origin[COLUMN], Own::PARTS * COLUMN_STEP / TILE_COLUMNS);
+  typename Own::Epilogue epilogue{p, work.output_batch, row, column, STAGING + warp * STAGING_BYTES, work.row_end,
+                                  Own::columns(p)};
+  epilogue.fetch();
+
+  if (PING_PONG && round) mbarrier_wait(ORDER + 8 * warpgroup, (round - 1) / 2 % 2);
+  Accumulators acc;
+  accumulate(acc, pipe, k_tiles, warpgroup, first_row, rows_of(work));
+  epilogue.finish(acc);
+}
+
+DEVICE void consume(const Params& p, int warp) {
   PipelineState pipe;
   Queue queue;
   int round = 0;
   for (Index tile = block_index(); tile < tile_count(p); tile = queue.after<true>(p, tile), ++round) {
-    const WorkTile work = work_tile_at(p, tile);
+    const WorkTile work = in_product(work_tile_at(p, tile));
     const int k_tiles = unskipped_k_tiles(p, work);
-    if (PING_PONG && round % 2 != warpgroup) {
-      pipe.skip(k_tiles);
-      continue;
-    }
-    const Index row = work.origin[ROW] + first_row + warp % 4 * 16;
-    WarpEpilogue warp_epilogue{p, work.output_batch, row, work.origin[COLUMN], STAGING + warp * WARP_STAGING_BYTES,
-                               work.row_end};
-    warp_epilogue.fetch();
-
-    if (PING_PONG && round) mbarrier_wait(ORDER + 8 * warpgroup, (round - 1) / 2 % 2);
-    Accumulators acc;
-    accumulate(acc, pipe, k_tiles, warpgroup, first_row, rows_of(work));
-    warp_epilogue.finish(acc);
+    if (PING_PONG && round % 2 != warp / 4) pipe.skip(k_tiles);
+    else compute_tile(p, work, pipe, k_tiles, warp, round);
   }
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import lcm
 
 from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.enums import DataType_t
@@ -14,6 +15,7 @@ from frontend.ir.sizes import is_fixed, is_multiple, typical
 from frontend.ops.conv.primitive import Dgrad, Fprop
 from frontend.ops.matmul import Matmul
 from frontend.passes.fuse.partners import are_partners
+from frontend.passes.fuse.products import ThinProduct
 from frontend.planner.candidate import Candidate, Declined
 
 from . import tensor_cores, tiling
@@ -31,7 +33,7 @@ from .operand_layouts import (
 from .segments import Segmented
 from .tap_reuse import TapReuse, with_channel_blocks_outermost, with_tap_reuse
 from .tiling import Gemm
-from .wgmma_tiles import WgmmaTile, multicasting, tiles_for, tma_operands
+from .wgmma_tiles import WIDTHS, WgmmaTile, multicasting, tiles_for, tma_operands
 
 NAME = "implicit_gemm_wgmma"
 MAX_HALO = 32
@@ -43,6 +45,8 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
         raise Declined("it needs a Hopper GPU")
     if not are_partners(group):
         raise Declined("it takes no feeders but equal products")
+    if group.followers and ThinProduct.of(group):
+        raise Declined("it does not take the followers of a thin product, whose parts may lie anywhere")
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
     found, reasons = [], []
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
@@ -78,8 +82,8 @@ def _prepare(
     size, (batch, _, columns, k_loops) = TYPES[x.dtype].size, route.nests[0].sides
     if size != 2 and set(route.along) != {Side.K}:
         raise Declined("it transposes only 16-bit operands")
-    if route.group.feeders and route.before:
-        raise Declined("it takes several matrices only where it reads all operands in place")
+    if (route.group.feeders or route.group.siblings or route.group.followers) and route.before:
+        raise Declined("it takes several matrices, and followers, only where it reads all operands in place")
     nests, swizzle, box = list(route.nests), SWIZZLE_BYTES[0] // size, 0
     if not is_pixels(k_loops):
         swizzle = _swizzle_elements(nests[0], Side.K, size)
@@ -98,7 +102,9 @@ def _prepare(
             for operand in tma_operands(gemm) if gemm.nest.sizes[Side.K] else ():
                 operand.check()
         batches, rows, width, _ = map(typical, gemms[0].sizes)
-        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), width, len(gemms[0].matrices))
+        step = lcm(*(each.parts * lcm(each.run or box or 1, WIDTHS.step) for each in gemms[0].epilogues), box or 1)
+        widths = tuple(map(typical, gemms[0].widths))
+        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), widths, step)
         width *= batches if isinstance(op, Segmented) else 1
         return gemms, [*tiles, *multicasting(tiles, rows, width, target)] if may_multicast else tiles
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
@@ -73,10 +74,11 @@ def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float, target
 
 @lru_cache(maxsize=1024)
 def tiles_for(
-    k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, columns: int, matrices: int
+    k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, products: tuple[int, ...], step: int
 ) -> list["WgmmaTile"]:
-    step = matrices * (box or WIDTHS.step)
-    narrowest = {ceil_div(columns, width): width for width in reversed(WIDTHS) if width % step == 0}
+    """The tiles for `products` of so many columns. Their widths are multiples of `step`."""
+    widths = (width for width in reversed(WIDTHS) if width % step == 0)
+    narrowest = {sum(ceil_div(columns, width) for columns in products): width for width in widths}
     tiles = [
         WgmmaTile(64 * mma_m * warpgroups, width, k * reuse.taps, warpgroups, box, promotes, reuse)
         for warpgroups, max_accumulators in ((1, 160), (2, 160), (3, 96))
@@ -158,14 +160,16 @@ class WgmmaTile(Tile):
 
     def _layout_with(self, ring: int, work: Work, target: Target, resident_b_tiles: int) -> _SharedLayout:
         a, b = (round_up(rows * self.k // self.reuse.taps * work.element_bytes, 1024) for rows in self._smem_rows)
-        staging = staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.matrices, ring)
-        rest = 4 * self.consumers * staging + BARRIER_BYTES
+        rest = 4 * self.consumers * self._staging_bytes(work, ring) + BARRIER_BYTES
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
         if work.scaled_columns is not None:
             parts = self.columns // self._wgmma_columns
             stage += 4 * (self.rows + self.columns if self._scales_each_column(work) else self.rows * parts)
         stages = min(MAX_STAGES, (target.shared_bytes - rest) // stage)
         return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
+
+    def _staging_bytes(self, work: Work, ring: int) -> int:
+        return staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.parts, ring)
 
     def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
         """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""
@@ -243,11 +247,16 @@ class WgmmaTile(Tile):
         gemm.operands[1].define_bounds(source, "Filter")
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.accumulator)
         tensor_cores.define_wgmma(source, self._wgmma_columns, size, types, gemm.along)
-        (a, b), part = tma_operands(gemm), self.columns // len(gemm.matrices)
+        (a, b), part = tma_operands(gemm), self.columns // gemm.side_by_side
         row_box, column_box = (64, part) if work.cuts_rows else (self._row_box, part // self.cluster)
         a.define(source, "A", row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
         b.define(source, "B", self.column_box or column_box, swizzle, gemm.matrices[1:])
-        gemm.epilogue.define(source, self.mma_m, 64, part, ring)
+        source.constants(MATRICES=len(gemm.matrices), PRODUCTS=len(gemm.epilogues))
+        source.constants(MMA_M=self.mma_m, STAGING_BYTES=self._staging_bytes(work, ring))
+        source.define("template <int> struct NthProduct;")
+        starts = accumulate((round_up(width, self.columns) for width in gemm.widths), initial=0)
+        for number, (epilogue, start) in enumerate(zip(gemm.epilogues, starts, strict=False)):
+            epilogue.define_product(source, number, start, self.mma_m, self.columns, ring)
         if self.multicasts:
             source.macro("CLUSTER_SIZE", str(self.cluster))
         blocks = minimum(schedule.tiles, target.sms - target.sms % self.cluster)

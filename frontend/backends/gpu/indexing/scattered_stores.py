@@ -6,7 +6,7 @@ from functools import partial
 
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
-from frontend.backends.gpu.codegen.fused import Storing
+from frontend.backends.gpu.codegen.fused import Extras, Storing, extra_members
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import pointwise
 from frontend.ir import Node, Value
@@ -38,7 +38,8 @@ def scattering(work: Group, followers: Sequence[Group]) -> tuple[Group, Storing 
 
 def copies(group: Group, target: Target) -> list[Candidate]:
     """What must run before a kernel that stores so."""
-    return [copy_of_data(each.anchor, target) for each in group.followers if each.anchor]
+    followers = (follower for each in group.with_siblings for follower in each.followers)
+    return [copy_of_data(follower.anchor, target) for follower in followers if follower.anchor]
 
 
 def scattering_pointwise(group: Group, target: Target) -> Candidate:
@@ -46,7 +47,9 @@ def scattering_pointwise(group: Group, target: Target) -> Candidate:
     return pointwise(work, target, storing).between(copies(group, target))
 
 
-def _define_stores(node: Node, source: Source, values: Sequence[Value], through: Walk) -> dict[Value, str]:
+def _define_stores(
+    node: Node, source: Source, values: Sequence[Value], through: Walk, extras: Extras
+) -> dict[Value, str]:
     assert isinstance(node.op, Scatter)
     (_, updates, *tables), (result,), selection = node.inputs, node.outputs, node.op.selection
     loops = axis_loops(selection.dims, "update")
@@ -63,8 +66,9 @@ def _define_stores(node: Node, source: Source, values: Sequence[Value], through:
         Access(table, own).define_input(source, name, Side.COLUMN, 1)
     define_tables(source, names, written.walk.sides[Side.K])
     define_counter(source, columns, *(loops[axis] for axis in slots))
-    source.integer("slots", count(slots.values()), is_dynamic=False)
-    written.define(source, "Result", Side.COLUMN, width, source.pointer("result", result, is_written=True))
+    for name, size in (("slots", count(slots.values())), ("updates", count(loops))):
+        source.define(f"DEVICE Index count_{name}(const Params& p) {{ return {source.integer(name, size, False)}; }}")
+    written.define(source, "Destination", Side.COLUMN, width, source.pointer("result", result, is_written=True))
     source.untouched_bytes += untouched_bytes(result, updates)
     source.define('#include "scattered_stores.cuh"\n')
 
@@ -73,6 +77,6 @@ def _define_stores(node: Node, source: Source, values: Sequence[Value], through:
         access = Access(value, through)
         start = source.integer(f"{name.lower()}_start", value.offset // access.size, is_dynamic=False)
         first = f"static DEVICE Index start(const Params& p) {{ return {start}; }}"
-        access.define(source, f"{name}Updates", Side.COLUMN, width, None, first)
+        access.define(source, f"{name}Updates", Side.COLUMN, width, None, first, *extra_members(extras, value))
         source.define(f"using {name} = Scattered<{name}Updates>;\n")
     return stores
