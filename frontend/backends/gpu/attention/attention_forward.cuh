@@ -15,8 +15,11 @@
 // Few steps raise a maximum much, and any number near it serves the softmax as well. So a softmax may keep its maxima,
 // which saves the search and the rescaling. One that IS_LAZY finds out afterwards whether it could, so its exponentials
 // overlap P V if it HAS_SPARE_OPERAND: registers for two steps' P. One that CHECKS_FIRST keeps no scores for a second try.
+// A pass HAS_PLAIN_STEPS if its scores need only a scale, wherever no mask or bias reaches.
 #pragma once
 
+// Where few steps are not plain, keeping their maxima would not repay its code.
+constexpr bool KEEPS_IN_ANY_STEP = !HAS_PLAIN_STEPS || HAS_BIAS;
 constexpr float WEIGHT_SCALE = 1 << WEIGHT_EXPONENT;
 DEVICE float raised(float exponent) { return WEIGHT_EXPONENT ? exponent + WEIGHT_EXPONENT : exponent; }
 
@@ -112,7 +115,7 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < PADDED<Streamed1> / 2; ++i) acc[i] *= rescale[half_of(i)];
-    if (IS_LAZY) is_settled = !ballot(row_max[0] == -infinity() || row_max[1] == -infinity());
+    if (IS_LAZY && KEEPS_IN_ANY_STEP) is_settled = !ballot(row_max[0] == -infinity() || row_max[1] == -infinity());
   }
 
   // Turns a step's scores into probabilities, relative to the current maxima.
@@ -204,6 +207,54 @@ DEVICE OperandA copied(const Params& p, OperandA probabilities) {
   return probabilities;
 }
 
+// Turns a step's scores into the next probabilities, while the P V of the step before ends. If the job is new,
+// that step has `ended` another, which is then finished.
+template <bool MAY_KEEP_MAXIMA>
+DEVICE void next_probabilities(const Params& p, Mainloop& mainloop, const Job& job, const TileCoord& ended, bool is_new,
+                               Softmax& softmax, float (&scores)[SCORES], const Dropout& dropout, Accumulators& acc,
+                               OperandA& probabilities) {
+  if (MAY_KEEP_MAXIMA && softmax.is_settled && !is_new) {
+    if (!HAS_SPARE_OPERAND) mainloop.await<0>(acc);
+    if (OperandA next; softmax.try_update(p, job, scores, dropout, next)) {
+      mainloop.await<0>(acc), mainloop.release<STREAMED1>();
+      probabilities = HAS_SPARE_OPERAND ? copied(p, next) : next;
+      return;
+    }
+  }
+  const bool rises = !(MAY_KEEP_MAXIMA && CHECKS_FIRST) || is_new || !softmax.stays_near(p, job, scores);
+  const Vec<float, 2> step_max = rises ? maxima_of(scores) : Vec<float, 2>{};
+  // The branch keeps ptxas from moving the wait ahead of the search for the maxima.
+  if (is_new) mainloop.await<0>(acc), softmax.finish(p, ended, mainloop, acc), clear(acc), softmax.start(p, job);
+  mainloop.await<0>(acc), mainloop.release<STREAMED1>();
+  if (rises) softmax.raise_maxima(p, job, step_max, acc);
+  probabilities = softmax.weigh(p, job, scores, dropout);
+}
+
+// Little overlaps a warp's branches and address arithmetic, so most steps take this loop, which has no masks and no jobs.
+DEVICE void plain_steps(const Params& p, Mainloop& mainloop, Job& job, u32 queries, Softmax& softmax, Accumulators& acc,
+                        OperandA& probabilities) {
+  constexpr bool LOOKS_AHEAD = CHECKS_FIRST && STAGES > 2;  // waits for the next keys behind this step's Q K'
+  int left = job.skip_plain_steps(p);
+  if (!left) return;
+  u32 keys = LOOKS_AHEAD ? mainloop.take<STREAMED0>() : 0;
+#pragma unroll 1
+  do {
+    float scores[SCORES];
+    if (!LOOKS_AHEAD) keys = mainloop.take<STREAMED0>();
+    if (PADDED<Streamed0> > 128) queries = opaque(queries);
+    mainloop.await_turn();
+    mainloop.start_scores<Streamed0>(scores, queries, keys);
+    const u32 values = mainloop.take<STREAMED1>();
+    if (LOOKS_AHEAD && left > 1) keys = mainloop.take<STREAMED0>(1);
+    mainloop.start_accumulate<Streamed1>(acc, probabilities, values);
+    mainloop.pass_turn();
+    mainloop.await<1>(scores), mainloop.release<STREAMED0>();
+    softmax.is_settled = IS_LAZY;  // A try without maxima only fails.
+    next_probabilities<true>(p, mainloop, job, job, false, softmax, scores, Dropout(p, job), acc, probabilities);
+  } while (--left);
+  mainloop.release<RESIDENT>(job.is_last_step());
+}
+
 // Software pipelining for wgmma: each step's Q K' is issued with the previous step's P V, even across jobs.
 DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
   Job job(mainloop.warp);
@@ -220,6 +271,7 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
   softmax.raise_maxima(p, job, maxima_of(scores), acc);
   OperandA probabilities = softmax.weigh(p, job, scores, first);
   while (true) {
+    if (HAS_PLAIN_STEPS) plain_steps(p, mainloop, job, queries, softmax, acc, probabilities);
     const bool is_new = !job.next_step(p);
     if (is_new) {
       coord = job;
@@ -233,21 +285,7 @@ DEVICE void overlapping_steps(const Params& p, Mainloop& mainloop) {
     mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
     mainloop.pass_turn();
     const Dropout dropout = take_scores<1>(p, mainloop, job, scores);
-    if (softmax.is_settled && !is_new) {
-      if (!HAS_SPARE_OPERAND) mainloop.await<0>(acc);
-      if (OperandA next; softmax.try_update(p, job, scores, dropout, next)) {
-        mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-        probabilities = HAS_SPARE_OPERAND ? copied(p, next) : next;
-        continue;
-      }
-    }
-    const bool rises = !CHECKS_FIRST || is_new || !softmax.stays_near(p, job, scores);
-    const Vec<float, 2> step_max = rises ? maxima_of(scores) : Vec<float, 2>{};
-    // The branch keeps ptxas from moving the wait ahead of the search for the maxima.
-    if (is_new) mainloop.await<0>(acc), softmax.finish(p, coord, mainloop, acc), clear(acc), softmax.start(p, job);
-    mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-    if (rises) softmax.raise_maxima(p, job, step_max, acc);
-    probabilities = softmax.weigh(p, job, scores, dropout);
+    next_probabilities<KEEPS_IN_ANY_STEP>(p, mainloop, job, coord, is_new, softmax, scores, dropout, acc, probabilities);
   }
   mainloop.start_accumulate<Streamed1>(acc, probabilities, mainloop.take<STREAMED1>());
   mainloop.await<0>(acc);

@@ -54,7 +54,7 @@ struct Job : TileCoord {
   int rows, columns, low, high;  // a row below `rows` sees the columns below `columns`, from row + low to row + high
   int begin, last, column;       // the first columns of the job's lowest and highest steps, and of the current one
   int serial_head;               // the current one of the SERIAL_HEADS
-  int uncut_begin;               // the band and the lengths hide nothing from this warp in steps that start here,
+  int uncut_begin;               // the band and the lengths hide nothing from the MMAs' rows in steps that start here,
   u32 uncut_span;                // or less than this many columns later
 
   // With a summary, each lane looks at one of 32 steps. Bit i stands for the step i before the one at `window`.
@@ -90,7 +90,8 @@ struct Job : TileCoord {
     last = begin + (steps - 1) * TILE_COLUMNS, serial_head = 0;
     first_step(p);
 
-    const int top = position(warp * 16), bottom = position(warp * 16 + 15);
+    constexpr int WARPS = PERSISTENT ? 4 : 1;  // that issue their MMAs together, and so must take the same branches
+    const int top = position(warp / WARPS * WARPS * 16), bottom = position((warp / WARPS + 1) * WARPS * 16 - 1);
     uncut_begin = maximum(0, bottom + low);
     const int uncut_end = smaller(columns, top + high + 1) + 1 - TILE_COLUMNS;
     uncut_span = bottom < rows && uncut_end > uncut_begin ? uncut_end - uncut_begin : 0;
@@ -109,9 +110,26 @@ struct Job : TileCoord {
     return true;
   }
 
+  // Counts the next steps in which nothing hides or biases a score, and moves on to the last of them.
+  DEVICE int skip_plain_steps(const Params& p) {
+    if (!defers_scale()) return 0;
+    if (HAS_SUMMARY) {
+      const u32 cut = ballot(is_cut_at(window - thread_index() % 32 * TILE_COLUMNS));
+      const u32 others = pending & (cut | partial | (SUMMARY_HAS_BIAS ? biased : 0));
+      const u32 plain = pending & others - 1 & ~others;  // the steps before the first other one
+      pending ^= plain, flags = 0, search(p);
+      return count_bits(plain);
+    }
+    if (is_cut_at(column - TILE_COLUMNS)) return 0;
+    const int count = maximum(0, column - maximum(begin, uncut_begin)) / TILE_COLUMNS;
+    column -= count * TILE_COLUMNS;
+    return count;
+  }
+
   DEVICE bool is_last_step() const { return ends_head() && (SERIAL_HEADS == 1 || serial_head == SERIAL_HEADS - 1); }
   DEVICE bool ends_sum(const Params& p) const { return batch + p.batches >= p.sequences; }
-  DEVICE bool is_cut() const { return u32(column - uncut_begin) >= uncut_span; }
+  DEVICE bool is_cut() const { return is_cut_at(column); }
+  DEVICE bool is_cut_at(int first) const { return u32(first - uncut_begin) >= uncut_span; }
   DEVICE bool has_mask() const { return HAS_MASK && (!HAS_SUMMARY || flags & HAS_HIDDEN); }
   DEVICE bool has_bias() const { return HAS_BIAS && (!SUMMARY_HAS_BIAS || flags & IS_BIASED); }
 

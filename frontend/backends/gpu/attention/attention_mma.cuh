@@ -134,7 +134,7 @@ struct Mainloop {
   }
 
   // The offset of an operand's current stage. Taking STREAMED0 starts a step.
-  template <Operand WHICH> DEVICE u32 take() {
+  template <Operand WHICH> DEVICE u32 take(u32 = 0) {
     if (WHICH == STREAMED0) {
       const u32 arrived = stage + 1 == STAGES ? 0 : stage + 1;
       await_copies<STAGES - 2>();

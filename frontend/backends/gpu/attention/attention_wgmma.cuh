@@ -232,8 +232,9 @@ struct Mainloop {
 
   DEVICE u32 begin(const Job&) const { return take<RESIDENT>() + warp / 4 * 64 * 128; }
 
-  template <Operand WHICH> DEVICE u32 take() const {
-    const Pipeline<WHICH> pipeline{uses[leader_of(WHICH)]};
+  // Waits for an operand's current stage, or for one so far `ahead`, and returns its offset.
+  template <Operand WHICH> DEVICE u32 take(u32 ahead = 0) const {
+    const Pipeline<WHICH> pipeline{uses[leader_of(WHICH)] + ahead};
     if (WHICH == leader_of(WHICH)) mbarrier_wait(pipeline.full(), pipeline.phase());
     return pipeline.stage();
   }

@@ -8,7 +8,6 @@ from frontend.ir import Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.layout import broadcast_strides
 from frontend.ir.sizes import typical
-from frontend.ops.attention.masks import BIAS, may_be_mask
 from frontend.ops.attention.primitive import WEIGHT_SCALE
 
 from .jobs import define_lengths, define_schedule
@@ -33,9 +32,7 @@ def source_of(
     jobs = define_schedule(work, source, tile, target, packed, splits, counter)
     define_lengths(work, source)
     define_summary(source, work.inputs, work.is_transposed)
-    bias = work.scores.scoring.results.get(BIAS)
-    is_summarized = bias and "flags" in work.inputs and may_be_mask(work.scores.scoring, bias, work.op.scores)
-    source.constants(SUMMARY_HAS_BIAS=bool(is_summarized))
+    source.constants(SUMMARY_HAS_BIAS=work.summary_has_bias)
     (_define_backward if work.op.is_backward else _define_forward)(work, source)
     return source, jobs
 

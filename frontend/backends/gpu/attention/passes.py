@@ -18,6 +18,7 @@ from frontend.ir.dtypes import TYPES, Array
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.sizes import gcd, typical
 from frontend.ops.attention.formulas import MAX_LENGTH
+from frontend.ops.attention.masks import BIAS, may_be_mask
 from frontend.ops.attention.primitive import Attention
 
 from .scores import SLAB_BYTES, Scores
@@ -215,6 +216,12 @@ class Pass:
     def is_balanced(self) -> bool:
         """Whether all jobs take equally many steps, as they do without a band or a summarized mask."""
         return self.sums_scores or (self.op.band.low is self.op.band.high is None and "flags" not in self.inputs)
+
+    @property
+    def summary_has_bias(self) -> bool:
+        """Whether a summary tells in which blocks the bias is zero."""
+        bias = self.scores.scoring.results.get(BIAS)
+        return bias is not None and "flags" in self.inputs and may_be_mask(self.scores.scoring, bias, self.op.scores)
 
     @property
     def depends_on_data(self) -> bool:

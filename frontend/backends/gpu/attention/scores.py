@@ -109,6 +109,10 @@ class Scores:
 
         return list(filter(suits_tma, self.loads(SCORE, BIAS, GRADIENT)))
 
+    @property
+    def drops_weights(self) -> bool:
+        return bool(self.dropout or self.loads(KEEP))
+
     def loads(self, *names: str) -> list[Value]:
         return self.scoring.loads(value for name, value in self.scoring.results.items() if name in names)
 

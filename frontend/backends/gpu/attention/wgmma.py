@@ -95,15 +95,22 @@ def _needs_true_maxima(work: Pass) -> bool:
 
 
 def _is_lazy(work: Pass) -> bool:
-    """That pays where the MMAs take longer than the scores do. Only in FP8 does it keep the true maxima too."""
+    """That pays where the MMAs take longer than the scores do. In FP8 only it keeps the true maxima too."""
     is_allowed = _may_keep_maxima(work) and (work.dtype in FP8 or not _needs_true_maxima(work))
-    return is_allowed and work.scores.is_plain and sum(work.head_dims) > SMALL_HEADS
+    return is_allowed and work.scores.is_plain and (work.dtype in FP8 or sum(work.head_dims) > SMALL_HEADS)
 
 
 def _checks_first(work: Pass, columns: int) -> bool:
     """That pays where the scores take longer, if a job has enough steps after its first."""
     is_allowed = _may_keep_maxima(work) and not _needs_true_maxima(work)
     return is_allowed and sum(work.head_dims) <= SMALL_HEADS and work.steps(ROWS, columns) >= CHECKED_STEPS
+
+
+def _has_plain_steps(work: Pass, columns: int) -> bool:
+    """Only a summary tells which steps a mask or a bias leaves alone."""
+    scores, keeps_maxima = work.scores, _is_lazy(work) or _checks_first(work, columns)
+    is_told = (not scores.has_mask or "flags" in work.inputs) and (not scores.has_bias or work.summary_has_bias)
+    return keeps_maxima and scores.is_plain and not scores.drops_weights and is_told
 
 
 def _takes_turns(work: Pass) -> bool:
@@ -206,6 +213,7 @@ class WgmmaTile(Tile):
         source.constants(IS_LAZY=_is_lazy(work), TAKES_TURNS=_takes_turns(work))
         source.constants(HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
         source.constants(CHECKS_FIRST=_checks_first(work, self.columns))
+        source.constants(HAS_PLAIN_STEPS=_has_plain_steps(work, self.columns))
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
         tensor_cores.define_wgmma(source, self.columns, work.element_bytes, types, [Side.K] * 2)
         tensor_cores.define_wgmmas_from_registers(source, widths, work.element_bytes, types)
