@@ -193,11 +193,11 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     if (COPIES_ROUNDS) fetch(p, origin, end, next);
     await_copies<0>();
     WARPS_ACROSS > 1 ? sync_block() : sync_warp();  // This stage is full, and the other is free.
+    if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
     if (!COPIES_ROUNDS) {
       multiply_chunks(p, decoding, now, rows, stage, left, 0, 1, sums);
       fetch(p, origin, end, next);
     }
-    if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
     multiply_chunks(p, decoding, now, rows, stage, left, !COPIES_ROUNDS, LANE_CHUNKS, sums);
   };
   Round even, odd;
