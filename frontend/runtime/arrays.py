@@ -20,7 +20,8 @@ from .capture import relaxed_capture_mode
 
 # DLPack's device types: plain and pinned host memory; a GPU's own and managed memory.
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)
-Mark = tuple[int, Dims, Dims, Any, int | None, bool | None]
+Mark = tuple[int, Dims, Dims, Any, int | None, bool | None]  # a plain tuple, as each call makes many
+_AFTER_ADDRESS, _AFTER_LAYOUT = slice(1, None), slice(3, None)  # of a Mark
 
 
 class Buffer(NamedTuple):
@@ -280,10 +281,10 @@ def likeness(arrays: Sequence[Any], sized: Collection[int]) -> Callable[..., boo
     """
     if all(map(is_torch, arrays)) and (guard := PYTORCH.guard(arrays, sized))(*arrays):
         return guard
-    marks = [(adopt(array)[0].mark, 3 if number in sized else 1) for number, array in enumerate(arrays)]
+    marks = [(adopt(each)[0].mark, _AFTER_LAYOUT if n in sized else _AFTER_ADDRESS) for n, each in enumerate(arrays)]
 
     def parts(*others: Any) -> list[Any]:
-        return [mark(array)[start:] for (mark, start), array in zip(marks, others, strict=True)]
+        return [mark(array)[kept] for (mark, kept), array in zip(marks, others, strict=True)]
 
     expected = parts(*arrays)
     return lambda *others: parts(*others) == expected
