@@ -66,7 +66,7 @@ def _tiles(accumulator_bytes: int) -> list["FmaTile"]:
 
 @dataclass(frozen=True)
 class FmaTile(MultistageTile):
-    MODEL, PADDING = Model, VECTOR_BYTES
+    MODEL, IS_SWIZZLED = Model, False
 
     thread_rows: int
     thread_columns: int

@@ -77,7 +77,7 @@ def _tiles(element_bytes: int, is_widened: bool) -> list["MmaTile"]:
 
 @dataclass(frozen=True)
 class MmaTile(MultistageTile):
-    MODEL, PADDING = Model, 0  # cp.async is much slower into rows that are aligned to only 16 bytes
+    MODEL, IS_SWIZZLED = Model, True  # cp.async is much slower into rows that are aligned to only 16 bytes
 
     warp_rows: int
     warp_columns: int

@@ -13,11 +13,13 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Side
 
-from .operand_layouts import OUTER_SIDES
+from .operand_layouts import OUTER_SIDES, SWIZZLE_BYTES
 from .tiling import Gemm, Schedule, Tile, Work
 
 # Blocks that start while another kernel runs take the first free places, so some SM has about so many beyond its share.
 CROWDING = 0.82
+STRADDLING = 0.5  # what a row that lies across two cache lines adds to the time of fetching it
+ROW_PADDING = 16  # in bytes
 
 
 class Model(Coefficients):
@@ -51,9 +53,7 @@ def load_instructions(gemm: Gemm, majors: tuple[Side, ...]) -> tuple[float, ...]
 @dataclass(frozen=True)
 class MultistageTile(Tile):
     MODEL: ClassVar[type[Model]]
-    PADDING: ClassVar[
-        int
-    ]  # bytes after each row in shared memory, against bank conflicts. With none, rows are swizzled
+    IS_SWIZZLED: ClassVar[bool]  # against bank conflicts; otherwise rows in shared memory are padded
 
     threads: int
     stages: int
@@ -68,7 +68,11 @@ class MultistageTile(Tile):
 
     def shared_bytes(self, work: Work) -> int:
         """The shared memory of a thread block, if both operands are K-major there."""
-        return self.stages * (self.rows + self.columns) * (self.k * work.element_bytes + self.PADDING)
+        return self.stages * (self.rows + self.columns) * (self.k * work.element_bytes + self._padding)
+
+    @property
+    def _padding(self) -> int:
+        return 0 if self.IS_SWIZZLED else ROW_PADDING
 
     def resident(self, work: Work, target: Target) -> int:
         shared = self.shared_bytes(work)
@@ -82,7 +86,9 @@ class MultistageTile(Tile):
         issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + model.K_TILE * self.threads
         # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
         rate = 128 * min(0.9, (together * self.threads / 512) ** 0.5)
-        fetched = (self.rows + self.columns) * self.k * work.element_bytes / model.FETCHED_BYTES
+        sides = zip((self.rows, self.columns), work.runs, strict=True)
+        lines = sum(count * (1 + STRADDLING * run.straddling(SWIZZLE_BYTES[0])) for count, run in sides)
+        fetched = lines * self.k * work.element_bytes / model.FETCHED_BYTES
         fetched *= max(0.5, min(1, schedule.tiles / target.sms))
         k_tile = max(
             soft_maximum(soft_maximum(busy, issued / rate), fetched), model.LATENCY / (self.stages - 1) / together
@@ -96,13 +102,13 @@ class MultistageTile(Tile):
 
     def define_operands(self, source: Source, gemm: Gemm, majors: tuple[Side, ...]) -> int:
         """Defines A and B, and returns the bytes of all stages."""
-        source.constants(THREADS=self.threads, STAGES=self.stages, IS_SWIZZLED=not self.PADDING)
+        source.constants(THREADS=self.threads, STAGES=self.stages, IS_SWIZZLED=self.IS_SWIZZLED)
         stage_bytes = 0
         operands = zip("AB", gemm.operands, gemm.along, majors, vectors(gemm, majors), OUTER_SIDES, strict=True)
         for name, access, along, major, vector, outer in operands:
             size = self.rows if outer is Side.ROW else self.columns
             length, count = (self.k, size) if major is Side.K else (size, self.k)
-            pitch, prologue = length * access.size + self.PADDING, gemm.group.prologue if name == "A" else None
+            pitch, prologue = length * access.size + self._padding, gemm.group.prologue if name == "A" else None
             members = (
                 f"static constexpr Side MAJOR = {major.name};",
                 f"static constexpr int PITCH = {pitch}, IS_COMPUTED = {int(prologue is not None)};",

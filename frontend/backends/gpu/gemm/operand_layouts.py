@@ -80,6 +80,11 @@ class ContiguousRun(NamedTuple):
             typical(value.dims[inner]) * size, gcd(SWIZZLE_BYTES[0], *(value.strides[axis] * size for axis in outer))
         )
 
+    def straddling(self, length: int) -> float:
+        """The share of loads of so many bytes that touch two cache lines."""
+        length = min(length, self.length)
+        return (length - gcd(length, self.alignment)) / SWIZZLE_BYTES[0]
+
 
 def swizzle_bytes(length: int, options: Sequence[int] = SWIZZLE_BYTES) -> int:
     """The swizzle width that wastes least on a run of `length` bytes, given that narrow ones load slowly."""
