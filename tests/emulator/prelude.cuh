@@ -94,6 +94,10 @@ inline u32 pick_bytes(u32 low, u32 high, u32 digits) {
   for (int i = 0; i < 4; ++i) word |= u32(u8((u64(high) << 32 | low) >> 8 * (digits >> 4 * i & 7))) << 8 * i;
   return word;
 }
+inline void write_if(void* address, const Bits<16>& bits, bool is_wanted) {
+  if (is_wanted) write(address, bits);
+}
+inline int count_bits(u32 word) { return __builtin_popcount(word); }
 inline int lowest_bit(u32 word) { return __builtin_ffs(word) - 1; }
 inline float add(float a, float b) { return a + b; }
 inline double add(double a, double b) { return a + b; }

@@ -250,7 +250,8 @@ struct WarpEpilogue {
     sync_warp();
     each_vector<T>(m, subtile, [](u32 from, void* to, bool is_inside) {
       const auto vector = read<Bits<2 * T::VECTOR>>(shared(from));
-      if (is_inside) write(to, vector);
+      if constexpr (T::VECTOR == 8) write_if(to, vector, is_inside);
+      else if (is_inside) write(to, vector);
     });
     if (!STAGED_INPUTS || T::SLOT + 1 < STAGED_OUTPUTS) sync_warp();  // the buffer is used again
   }

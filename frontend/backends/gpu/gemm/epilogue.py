@@ -23,6 +23,7 @@ SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
 COLUMN_REGISTERS, ROW_REGISTERS, MAX_STAGED = 16, 4, 3  # the last of inputs, and of outputs
 DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-used sectors
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
+TABLE_INSTRUCTIONS = 6  # more, as measured, for each table that two parts of a matrix meet, such as RoPE's
 
 
 def staging_bytes(staged_inputs: int, mma_m: int, columns: int, ring: int = 0) -> int:
@@ -64,7 +65,8 @@ class Epilogue:
     def instructions(self) -> float:
         """For each sum."""
         nodes = (node for node in self.group.epilogue if node.op.domain == self.group.dims)
-        return (instructions(nodes) + self.access_instructions) / self.parts
+        tables = sum(access.moves_with(Side.ROW) for access in self.loads) if self.run else 0
+        return (instructions(nodes) + self.access_instructions) / self.parts + TABLE_INSTRUCTIONS * tables
 
     @property
     def is_odd(self) -> bool:

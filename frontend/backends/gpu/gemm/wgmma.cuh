@@ -261,7 +261,8 @@ template <int BLOCKS = MMA_M>
 DEVICE void accumulate(Accumulators& acc, PipelineState& pipe, int k_tiles, int warpgroup, int first_row, int rows) {
   if constexpr (SKIPS_ROWS && BLOCKS > 0)
     if (rows <= first_row + 64 * (BLOCKS - 1)) return accumulate<BLOCKS - 1>(acc, pipe, k_tiles, warpgroup, first_row, rows);
-  if (PROMOTE || MAY_BE_EMPTY || MUST_INITIALIZE_ACCUMULATORS)
+  // Left uninitialized, the accumulators of all the products would each hold registers.
+  if (PROMOTE || MAY_BE_EMPTY || PRODUCTS > 1 || MUST_INITIALIZE_ACCUMULATORS)
     each_accumulator([&](int m, int i) { acc[m][i] = 0, fence_operand(acc[m][i]); });
   const bool is_empty = MAY_BE_EMPTY && !k_tiles;
   const u32 last = is_empty ? 0 : mainloop<BLOCKS>(acc, pipe, k_tiles, first_row);

@@ -73,6 +73,13 @@ DEVICE Bits<16> read_once(const void* address) {
   return bits;
 }
 
+// A predicated store to global memory. Under an `if`, the compiler would sink the loads of its data into a branch each,
+// and wait for them one by one.
+DEVICE void write_if(void* address, const Bits<16>& bits, bool is_wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
+               "r"(bits.words[0]), "r"(bits.words[1]), "r"(bits.words[2]), "r"(bits.words[3]), "r"(u32(is_wanted)) : "memory");
+}
+
 // Arithmetic
 
 // An optimization barrier: the compiler can neither split the word nor reuse values derived from its source.
@@ -83,6 +90,7 @@ DEVICE u32 opaque(u32 word) {
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 digits) { return __byte_perm(low, high, digits); }
+DEVICE int count_bits(u32 word) { return __popc(word); }
 DEVICE int lowest_bit(u32 word) { return __ffs(word) - 1; }
 
 // Sums and products that are never contracted into an FMA, which would skip the rounding of the tensor between them.
