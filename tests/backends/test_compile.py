@@ -140,6 +140,12 @@ def scaled_products(net):
     return [operand(4096, a) @ operand(4096, b).mT + declare(net, (4096,)) for a, b in pairs]
 
 
+def grouped_heads(net):
+    x, cos, sin = (declare(net, shape) for shape in [(2, 2048, 2048), (2048, 32), (2048, 32)])
+    q, k, v = ((x @ declare(net, (2048, n), column_major)).reshape(2, 2048, -1, 64) for n in (2048, 512, 512))
+    return [*(net.graph.rope(y.permute(0, 2, 1, 3), cos, sin, fe.Rope_attributes()) for y in (q, k)), v]
+
+
 # The type, the graph, and the engine that it must use, if any.
 CASES = {
     "3x3": (np.float16, conv((64, 128, 28, 28), (128, 128, 3, 3), padding=[1, 1]), None),
@@ -176,6 +182,7 @@ CASES = {
     "integer functions": (np.int64, integer_functions, None),
     "norms backward": (bfloat16, norms_backward, None),
     **{outputs.__name__: (np.float16, outputs, None) for outputs in KERNELS},
+    "grouped heads": (bfloat16, grouped_heads, None),
 }
 
 

@@ -329,6 +329,22 @@ def test_scores_may_rise_far_above_the_running_maximum(device_handle, size, kind
     assert any(f"{kind} = 1" in kernel.source for kernel in net.graph.compilation.plan().kernels)
 
 
+@pytest.mark.parametrize("size", [32, 72])
+def test_runs_of_plain_steps_end_at_masks_and_bands(device_handle, size):
+    """The mask hides one block wholly and two in part, between runs that it leaves alone."""
+    net, (queries, keys) = on(Net(np.float16), device_handle, WGMMA), (200, 1500)
+    inputs = [net.input(net.rng.standard_normal((1, 2, length, size))) for length in (queries, keys, keys)]
+    mask = np.ones((1, 1, queries, keys), bool)
+    mask[..., 512:640], mask[..., 70:, 900:905], mask[..., :9, 300] = False, False, False
+    attributes = fe.SDPA_attributes().set_attn_scale(0.125).set_causal_mask_bottom_right(True)
+    attributes.set_sliding_window_length(1200).set_bias(net.input(np.where(mask, 0, -np.inf)))
+    distance = np.arange(queries)[:, None] + keys - queries - np.arange(keys)
+    visible = torch.from_numpy(mask & (distance >= 0) & (distance < 1200))
+    expected = F.scaled_dot_product_attention(*net.exact(*inputs), visible, scale=0.125)
+    assert_close(net.run(device_handle, net.graph.sdpa(*inputs, attributes)[0]), expected, np.float16)
+    assert any("HAS_PLAIN_STEPS = 1" in kernel.source for kernel in net.graph.compilation.plan().kernels)
+
+
 @pytest.mark.parametrize(("size", "is_causal"), [(40, True), (64, False)])
 def test_tf32_runs_on_wgmma(device_handle, size, is_causal):
     net = on(Net(np.float32), device_handle, WGMMA)

@@ -17,6 +17,7 @@
 //   HAS_SUMMARY, flags_at()     the flags of a block of the mask; SUMMARY_HAS_BIAS if they tell of the bias too
 //   count_queries(), count_keys(), p.low, p.high                          the lengths and the band
 //   SKIPS_JOBS, count_stored()                                            the rows that ragged results have room for
+//   HAS_PLAIN_STEPS             see attention_forward.cuh
 //   ADDS_DQ                     whether jobs wait for each other. Then p.tiles is one sweep's share of the tiles.
 //   p.jobs, p.batches, p.heads, p.tiles, p.splits, p.section, p.sections  the schedule
 #pragma once
@@ -90,7 +91,7 @@ struct Job : TileCoord {
     last = begin + (steps - 1) * TILE_COLUMNS, serial_head = 0;
     first_step(p);
 
-    constexpr int WARPS = PERSISTENT ? 4 : 1;  // that issue their MMAs together, and so must take the same branches
+    constexpr int WARPS = HAS_PLAIN_STEPS ? 4 : 1;  // A warpgroup's warps must agree on which loop issues their MMAs.
     const int top = position(warp / WARPS * WARPS * 16), bottom = position((warp / WARPS + 1) * WARPS * 16 - 1);
     uncut_begin = maximum(0, bottom + low);
     const int uncut_end = smaller(columns, top + high + 1) + 1 - TILE_COLUMNS;
