@@ -33,6 +33,14 @@ def test_each_format(device_handle, number, name):
     assert_equal(streamed(net, device_handle, x @ net.graph.block_scale_dequantize(*tensors).mT), weights.T[positions])
 
 
+def test_wide_warps(device_handle, monkeypatch):
+    monkeypatch.setattr("frontend.backends.gpu.gemm.quantized.SHAPES", ())
+    net, k, columns = Net(bfloat16), 640, 64 * device_handle.backend.target.sms + 5
+    tensors, weights = random_weights(net, FORMATS["mxfp4"], (columns, k))
+    x, positions = picking(net, 13, k)
+    assert_equal(streamed(net, device_handle, x @ net.graph.block_scale_dequantize(*tensors).mT), weights.T[positions])
+
+
 @pytest.mark.parametrize(
     ("codes", "dtype"),
     [(np.int8, np.float16), (np.uint8, bfloat16), (e4m3, np.float16), (e5m2, bfloat16), (e2m1, np.float16)],

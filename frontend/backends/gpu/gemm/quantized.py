@@ -1,7 +1,7 @@
 """Generates the kernel of quantized.cuh, which multiplies a few rows by weights that it expands in registers."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.costs import memory_microseconds, soft_maximum
@@ -36,6 +36,7 @@ SHAPES = (
     (32, 256, 2),
     (16, 256, 2),
 )
+WIDE = (64, 128, 1, True)
 
 
 class Model(Coefficients, name="quantized"):
@@ -54,6 +55,7 @@ class Config(NamedTuple):
     lines: int
     threads: int
     splits: int  # of K, among the blocks of a cluster
+    is_wide: bool = False  # each warp has all the lines, and so twice the registers
 
     @property
     def name(self) -> str:
@@ -63,7 +65,7 @@ class Config(NamedTuple):
     @property
     def warp_lines(self) -> int:
         """Registers hold fewer lines beside the sums of many rows."""
-        return min(self.lines, 32 if self.rows <= 16 else 16)
+        return self.lines if self.is_wide else min(self.lines, 32 if self.rows <= 16 else 16)
 
     @property
     def warps_along_k(self) -> int:
@@ -80,7 +82,8 @@ class Config(NamedTuple):
         return own + (4 * self.rows * self.lines + 8) * (self.splits > 1)
 
     def blocks_per_sm(self, target: Target) -> int:
-        by_registers = SMALL_BLOCKS if self[:3] == (8, 16, 128) else RESIDENT_THREADS // self.threads
+        resident = RESIDENT_THREADS // (self.threads * (1 + self.is_wide))
+        by_registers = SMALL_BLOCKS if self[:3] == (8, 16, 128) else resident
         return min(by_registers, target.blocks_by_memory(self.shared_bytes))
 
 
@@ -113,11 +116,18 @@ class _Product:
 
     def configs(self) -> list[Config]:
         _, rows, _, k = map(typical, self.nest.sizes)
-        every = (Config(next((tile for tile in (8, 16) if rows <= tile), 32), *shape) for shape in SHAPES)
+        every = (Config(next((tile for tile in (8, 16) if rows <= tile), 32), *shape) for shape in self._shapes)
         fitting = (
             each for each in every if each.blocks_per_sm(self.target) and each.splits <= self.target.max_cluster_size
         )
         return [config for config in fitting if config.splits == 1 or k > config.round]
+
+    @property
+    def _shapes(self) -> list[tuple[Any, ...]]:
+        """Wide warps read the rows half as often. They need room for their scales, and two blocks on an SM."""
+        _, rows, columns, _ = map(typical, self.nest.sizes)
+        has_room = self.weights.per_byte == 2 and self.weights.span == LANE_CODES and len(self.weights.scaling) == 1
+        return [*SHAPES, *[WIDE] * (has_room and 8 < rows <= 16 and columns > WIDE[0] * self.target.sms)]
 
     def microseconds(self, config: Config) -> float:
         model = self.target.costs.of(Model)
