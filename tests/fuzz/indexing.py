@@ -70,7 +70,7 @@ def indexed(case):
     else:
         bound = Bound.around(operands[last_writers(count, targets)])
     bound = Bound(*(part[:-1].reshape(x.bound.value.shape) for part in (bound.value, bound.error)))
-    case.result(y, bound.rounded(arithmetic).rounded(x.dtype), arithmetic, x.dtype)
+    case.result(y, bound, arithmetic, x.dtype)
 
 
 def stored_in_a_cache(case):
@@ -92,7 +92,7 @@ def stored_in_a_cache(case):
         return torch.cat([old.flatten(), old.new_zeros(1), new.flatten()])[winners].reshape(old.shape)
 
     bound = monotone(written, x.bound, updates.bound.rounded(arithmetic))
-    case.result(y, bound.rounded(arithmetic).rounded(x.dtype), arithmetic, x.dtype)
+    case.result(y, bound, arithmetic, x.dtype)
 
 
 def last_writers(count, targets):
