@@ -169,8 +169,9 @@ def masked_attention(net, n):
 
 @family
 def attention_with_a_mask_tensor(net, n):
-    q, k, v, do = (net.new(2, 2, n, 32) for _ in range(4))
-    is_seen, bias = net.new(2, 1, n, n) > 0, net.new(1, 2, n, n)
+    keys = 4 * n  # With one key the bias's gradient is 0, and both results would be nothing but rounding errors.
+    q, k, v, do = (net.new(2, 2, length, 32) for length in (n, keys, keys, n))
+    is_seen, bias = net.new(2, 1, n, keys) > 0, net.new(1, 2, n, keys)
     settings = {"bias": bias, "score_mod": lambda graph, scores: graph.binary_select(scores, -np.inf, is_seen)}
     o, stats = net.graph.sdpa(q, k, v, attention(generate_stats=True, **settings))
     backward = configure(fe.SDPA_backward_attributes(), attn_scale=0.2, **settings)
