@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import ml_dtypes
 import numpy as np
@@ -230,6 +232,6 @@ def test_wgmma_is_not_serialized():
     plans = [best_plan(name, "sm_90") for name in CASES]
     sources = {kernel.source: kernel.name for plan in plans for kernel in plan.all_kernels if "WGMMA" in kernel.source}
     assert {"matmul_wgmma", "conv_fprop_wgmma", "conv_dgrad_wgmma", "conv_wgrad_wgmma"} < set(sources.values())
-    for source, name in sources.items():
-        report = report_of(source, plans[0].target)
+    reports = ThreadPoolExecutor().map(report_of, sources, repeat(plans[0].target))
+    for name, report in zip(sources.values(), reports, strict=True):
         assert "serialized" not in report and " 0 bytes spill stores" in report, f"{name}: {report}"

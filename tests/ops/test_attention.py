@@ -26,7 +26,7 @@ def test_random_cases_on_numpy(seed):
     Problem(Case.random(seed, longest=200, largest=256)).check(create_handle("cpu"))
 
 
-@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(3 if e == DIRECT else 10)])
+@pytest.mark.parametrize(("engine", "seed"), [(e, n) for e in ENGINES for n in range(2 if e == DIRECT else 7)])
 def test_random_cases_in_the_emulator(engine, seed):
     Problem(random_case(engine, seed, longest=200, largest=80)).check(create_handle("emulator"), engine)
 

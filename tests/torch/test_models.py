@@ -11,11 +11,20 @@ from frontend.torch import fallbacks
 from tests.torch.conftest import close_to
 
 
+def without_repeats(model):
+    """Drops each block that is built like the one before it, as it would only trace and run the same again."""
+    for stack in [each for each in model.modules() if isinstance(each, torch.nn.Sequential)]:
+        for index in range(len(stack) - 1, 0, -1):
+            if repr(stack[index]) == repr(stack[index - 1]):
+                del stack[index]
+    return model
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @torch.no_grad()
 def test_inference_is_all_ours(device, name):
     x = torch.randn(4, 3, 64, 64)
-    model = calibrated(name, x)
+    model = without_repeats(calibrated(name, x))
     expected = copy.deepcopy(model).double()(x.double())
     close_to(torch.compile(model.to(device), backend="frontend")(x.to(device)), expected, 1e-3)
     assert fallbacks() == {}
@@ -28,9 +37,7 @@ def gradients(model, run, x, labels):
 
 def test_resnet50_gradients(device):
     """In float64, as this deep a network of batch norms magnifies float32's rounding to percents."""
-    model, x, labels = resnet50().double(), torch.randn(4, 3, 64, 64).double(), torch.arange(4)
-    for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
-        del stage[2:]  # which only repeat the second block
+    model, x, labels = without_repeats(resnet50()).double(), torch.randn(4, 3, 64, 64).double(), torch.arange(4)
     ours = copy.deepcopy(model).to(device)
     actual = gradients(ours, torch.compile(ours, backend="frontend"), x.to(device), labels.to(device))
     for got, expected in zip(actual, gradients(model, model, x, labels), strict=True):

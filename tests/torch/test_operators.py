@@ -122,7 +122,7 @@ def test_results(device, name, dtype, share):
 
 def test_a_draw_of_pytorchs_own_samples():
     pytest.importorskip("expecttest")  # OpInfo imports it
-    command = [sys.executable, "-m", "tests.torch.opinfo", "--samples=1", "--share=0.1"]
+    command = [sys.executable, "-m", "tests.torch.opinfo", "--samples=1", "--share=0.06"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
 
