@@ -28,6 +28,7 @@ constexpr bool HAS_TAIL = Params::k % (ITEMS * STEP);  // K ends within a warp's
 // Loads share a scoreboard, so the next round's may start only after a use of this round's. That use is the first chunk's
 // product, or else a copy to other registers, which costs more but keeps 8-bit integers in blocks from spilling.
 constexpr bool COPIES_ROUNDS = (same<Format, i8> || same<Format, u8>) && !IS_SCALED_BY_LINE;
+constexpr bool STAGES_FIRST = ROWS > 8;  // The copies of more rows need all of a round to land. Those of few can wait.
 constexpr int SUMS_PITCH = LINES + 4;  // padded against bank conflicts
 constexpr int OWNED = LINES / SPLITS;
 // Shared memory holds two stages of A, and later the warps' sums. Then come a cluster's sums, and their barrier.
@@ -193,11 +194,12 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     if (COPIES_ROUNDS) fetch(p, origin, end, next);
     await_copies<0>();
     WARPS_ACROSS > 1 ? sync_block() : sync_warp();  // This stage is full, and the other is free.
-    if (origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
+    if (STAGES_FIRST && origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
     if (!COPIES_ROUNDS) {
       multiply_chunks(p, decoding, now, rows, stage, left, 0, 1, sums);
       fetch(p, origin, end, next);
     }
+    if (!STAGES_FIRST && origin[K] < end) stage_rows(p, origin, end, rows, stage ^ STAGE_BYTES);
     multiply_chunks(p, decoding, now, rows, stage, left, !COPIES_ROUNDS, LANE_CHUNKS, sums);
   };
   Round even, odd;
