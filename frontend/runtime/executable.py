@@ -55,9 +55,9 @@ class Executable(ABC):
         """As `prepare(stream)`, but may record a CUDA graph, which takes longer to make and is quicker to launch."""
         return prepare(stream)
 
-    def split(self) -> "tuple[Executable, Collection[Value], Executable] | None":
-        """If the plan is long: its first kernels, the tensors that those touch, and the other kernels."""
-        return None
+    def stages(self) -> "tuple[list[tuple[Executable, Collection[Value]]], Executable]":
+        """Parts that do the plan's work, if each output that may be in place is. Early ones name what they touch."""
+        return [], self
 
     def capture_query(self, stream: int) -> Callable[[], bool] | None:
         """A function that tells whether the stream is being captured, or None if it never can be."""

@@ -67,15 +67,12 @@ class Runner:
     def stages(self) -> list["Runner"]:
         """Runners that, one after the other on one workspace, do this one's work. The last binds every tensor.
 
-        The first of a long plan binds few, so its caller can ready the others while the GPU is at work.
+        The first of a long plan binds few, so its caller can ready the others while the GPU is at work. Each output
+        that is declared in place must be bound so.
         """
-        if not (parts := self.executable.split()):
-            return [self]
-        head, touched, tail = parts
-        return [
-            Runner(self.signature.only(touched), head, self._captured),
-            Runner(self.signature, tail, self._captured),
-        ]
+        early, last = self.executable.stages()
+        runners = [Runner(self.signature.only(touched), part, self._captured) for part, touched in early]
+        return [*runners, self if last is self.executable else Runner(self.signature, last, self._captured)]
 
     def _use(self, signature: Signature, workspace_size: int, sizes: NamedSizes) -> None:
         self.signature, self.workspace_size, self._sizes = signature, workspace_size, sizes

@@ -75,8 +75,8 @@ class Partition:
                 except Exception as error:  # PyTorch can run whatever we fail to plan
                     self.fallbacks |= dict.fromkeys(_operators(run), reason_of(error))
                 else:
-                    inputs = [copy_of(nodes[name]) for name in planned.interface.inputs]
-                    call = self.graph.call_function(self.runs[-1].function, (ready, point, *inputs))
+                    inputs = tuple(copy_of(nodes[name]) for name in planned.interface.inputs)
+                    call = self.graph.call_function(self.runs[-1].function, (ready, point, inputs))
                     copies |= {node: self.graph.call_function(getitem, (call, n)) for n, node in enumerate(outputs)}
                     continue
             for node in run:

@@ -63,7 +63,7 @@ class Run:
         self._messages = [message for _, message in interface.checks]
         self._schedule: _Schedule | None = None
 
-        def frontend_graph(ready: dict[object, _Function], point: Point, *inputs: torch.Tensor) -> _Tensors:
+        def frontend_graph(ready: dict[object, _Function], point: Point, inputs: _Tensors) -> _Tensors:
             """`ready` belongs to these sizes, so what is made for them goes when the dispatcher drops them."""
             return (ready.get(self) or ready.setdefault(self, self._function_at(point, inputs)))(inputs)
 
@@ -118,11 +118,13 @@ class Run:
         launchers = [_launcher(stage, sizes, stage.inputs(strides), stage.outputs(made), gpu) for stage in stages]
 
         def function(inputs: _Tensors) -> _Tensors:
+            if gpu >= 0 and torch.cuda.current_device() != gpu:  # asking is quicker than switching
+                with torch.cuda.device(gpu):
+                    return function(inputs)
             tensors: list[torch.Tensor] = []
             addresses: list[int] = []
-            with torch.cuda.device(gpu):  # which does nothing for -1
-                for launch in launchers:
-                    launch(inputs, tensors, addresses)
+            for launch in launchers:
+                launch(inputs, tensors, addresses)
             for position, place in updates:
                 if tensors[place] is not inputs[position]:
                     inputs[position].detach().copy_(tensors[place])

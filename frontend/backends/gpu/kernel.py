@@ -87,6 +87,12 @@ class Kernel:
         return '#include "custom.cuh"' in self.source
 
     @property
+    def is_idle_in_place(self) -> bool:
+        """Whether it only copies inputs to the outputs that are declared to take their places."""
+        homes = {value.storage.in_place_of for value in self.writes}
+        return self.name == "copy_if_apart" and homes == {value.storage for value in self.aligned_reads}
+
+    @property
     def is_shared(self) -> bool:
         """Whether it joins several independent launches; see sharing.py."""
         return self.source.startswith("#define MEMBERS ")

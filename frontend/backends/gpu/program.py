@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import NoReturn
 
@@ -19,11 +19,12 @@ from .plan import CudaPlan
 
 
 class Program(Executable):
-    """A plan whose kernels are loaded. It launches a `part` of them."""
+    """A plan whose kernels are loaded. It launches those at the positions in `part`, or else all."""
 
-    def __init__(self, device: Device, plan: CudaPlan, part: slice = slice(None)) -> None:
+    def __init__(self, device: Device, plan: CudaPlan, part: Sequence[int] | None = None) -> None:
         self._device, self._plan, self._loaded = device, plan, device.load(plan.all_kernels)
-        self._part, self._kernels, self._has_ranges = part, plan.kernels[part], nvtx.is_on()
+        self._part = range(len(plan.kernels)) if part is None else part
+        self._kernels, self._has_ranges = [plan.kernels[n] for n in self._part], nvtx.is_on()
         self._constants = place_constants(device, plan)
         self._places = {value: (WORKSPACE, offset) for value, offset in plan.workspace[0].items()}
         self._places |= {value: (ABSOLUTE, allocation.address) for value, allocation in self._constants.items()}
@@ -50,11 +51,12 @@ class Program(Executable):
     def may_share(self, source: Value, output: Value) -> bool:
         return self._plan.may_share(source, output)
 
-    def split(self) -> tuple[Executable, set[Value], Executable] | None:
-        if not (count := head_length(self._plan.kernels, self._plan.target)):
-            return None
-        head, tail = (Program(self._device, self._plan, part) for part in (slice(count), slice(count, None)))
-        return head, {value for kernel in head._kernels for value in kernel.tensors}, tail
+    def stages(self) -> tuple[list[tuple[Executable, Collection[Value]]], Executable]:
+        busy = [n for n in self._part if not self._plan.kernels[n].is_idle_in_place]
+        count = head_length([self._plan.kernels[n] for n in busy], self._plan.target)
+        last = self if len(busy) - count == len(self._part) else Program(self._device, self._plan, busy[count:])
+        heads = [Program(self._device, self._plan, busy[:count])] if count else []
+        return [(head, {value for kernel in head._kernels for value in kernel.tensors}) for head in heads], last
 
     def warm(self) -> None:
         _ = self._packer
@@ -74,7 +76,7 @@ class Program(Executable):
         if not self._has_ranges:
             return self._packer.prepare(addresses, workspace, stream, capacities, sizes)
         launches = (each.prepare(addresses, workspace, stream, capacities, sizes) for each in self._single_packers)
-        return nvtx.in_ranges(list(zip(self._plan.titles[self._part], launches, strict=True)))
+        return nvtx.in_ranges(list(zip((self._plan.titles[n] for n in self._part), launches, strict=True)))
 
     @cached_property
     def _packer(self) -> Packer:
