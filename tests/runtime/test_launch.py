@@ -10,6 +10,7 @@ import pytest
 
 import frontend as fe
 from frontend.backends.gpu.arguments import Packer
+from frontend.backends.gpu.carveout import carveout
 from frontend.backends.gpu.kernel import Kernel, Number
 from frontend.ir import Role, Value
 
@@ -28,7 +29,7 @@ def prepared(is_dependent, n):
     functions = [SimpleNamespace(handle=2**40 + number) for number in range(len(KERNELS))]
     launches = launch.Launches(KERNELS, functions)
     device = SimpleNamespace(
-        attributes=lambda kernel: launch.attributes_of(kernel, is_dependent),
+        attributes=lambda kernel: launch.attributes_of(kernel, is_dependent, None),
         launcher=lambda _: lambda packed, stream: partial(launches.launch, packed, stream),
     )
     return Packer(device, KERNELS, {}).prepare({X: ADDRESS}, 0, STREAM, sizes={"n": n})
@@ -73,6 +74,27 @@ def test_a_refused_launch_raises_and_is_the_last(monkeypatch, error, message):
     with pytest.raises(fe.FrontendError, match=message):
         prepared(True, 3)()
     assert len(seen) == 1
+
+
+def test_a_carveout_follows_the_other_attribute():
+    address, count = launch.attributes_of(KERNELS[0], True, 29)
+    first, second = (driver.CUlaunchAttribute(_ptr=address + 72 * n) for n in range(count))
+    assert first.value.programmaticStreamSerializationAllowed == 1
+    assert (second.id.name, second.value.sharedMemCarveout) == (
+        "CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT",
+        29,
+    )
+
+
+def test_a_carveout_holds_an_even_share_of_the_blocks():
+    target = fe.create_handle("sm_90").backend.target
+
+    def resident(blocks, shared_bytes=60_000):
+        percent = carveout(Kernel("k", "", (blocks,), (32,), shared_bytes, (), (), ()), target)
+        return percent and percent * 228 * 1024 // 100 // (shared_bytes + 1024)
+
+    assert [resident(blocks) for blocks in (1, 132, 133, 396, 397, N)] == [1, 1, 2, 3, None, None]
+    assert resident(1, 128) is None
 
 
 def test_nodes_are_laid_out_as_the_driver_reads_them():

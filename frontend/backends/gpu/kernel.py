@@ -87,6 +87,10 @@ class Kernel:
         return '#include "custom.cuh"' in self.source
 
     @property
+    def has_clusters(self) -> bool:
+        return "#define CLUSTER_SIZE " in self.source
+
+    @property
     def is_idle_in_place(self) -> bool:
         """Whether it only copies inputs to the outputs that are declared to take their places."""
         homes = {value.storage.in_place_of for value in self.writes}

@@ -12,7 +12,7 @@ from frontend.runtime import disk_cache
 from .coefficients import MODELS, Costs, stated
 
 REGISTERS_PER_SM = 65536
-_RESERVED_BYTES = 1024  # of shared memory, for each block
+RESERVED_BYTES = 1024  # of shared memory, for each block
 CARD_COEFFICIENTS = ("megahertz", "bytes_per_microsecond", "launch_microseconds", "load_microseconds")
 
 
@@ -65,7 +65,7 @@ class Target:
 
     def blocks_by_memory(self, shared_bytes: int) -> int:
         """How many blocks with that much shared memory an SM holds."""
-        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+        return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
 
 
 _NEWER = Feature.FP8 | Feature.CLUSTERS | Feature.DEPENDENT_LAUNCH

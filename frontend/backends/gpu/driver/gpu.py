@@ -13,6 +13,7 @@ from cuda.bindings import driver
 
 from frontend.backends.gpu.arch.tables import with_table
 from frontend.backends.gpu.arch.target import Feature, Target, typical_target
+from frontend.backends.gpu.carveout import carveout
 from frontend.backends.gpu.kernel import Kernel, TensorMap
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.dtypes import Array
@@ -30,6 +31,7 @@ _NOISE_BYTES, _NOISE_MASK = 2**18, 0xBF  # the mask keeps noise small and finite
 _REPLAYS = 5
 # The first driver versions whose CUDA graphs have edges for programmatic dependent launch, and with green contexts.
 _GRAPH_EDGE_DATA, _GREEN_CONTEXTS = 12030, 12040
+_LAUNCH_CARVEOUTS = 12080  # one whose launches take a carveout
 KEPT_KERNELS = 4096  # the latest stay loaded without a plan, as the next plan may need them
 
 
@@ -114,7 +116,8 @@ class Gpu(Device):
     def attributes(self, kernel: Kernel) -> tuple[int, int]:
         # Any launch may be captured, so dependent launch needs a driver whose graphs can hold it.
         is_dependent = Feature.DEPENDENT_LAUNCH in self.target.features and self._driver_version >= _GRAPH_EDGE_DATA
-        return attributes_of(kernel, is_dependent)
+        has_carveouts = is_dependent and self._driver_version >= _LAUNCH_CARVEOUTS
+        return attributes_of(kernel, is_dependent, carveout(kernel, self.target) if has_carveouts else None)
 
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
         functions, is_long = [self._functions[kernel.source] for kernel in kernels], len(kernels) >= MIN_GRAPH_KERNELS

@@ -4,8 +4,10 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from ctypes import byref
+from functools import cache
 from itertools import accumulate, starmap
 from math import prod
+from typing import Any
 
 from cuda.bindings import driver
 
@@ -17,10 +19,6 @@ from .context import Context, checked, direct, pointer
 from .device import CONFIG
 
 _TAIL_PADDING = 64  # bytes; the driver copies a whole Params, which C++ pads to its alignment
-_COOPERATIVE, _DEPENDENT = (  # each a CUlaunchAttribute of 72 bytes, whose value is 1
-    (ctypes.c_uint64 * 9)(int(getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")), 1)
-    for name in ("COOPERATIVE", "PROGRAMMATIC_STREAM_SERIALIZATION")
-)
 
 
 class Function:
@@ -65,10 +63,21 @@ class Launches(threading.local):
             checked((driver.CUresult(error),))
 
 
-def attributes_of(kernel: Kernel, is_dependent: bool) -> tuple[int, int]:
+def attributes_of(kernel: Kernel, is_dependent: bool, carveout: int | None) -> tuple[int, int]:
     """With `is_dependent`, a kernel may start before the last has ended; see await_previous_kernel."""
-    attribute = _COOPERATIVE if kernel.is_cooperative else _DEPENDENT
-    return ctypes.addressof(attribute), int(kernel.is_cooperative or is_dependent)
+    ordering = "COOPERATIVE" if kernel.is_cooperative else "PROGRAMMATIC_STREAM_SERIALIZATION"
+    values = [(ordering, 1)] if kernel.is_cooperative or is_dependent else []
+    values += [] if carveout is None else [("PREFERRED_SHARED_MEMORY_CARVEOUT", carveout)]
+    return ctypes.addressof(_attribute_array(*values)), len(values)
+
+
+@cache
+def _attribute_array(*values: tuple[str, int]) -> ctypes.Array[Any]:
+    """CUlaunchAttributes, each of 72 bytes. The cache keeps them alive, as packed launches point to them."""
+    array = (ctypes.c_uint64 * 9 * len(values))()
+    for row, (name, value) in zip(array, values, strict=True):
+        row[:2] = int(getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")), value
+    return array
 
 
 def blocks_of(packed: bytes, number: int) -> int:
