@@ -55,13 +55,6 @@ struct Block {
       if (has(item)) visit(item);
   }
 
-  // Reduces a state over the warp, and leaves it in shared memory for `collect`.
-  template <class State> DEVICE void publish(State state, int slot) const {
-#pragma unroll
-    for (int bit = 1; bit < 32; bit *= 2) state = state.with(shuffle_state(state, thread_index() % 32 ^ bit));
-    if (thread_index() % 32 == 0) cell<State>(slot, thread_index() / 32) = state;
-  }
-
   template <class State> DEVICE State collect(int slot) const {
     State total = cell<State>(slot, 0);
 #pragma unroll
@@ -71,7 +64,9 @@ struct Block {
 
   template <class State> DEVICE State all_reduce(State state) const {
     static_assert(WARPS * sizeof(State) <= SHARED_BYTES);
-    publish(state, 0);
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) state = state.with(shuffle_state(state, thread_index() % 32 ^ bit));
+    if (thread_index() % 32 == 0) cell<State>(0, thread_index() / 32) = state;
     sync_block();
     state = collect<State>(0);
     sync_block();
@@ -83,30 +78,51 @@ struct Block {
   }
 };
 
-DEVICE void publish_sums(const Block& block, const auto& x, const auto& rows, int matrix) {
+using Sums = Vec<Total<Accumulator>, MATRICES * ROWS>;
+
+// The thread's part of each row's sum.
+DEVICE Sums products(const Block& block, const auto& x, const auto&... matrices) {
+  Sums sums;
+  int count = 0;
+  const auto multiply = [&](const auto& rows) {
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) {
-    Accumulator sum = 0;
-    block.sweep([&](int item) {
-      const auto a = cast<Accumulator>(x[item]), b = cast<Accumulator>(rows[row][item]);
+    for (int row = 0; row < ROWS; ++row, ++count)
+      block.sweep([&](int item) {
+        const auto a = cast<Accumulator>(x[item]), b = cast<Accumulator>(rows[row][item]);
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) sum += a[i] * b[i];
-    });
-    block.publish(Total<Accumulator>{sum}, matrix * ROWS + row);
+        for (int i = 0; i < WIDTH; ++i) sums[count].value += a[i] * b[i];
+      });
+  };
+  (multiply(matrices), ...);
+  return sums;
+}
+
+// A butterfly reduction: each step halves a lane's sums, until it has one, which it leaves for `collect`.
+DEVICE void publish_sums(const Block& block, Sums sums) {
+  constexpr int COUNT = MATRICES * ROWS;
+  static_assert(32 % COUNT == 0 && COUNT * WARPS * sizeof(Accumulator) <= SHARED_BYTES);
+  const int lane = thread_index() % 32;
+#pragma unroll
+  for (int step = 1; step <= 5; ++step) {
+    const int bit = 32 >> step, half = COUNT >> step;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (i && i >= half) continue;
+      const auto kept = lane & bit ? sums[i + half] : sums[i], sent = lane & bit ? sums[i] : sums[i + half];
+      sums[i] = kept.with(shuffle_state(sent, lane ^ bit));
+    }
   }
+  if (lane % (32 / COUNT) == 0) block.cell<Total<Accumulator>>(lane / (32 / COUNT), thread_index() / 32) = sums[0];
 }
 
 DEVICE void multiply_rows(const Block& block, Index first, const auto& vector, const auto&... matrices) {
-  static_assert(sizeof...(matrices) <= 2 && sizeof...(matrices) * ROWS * WARPS * sizeof(Accumulator) <= SHARED_BYTES);
-  const auto x = vector();
-  int count = 0;
-  (publish_sums(block, x, matrices, count++), ...);
+  publish_sums(block, products(block, vector(), matrices...));
   sync_block();
   if (const int row = thread_index(); row < ROWS && first + row < block.p.columns) {
     const auto sum = [&](int matrix) {
       return Vec<Accumulator, 1>{block.collect<Total<Accumulator>>(matrix * ROWS + row).value};
     };
-    epilogue(Memory<1>{block.p, {0, 0, first + row, 0}}, sum(0), sum(count - 1));
+    epilogue(Memory<1>{block.p, {0, 0, first + row, 0}}, sum(0), sum(MATRICES - 1));
   }
 }
 
