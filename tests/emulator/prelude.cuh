@@ -103,6 +103,7 @@ inline float add(float a, float b) { return a + b; }
 inline double add(double a, double b) { return a + b; }
 inline float multiply(float a, float b) { return a * b; }
 inline double multiply(double a, double b) { return a * b; }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float rough_reciprocal(float x) { return 1 / x; }

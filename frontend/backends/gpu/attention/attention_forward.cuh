@@ -33,6 +33,15 @@ DEVICE Vec<float, 2> own_maxima(const float (&scores)[SCORES]) {
   return {maximum(chains[0], chains[1]), maximum(chains[2], chains[3])};
 }
 
+// The same, but at least 0. Positive floats are ordered like their bits, and one instruction finds the greatest of three
+// integers.
+DEVICE Vec<float, 2> positive_maxima(const float (&numbers)[SCORES]) {
+  Vec<int, 4> chains{};
+#pragma unroll
+  for (int i = 0; i < SCORES; ++i) chains[i / 2 % 4] = maximum(chains[i / 2 % 4], reinterpret<int>(numbers[i]));
+  return {reinterpret<float>(maximum(chains[0], chains[2])), reinterpret<float>(maximum(chains[1], chains[3]))};
+}
+
 DEVICE Vec<float, 2> across_rows(const Vec<float, 2>& own) {
   const auto greater = [](float a, float b) { return maximum(a, b); };
   return {across_row(own[0], greater), across_row(own[1], greater)};
@@ -59,37 +68,29 @@ struct Softmax {
   static DEVICE float unit_of(const Params& p, const Job& job) { return job.has_bias() ? 1 : job.score_unit(p); }
   DEVICE float base_of(int half) const { return row_max[half] == -infinity() ? 0 : row_max[half]; }
 
-  // Whether none of the warp's scores is far above its row's maximum. Negative scores count as 0, as the others are
-  // ordered like their bits, and one instruction finds the greatest of three integers.
+  // Whether none of the warp's scores is far above its row's maximum.
   DEVICE bool stays_near(const Params& p, const Job& job, const float (&scores)[SCORES]) const {
     constexpr float LARGEST_RISE = 5.5f;
-    Vec<int, 4> chains{};  // two independent ones for each row
-#pragma unroll
-    for (int i = 0; i < SCORES; ++i) chains[i / 2 % 4] = maximum(chains[i / 2 % 4], reinterpret<int>(scores[i]));
-    const auto is_near = [&](int half) {
-      return reinterpret<float>(maximum(chains[half], chains[half + 2])) * unit_of(p, job) - row_max[half] <= LARGEST_RISE;
-    };
+    const Vec<float, 2> greatest = positive_maxima(scores);
+    const auto is_near = [&](int half) { return greatest[half] * unit_of(p, job) - row_max[half] <= LARGEST_RISE; };
     return !ballot(!(is_near(0) & is_near(1)));
   }
 
   // Finds the probabilities with the old maxima. It fails if they come out too large, or NaN.
   DEVICE bool try_update(const Params& p, const Job& job, const float (&scores)[SCORES], const Dropout& dropout,
                          OperandA& probabilities) {
-    constexpr float LARGEST_SUM = 256, LARGEST_RISE = 2.6f;  // exp(2.6) times WEIGHT_SCALE is within FP8_E4M3
+    constexpr float LARGEST_SUM = 256, LARGEST_EXPONENT = 8.75f;  // 2 to that power is within FP8_E4M3
     const float unit = unit_of(p, job);
-    float weights[SCORES];
+    float exponents[SCORES], weights[SCORES];
     Vec<float, 2> sums{-0.f, -0.f};
-    if (WEIGHT_EXPONENT) {  // FP8 has little room, so each weight is checked. No exponential waits for that.
-      const Vec<float, 2> own = own_maxima(scores);
-      peaks = {maximum(peaks[0], multiply(own[0], unit)), maximum(peaks[1], multiply(own[1], unit))};
-    }
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
       const float base = row_max[half_of(i)];
-      weights[i] = rough_exp2(IS_MODERATE && !HAS_BIAS ? scores[i] * (unit * LOG2_E) + raised(multiply(base, -LOG2_E))
-                                                       : raised((scores[i] * unit - base) * LOG2_E));
-      sums[half_of(i)] += weights[i];
+      exponents[i] = IS_MODERATE && !HAS_BIAS ? multiply_add(scores[i], unit * LOG2_E, raised(multiply(base, -LOG2_E)))
+                                              : raised((scores[i] * unit - base) * LOG2_E);
+      weights[i] = rough_exp2(exponents[i]), sums[half_of(i)] += weights[i];
     }
+    const Vec<float, 2> greatest = positive_maxima(exponents);  // FP8 has little room, so each weight is checked
     dropout.apply(p, job, weights);
     probabilities = as_operand<Weight>(weights);
 #pragma unroll
@@ -99,9 +100,13 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2 && WEIGHT_EXPONENT; ++half)  // likewise summed now, though the test does not read these
       sums[half] = reinterpret<float>(opaque(reinterpret<u32>(sums[half])));
-    const float rise = maximum(peaks[0] - row_max[0], peaks[1] - row_max[1]);
-    if (ballot(!(WEIGHT_EXPONENT ? rise <= LARGEST_RISE : sums[0] + sums[1] <= LARGEST_SUM))) return false;
-    row_sum[0] += sums[0], row_sum[1] += sums[1];
+    const bool fits = WEIGHT_EXPONENT ? maximum(greatest[0], greatest[1]) <= LARGEST_EXPONENT : sums[0] + sums[1] <= LARGEST_SUM;
+    if (ballot(!fits)) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (WEIGHT_EXPONENT) peaks[half] = maximum(peaks[half], row_max[half] + (greatest[half] - WEIGHT_EXPONENT) * (1 / LOG2_E));
+      row_sum[half] += sums[half];
+    }
     return true;
   }
 

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from frontend.backends.gpu.codegen.access import VECTOR_BYTES
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.elementwise.kernel import THREADS
 from frontend.backends.gpu.kernel import Kernel
@@ -19,11 +20,11 @@ def transposed_values(work: Pass) -> tuple[Sequences, Kernel]:
     """The copy, and the kernel that makes it."""
     (batch, query_heads, _, keys), (_, heads, _, size) = work.op.scores, work.inputs["v"].dims
     group = 8 if work.is_float else 16
-    runs = ceil_div(keys, GROUPS_IN_RUN * group)
+    runs, vectors = ceil_div(keys, GROUPS_IN_RUN * group), size * work.element_bytes // VECTOR_BYTES
     dims = batch, heads, size, runs * GROUPS_IN_RUN * group
     copy, source = Value("transposed values", dims, packed(dims), work.dtype), Source("transpose_values")
     source.constants(THREADS=THREADS, GROUP=group, GROUPS_IN_RUN=GROUPS_IN_RUN)
-    source.integer("threads", threads := prod((batch, heads, runs, GROUPS_IN_RUN, size * work.element_bytes // 4)))
+    source.integer("threads", threads := prod((batch, heads, runs, GROUPS_IN_RUN, vectors)))
     source.divisor("heads", heads)
     source.divisor("runs", runs)
     define_counts(work, source)

@@ -99,6 +99,9 @@ DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
 DEVICE float multiply(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double multiply(double a, double b) { return __dmul_rn(a, b); }
 
+// An FMA that stays one. The compiler splits a * b + c if any other branch needs the same product.
+DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
