@@ -55,6 +55,8 @@ template <int RANK> void tma_load(u32 to, const TensorMap& opaque, u32 barrier, 
   update(barrier, 0, -map.rows * map.length * map.size);
 }
 
+inline void tma_load_once(u32 to, const TensorMap& map, u32 barrier, Vec<int, 4> at) { tma_load(to, map, barrier, at); }
+
 // Runs an instruction on the shared memory of another block of the cluster.
 inline void in_block(u32 rank, auto instruction) {
   const int own = state.thread;

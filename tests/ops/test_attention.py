@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import frontend as fe
 from conftest import create_handle
+from frontend.backends.gpu.attention import mma
 from frontend.backends.gpu.attention.fused import FusedTile
 from frontend.ops.attention.dropout import DropoutMask
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, configure, row_major
@@ -93,6 +94,23 @@ def test_decoding_splits_the_keys(device_handle, seed):
     problem = Problem(replace(case, bottom_right=True, right=0, **options[seed]))
     problem.check(device_handle)
     assert "keys split" in problem.graph.explain()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sizes": (72, 24), "layout": "gapped", "mask": (1, 0, 0, 1)},
+        {"padded": True, "page": 8},
+        {"padded": True, "ragged": True, "layout": "bshd", "dtype": bfloat16},
+    ],
+)
+def test_long_decoding_streams_by_tma(device_handle, monkeypatch, options):
+    """Steps that a length cuts fall to cp.async, between the others."""
+    for name, only in dict(ROWS=32, COLUMNS=32, STAGES=3, FEWEST_STEPS=mma.MIN_TMA_STEPS).items():
+        monkeypatch.setattr(mma, name, [only])
+    problem = Problem(Case(batch=3, heads=(4, 2, 2), queries=2, keys=555, backward=False, **options))
+    problem.check(device_handle, MMA)
+    assert any("STREAMS_BY_TMA" in source for _, source in problem.graph.compilation.plan().sources)
 
 
 def test_views_of_a_packed_qkv_are_read_where_they_lie(handle, engine):

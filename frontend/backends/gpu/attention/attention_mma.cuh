@@ -1,9 +1,10 @@
 // Attention's mainloop and kernel for sm_80 and newer, with cp.async, ldmatrix and mma.sync.
 //
 // All threads both load and compute. A job starts by fetching its resident operands and STAGES - 1 steps. Each step
-// then waits for its own stage, refills the stage of the step before, and runs the PASS's phases.
+// then waits for its own stage, refills the stage of the step before, and runs the PASS's phases. With the macro
+// STREAMS_BY_TMA, TMA fills each stage that no length cuts.
 //
-// Shared memory: the resident operands, then STAGES stages of Streamed0, Streamed1 and statistics.
+// Shared memory: the resident operands, STAGES stages of Streamed0, Streamed1 and statistics, then their mbarriers.
 //
 // Expects from mma.py: the names in attention.cuh, PASS, BLOCKS_PER_SM, SHARED_BYTES, MMA_INSTRUCTION, and
 // READS_ONCE if no key is read twice and L2 could not keep them for the next launch.
@@ -39,6 +40,70 @@ template <class T, int ROWS> DEVICE void fetch_tile(const Params& p, u32 to, aut
                        is_real);
       }
 }
+
+template <class T> DEVICE void fetch_streamed(const Params& p, const Job& job, u32 to, int part) {
+  fetch_tile<T, TILE_COLUMNS>(p, to, [&](int tile_row) {
+    const auto* start = streamed_row<T>(p, job, tile_row);
+    return start ? start + part * T::COLUMNS : nullptr;
+  });
+}
+
+#ifdef STREAMS_BY_TMA
+#include "attention_tma.cuh"
+
+// Fills the stages. Each has an mbarrier, whose phase ends at once if cp.async fills it instead.
+struct Loader {
+  static constexpr u32 BARRIERS = FIRST_STAGE + STAGES * STAGE_BYTES;
+  static_assert(BARRIERS + 8 * STAGES <= SHARED_BYTES && !IS_TRANSPOSED && VALUE_PARTS == 1);
+  u32 phases = 0;  // a bit for each stage
+
+  static DEVICE void start(const Params& p) {
+    if (thread_index() < STAGES) mbarrier_init(BARRIERS + 8 * thread_index(), 1);
+    if (thread_index() == 0) prefetch_map<Streamed0>(p), prefetch_map<Streamed1>(p);
+    sync_block();
+  }
+
+  template <class T> static DEVICE void prefetch(const Params& p, const Job& job) { prefetch_tile<T>(p, job, job.column); }
+
+  template <class T> DEVICE void fill(const Params& p, const Job& job, u32 to, u32 barrier, bool is_by_tma) const {
+    if constexpr (T::HAS_LENGTHS)
+      if (!is_by_tma) return fetch_streamed<T>(p, job, to, 0);
+    if (thread_index() < 32) load_tile<T, TILE_COLUMNS, READS_ONCE>(p, to, barrier, job.batch, job.head, job.column);
+  }
+
+  DEVICE void fill(const Params& p, const Job& job, u32 stage, u32 first, u32 second) const {
+    const auto suits = [&]<class T>(T) { return suits_tma<T, TILE_COLUMNS>(job.column, job.columns); };
+    const Vec<bool, 2> by_tma{suits(Streamed0{}), suits(Streamed1{})};
+    const u32 barrier = BARRIERS + 8 * stage;
+    if (thread_index() == 0)
+      mbarrier_arrive_expect_tx(barrier, by_tma[0] * OPERAND_BYTES[STREAMED0] + by_tma[1] * OPERAND_BYTES[STREAMED1]);
+    sync_warp();
+    fill<Streamed0>(p, job, first, barrier, by_tma[0]), fill<Streamed1>(p, job, second, barrier, by_tma[1]);
+  }
+
+  DEVICE void await(u32 stage) {
+    await_copies<STAGES - 2>();
+    mbarrier_wait(BARRIERS + 8 * stage, phases >> stage & 1), phases ^= 1 << stage;
+  }
+};
+#else
+// Fills the stages.
+struct Loader {
+  static DEVICE void start(const Params&) {}
+
+  template <class T> static DEVICE void prefetch(const Params& p, const Job& job) {
+    constexpr int IN_LINE = 128 / sizeof(typename T::Type), LINES = ceil_div(T::COLUMNS, IN_LINE);
+    for (int i = thread_index(); i < TILE_COLUMNS * LINES; i += THREADS)
+      if (const auto* start = streamed_row<T>(p, job, i / LINES)) prefetch_to_l2(start + i % LINES * IN_LINE);
+  }
+
+  DEVICE void fill(const Params& p, const Job& job, u32, u32 first, u32 second) const {
+    fetch_streamed<Streamed0>(p, job, first, 0), fetch_streamed<Streamed1>(p, job, second, job.part);
+  }
+
+  DEVICE void await(u32) const { await_copies<STAGES - 2>(); }
+};
+#endif
 
 // An infinity counts only in the main product of 3xTF32, as the corrections would turn it into NaN.
 DEVICE Vec<u32, 4> finite(Vec<u32, 4> words) {
@@ -93,6 +158,7 @@ struct Mainloop {
   static constexpr bool IS_ASYNCHRONOUS = false;
   const Params& p;
   const int warp = u32(thread_index()) / 32, lane = u32(thread_index()) % 32;
+  Loader loader;
   Job ahead;
   bool has_more, is_first;
   u32 stage;  // of the current step
@@ -111,14 +177,8 @@ struct Mainloop {
   }
 
   DEVICE void fetch_step() {
-    const auto streamed = [&]<class T>(T, u32 to, int part) {
-      fetch_tile<T, TILE_COLUMNS>(p, to, [&](int tile_row) {
-        const auto* start = streamed_row<T>(p, ahead, tile_row);
-        return start ? start + part * T::COLUMNS : nullptr;
-      });
-    };
     if (has_more) {
-      streamed(Streamed0{}, place<STREAMED0>(), 0), streamed(Streamed1{}, place<STREAMED1>(), ahead.part);
+      loader.fill(p, ahead, stage, place<STREAMED0>(), place<STREAMED1>());
 #pragma unroll
       for (int first = 0; first < TILE_COLUMNS && IS_TRANSPOSED; first += THREADS)
         put_statistics(place<STATISTICS>(), first + thread_index(), column_statistics(p, ahead, first + thread_index()));
@@ -137,7 +197,7 @@ struct Mainloop {
   template <Operand WHICH> DEVICE u32 take(u32 = 0) {
     if (WHICH == STREAMED0) {
       const u32 arrived = stage + 1 == STAGES ? 0 : stage + 1;
-      await_copies<STAGES - 2>();
+      loader.await(arrived);
       convert_arrivals(FIRST_STAGE + arrived * STAGE_BYTES);
       sync_block(), fetch_step();
       stage = arrived;
@@ -214,14 +274,10 @@ struct Mainloop {
 
 #include PASS
 
-template <class T> DEVICE void prefetch_step(const Params& p, const Job& job) {
-  constexpr int IN_LINE = 128 / sizeof(typename T::Type), LINES = ceil_div(T::COLUMNS, IN_LINE);
-  for (int i = thread_index(); i < TILE_COLUMNS * LINES; i += THREADS)
-    if (const auto* start = streamed_row<T>(p, job, i / LINES)) prefetch_to_l2(start + i % LINES * IN_LINE);
-}
-
 KERNEL(THREADS, BLOCKS_PER_SM) {
-  if (Job job; READS_ONCE && MAY_PREFETCH && job.next(p)) prefetch_step<Streamed0>(p, job), prefetch_step<Streamed1>(p, job);
+  Loader::start(p);
+  if (Job job; READS_ONCE && MAY_PREFETCH && job.next(p))
+    Loader::prefetch<Streamed0>(p, job), Loader::prefetch<Streamed1>(p, job);
   await_previous_kernel();
   Mainloop mainloop{p};
   compute(p, mainloop);

@@ -9,10 +9,9 @@
 // stage and Operand.
 //
 // Expects from wgmma.py: the names in attention.cuh, PASS, RESIDENT_STAGES, STAGED_STAGES, PRODUCER_REGISTERS,
-// SHARED_BYTES, TAKES_TURNS, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`. An operand has
-// a tensor map unless its BOX_ROWS is 0, and says whether it HAS_LENGTHS.
+// SHARED_BYTES, TAKES_TURNS, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`.
 #include "attention.cuh"
-#include "hopper_prelude.cuh"
+#include "attention_tma.cuh"
 
 constexpr int CONSUMERS = 2;
 constexpr bool FEEDS_SCORES = IS_TRANSPOSED || STAGED_BYTES;  // whether the last producer warp has work
@@ -79,18 +78,7 @@ DEVICE int receive_job(int round) {
   return number;
 }
 
-// Loads a tile by TMA. A paged one takes several boxes, one from each lane.
-template <class T, int ROWS> DEVICE void load_tile(const Params& p, u32 to, u32 barrier, int batch, int head, int row) {
-  if constexpr (T::BOX_ROWS > 0)
-    if (const int first = T::BOX_ROWS == ROWS ? 0 : thread_index() % 32 * T::BOX_ROWS;
-        thread_index() % 32 < ROWS / T::BOX_ROWS) {
-      auto at = T::coordinates(p, batch, head, row + first);
-#pragma unroll
-      for (; at[0] < T::COLUMNS; at[0] += SLAB, to += ROWS * 128) tma_load(to + first * 128, T::map(p), barrier, at);
-    }
-}
-
-// Copies a tile by cp.async, with zeros for the rows for which `start_of` gives null. TMA cannot stop at a length.
+// Copies a tile by cp.async, with zeros for the rows for which `start_of` gives null.
 template <class T, int ROWS> DEVICE void copy_tile(u32 to, auto start_of) {
   const int column = thread_index() % 8 * VECTOR;
 #pragma unroll 2
@@ -101,10 +89,6 @@ template <class T, int ROWS> DEVICE void copy_tile(u32 to, auto start_of) {
       copy_async<16>(to + tile_offset<ROWS>(tile_row, column, slab), start + slab + column,
                      start && slab + column < T::COLUMNS);
   }
-}
-
-template <class T, int ROWS> DEVICE bool suits_tma(int first, int length) {
-  return T::BOX_ROWS && (!T::HAS_LENGTHS || (first >= 0 && first + ROWS <= length));
 }
 
 DEVICE void finish_copies() { commit_copies(), await_copies<0>(), fence_proxy_async(); }
@@ -123,14 +107,6 @@ template <class T> DEVICE void prefetch_rows(const Params& p, const Job& job) {
       if (const auto* start = resident_row<T>(p, job, tile_row))
 #pragma unroll
         for (int slab = 0; slab < T::COLUMNS; slab += SLAB) prefetch_to_l2(start + slab);
-}
-
-template <class T> DEVICE void prefetch_tile(const Params& p, const Job& job, int row) {
-  if constexpr (T::BOX_ROWS > 0) {
-    auto at = T::coordinates(p, job.batch, job.head, row);
-    at[0] = thread_index() % 32 * SLAB;
-    if (at[0] < T::COLUMNS) tma_prefetch(T::map(p), at);
-  }
 }
 
 DEVICE void fill_resident(const Params& p, const Job& job, u32 earlier_jobs) {
@@ -289,10 +265,6 @@ struct Mainloop {
 #include PASS
 
 void sum_dq(const Params& p, u32 parity);  // see attention_dq.cuh
-
-template <class T> DEVICE void prefetch_map(const Params& p) {
-  if constexpr (T::BOX_ROWS > 0) prefetch_tensor_map(T::map(p));
-}
 
 KERNEL(128 * (1 + CONSUMERS), 1) {
   const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform

@@ -8,13 +8,14 @@ from math import inf
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
 from frontend.backends.gpu.arch.costs import soft_maximum
-from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Target
+from frontend.backends.gpu.arch.target import REGISTERS_PER_SM, Feature, Target
 from frontend.backends.gpu.gemm import tensor_cores
 from frontend.backends.gpu.kernel import Kernel
 from frontend.backends.gpu.subgraph import kernels_for
 from frontend.enums import DataType_t
 from frontend.enums import PointwiseMode_t as Mode
 from frontend.ir import Node, Value
+from frontend.ir.dtypes import SIXTEEN_BIT
 from frontend.ir.layout import Dims, ceil_div, packed, resized, round_up
 from frontend.ir.sizes import typical
 from frontend.ops.attention.primitive import Attention
@@ -26,7 +27,9 @@ from .operands import Form
 from .passes import Pass, Tile
 
 ROWS, COLUMNS, STAGES = (16, 32, 64, 128), (16, 32, 64), (2, 3, 5)
-MAX_REGISTERS, MAX_SPLITS = 255, 64
+MAX_REGISTERS, MAX_SPLITS, BARRIER_BYTES = 255, 64, 8
+FEWEST_STEPS = (2, 4)  # that a split of the keys may get
+MIN_TMA_STEPS = 8  # fewer do not repay the wait for the tensor maps
 LOADING_ROWS = 64  # a forward block may have so many with few queries, as warps without rows still load
 
 
@@ -41,7 +44,7 @@ class Model(Coefficients, name="attention_mma"):
     WIDENING = 24.0  # instructions for each vector of FP8
     GAPS = 0.15  # the share of bandwidth lost when an SM has only one stage in flight
     ENOUGH_BYTES, CROWDING = 2**16, 0.025  # in flight for each SM; the share that is lost with as many again
-    MERGE_MICROSECONDS = 1.5
+    MERGE_MICROSECONDS, SPLIT_MICROSECONDS = 1.15, 0.023  # for the kernel that merges the splits, and for each
 
 
 def form(node: Node) -> Form:
@@ -59,8 +62,9 @@ def tiles(work: Pass, target: Target) -> Iterator[Tile]:
             continue
         is_useful = rows <= (ROWS[0] if work.op.is_backward else LOADING_ROWS) or rows < 2 * needed
         if is_useful and (wave := tile.blocks_per_sm(work, target) * target.sms):
-            most = 1 if work.op.is_backward else min(MAX_SPLITS, int(work.steps(rows, columns)) // 4)
-            yield from (replace(tile, splits=n) for n in {1, max(1, min(most, wave // tile.jobs(work)))})
+            most = 1 if work.op.is_backward else min(MAX_SPLITS, wave // tile.jobs(work))
+            splits = (min(most, int(work.steps(rows, columns)) // n) for n in FEWEST_STEPS if n >= stages - 1)
+            yield from (replace(tile, splits=n) for n in sorted({1, *splits} - {0}))
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class MmaTile(Tile):
         return work.jobs(self.rows, self.columns, work.packable_heads) * self.splits
 
     def shared_bytes(self, work: Pass) -> int:
-        return work.resident_bytes(self.rows) + self.stages * work.stage_bytes(self.columns)
+        return work.resident_bytes(self.rows) + self.stages * (work.stage_bytes(self.columns) + BARRIER_BYTES)
 
     def registers(self, work: Pass) -> int:
         scores = self.columns * (
@@ -117,7 +121,8 @@ class MmaTile(Tile):
             gaps = model.GAPS / 16 + model.CROWDING * surplus
         memory = work.memory_microseconds(target) * (1 + gaps)
         cycles = soft_maximum(busy, waiting)
-        merging = model.MERGE_MICROSECONDS + 8 * jobs * self.rows * work.head_dims[1] / target.bytes_per_microsecond
+        merging = model.MERGE_MICROSECONDS + model.SPLIT_MICROSECONDS * self.splits
+        merging += 8 * jobs * self.rows * work.head_dims[1] / target.bytes_per_microsecond
         main = soft_maximum(cycles / target.megahertz, memory)
         return target.launch_microseconds + main + merging * (self.splits > 1)
 
@@ -141,6 +146,14 @@ class MmaTile(Tile):
         is_alone = work.jobs(self.rows, self.columns, work.packable_heads) <= heads and k.storage is not v.storage
         return not work.op.is_backward and is_alone and typical(k.nbytes + v.nbytes) > target.l2_bytes
 
+    def _streams_by_tma(self, work: Pass, target: Target) -> bool:
+        """TMA must bring K and V as the MMAs take them."""
+        if Feature.WGMMA not in target.features or work.op.is_backward or work.value_parts > 1:
+            return False
+        streamed = (work.operands[role] for role in ("Streamed0", "Streamed1"))
+        is_long = work.steps(self.rows, self.columns) >= MIN_TMA_STEPS * self.splits
+        return is_long and all(each.value.dtype in SIXTEEN_BIT and each.box_rows(self.columns) for each in streamed)
+
     def _kernel(self, work: Pass, target: Target) -> Kernel:
         source, jobs = source_of(work, self, target, work.packable_heads, self.splits)
         source.constants(
@@ -149,8 +162,13 @@ class MmaTile(Tile):
         operand_like = replace(work.inputs["q"], dtype=work.dtype)
         types = tensor_cores.spell(source, [operand_like] * 2, DataType_t.FLOAT)
         tensor_cores.define_mma(source, work.element_bytes, types)
+        if by_tma := self._streams_by_tma(work, target):
+            source.macro("STREAMS_BY_TMA", "")
         for role, operand in work.operands.items():
-            operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
+            if by_tma and role.startswith("Streamed"):
+                operand.define_for_tma(source, role, operand.box_rows(self.columns), work.has_lengths(role))
+            else:
+                operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
         source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False, CHECKS_FIRST=False, HAS_PLAIN_STEPS=False)
         source.constants(READS_ONCE=self._reads_once(work, target))
         work.scores.define(source)

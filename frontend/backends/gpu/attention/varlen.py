@@ -13,10 +13,13 @@ from frontend.ir import Value
 from frontend.ir.dtypes import FP8, SIXTEEN_BIT, TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import broadcast_strides, ceil_div, round_up
+from frontend.ir.sizes import gcd
 from frontend.ops import ragged
 from frontend.planner.candidate import Candidate
 
 from .scores import SLAB_BYTES
+
+MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Sequences:
     def vector(self) -> int:
         """How many elements of a row one access can move."""
         return ragged.vector_width(self.value)
+
+    def box_rows(self, tile_rows: int) -> int:
+        """The rows that one TMA load brings of such a tile, or 0 if the pages do not allow any."""
+        rows = gcd(self.value.dims[2], tile_rows) if self.table else tile_rows
+        return rows if rows % MIN_BOX_ROWS == 0 else 0
 
     @property
     def _strides(self) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from frontend.ir import Node, Value
 from frontend.ir.dtypes import FP8
 from frontend.ir.layout import ceil_div, round_up
 from frontend.ir.loops import Side
-from frontend.ir.sizes import gcd, minimum, typical
+from frontend.ir.sizes import minimum, typical
 from frontend.ops.attention.masks import BLOCK
 from frontend.ops.attention.primitive import Attention
 from frontend.ops.composite import Term
@@ -36,7 +36,6 @@ BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
 DYNAMIC_STEPS = 100  # for each block, from which a better balance than the static one pays for clearing the counter
 SMALL_HEADS, CHECKED_STEPS = 128, 4  # the first for Q and V together
-MIN_BOX_ROWS = 8  # the period of the swizzle
 
 
 class Model(Coefficients, name="attention_wgmma"):
@@ -232,8 +231,7 @@ class WgmmaTile(Tile):
         operand = work.operands[role]
         if role.startswith("Resident"):
             return self.rows if _packed(work) == 1 else 0
-        rows = gcd(operand.value.dims[2], self.columns) if operand.table else self.columns
-        return rows if rows % MIN_BOX_ROWS == 0 else 0
+        return operand.box_rows(self.columns)
 
     def _producer_registers(self, work: Pass) -> int:
         """Producers that only start TMA do with the minimum of 24. Others get 40, unless the consumers need them."""

@@ -3,7 +3,7 @@
 //
 // Expects these macros, which tensor_cores.py defines:
 //   ACCUMULATOR_REGISTER(x)    the asm operand for one accumulator
-//   WGMMA_INSTRUCTION          the text of the kernel's wgmma with both operands in shared memory
+//   WGMMA_INSTRUCTION          optional: the text of the kernel's wgmma with both operands in shared memory
 //   WGMMA_ACCUMULATORS(acc)    the asm operands for all its accumulators
 //   SECOND_WGMMA_...           optional: the same two for a wgmma of another shape or other majors
 //   WGMMAS_FROM_REGISTERS      optional: a wgmma with A in registers, for each N that the kernel uses
@@ -62,6 +62,15 @@ template <int RANK> DEVICE void tma_load(u32 to, const TensorMap& map, u32 barri
   COPY(3, "", "{%3, %4, %5}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]));
   COPY(4, "", "{%3, %4, %5, %6}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
   COPY(5, "", "{%3, %4, %5, %6, %7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+// Loads a box that nothing will read again, and so is the first to leave L2.
+DEVICE void tma_load_once(u32 to, const TensorMap& map, u32 barrier, const Vec<int, 4>& at) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+               "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], policy;}"
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+               "r"(at[3]) : "memory");
 }
 
 // Loads consecutive pixels, across image rows and images, each offset by one filter tap.
@@ -159,11 +168,13 @@ template <class Accumulator> DEVICE void fence_operand(Accumulator& acc) {
   asm volatile("" : ACCUMULATOR_REGISTER(acc)::"memory");
 }
 
+#ifdef WGMMA_INSTRUCTION
 // Starts acc = A B, or acc += A B, for 64 rows, 2 * N columns and 32 bytes of K. a and b are matrix descriptors.
 template <class A, class B, class Accumulator, int N>
 DEVICE void wgmma(Accumulator (&acc)[N], u64 a, u64 b, int accumulate) {
   asm volatile(WGMMA_INSTRUCTION : WGMMA_ACCUMULATORS(acc) : "l"(a), "l"(b), "r"(accumulate));
 }
+#endif
 
 #ifdef SECOND_WGMMA_INSTRUCTION
 template <class A, class B, int N> DEVICE void second_wgmma(float (&acc)[N], u64 a, u64 b, int accumulate) {
