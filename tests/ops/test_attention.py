@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from ml_dtypes import float8_e4m3fn
 
 import frontend as fe
 from conftest import create_handle
@@ -85,6 +86,17 @@ def test_wide_types_and_odd_head_sizes(real_handle, dtype):
     results = net.run(real_handle, *both_passes(net, *inputs, attn_scale=0.3, causal_mask=True))
     for actual, expected in zip(results, pytorch(*net.exact(*inputs), scale=0.3, is_causal=True), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [
+        (WGMMA, {"sizes": (26, 67), "layout": "bshd", "padded": True, "ragged": True}),
+        (MMA, {"sizes": (100, 3), "padded": True, "page": 16, "backward": False, "fp8": float8_e4m3fn}),
+    ],
+)
+def test_any_head_size_is_fused(device_handle, engine, options):
+    Problem(Case(**options)).check(device_handle, engine)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -170,10 +170,11 @@ DEVICE void put_rows(const Params& p, const TileCoord& coord, int warp, const au
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 2; ++i)
-      if (const int tile_row = tile_row_of(warp, half_of(i)); exists(tile_row) && column_of(i) < columns)
-        start_of(tile_row)[(first_column() + column_of(i)) * T::step(p)] =
-            cast<typename T::Type>(acc[i] * factors[half_of(i)]);
+    for (int i = 0; i < ceil_div(COLUMNS, 8) * 4; ++i) {
+      const int tile_row = tile_row_of(warp, half_of(i)), column = first_column() + column_of(i);
+      if (exists(tile_row) && (T::COLUMNS % 8 ? column : column_of(i)) < columns)
+        start_of(tile_row)[column * T::step(p)] = cast<typename T::Type>(acc[i] * factors[half_of(i)]);
+    }
   }
 }
 

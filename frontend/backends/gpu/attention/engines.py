@@ -28,7 +28,7 @@ from frontend.planner.engines import Engine, register
 
 from . import fused, mma, wgmma
 from .dropout import dropout_mask
-from .operands import OPERANDS, Form
+from .operands import HEAD_MULTIPLE, OPERANDS, Form
 from .passes import MAX_ACCUMULATED, Pass, Tile
 from .summary import summarize
 from .varlen import repack
@@ -84,7 +84,7 @@ def _on_tensor_cores(
 
     found = list(candidates(passes := Pass.all_for(node, results, delta, form.dtype)))
     if not found:
-        raise Declined("its tiles do not fit in shared memory")
+        raise Declined("none of its tiles fits on an SM")
     return [*found, *candidates(together)] if fused_tiles and (together := Pass.fused(passes)) else found
 
 
@@ -105,10 +105,10 @@ def _check(node: Node) -> None:
     if node.arithmetic is not DataType_t.FLOAT:
         raise Declined("it computes only in FLOAT")
     largest = MAX_ACCUMULATED if node.op.is_backward or node.op.weight_type else MAX_FORWARD_HEAD_SIZE
-    if any(value.dims[3] % 8 or value.dims[3] > largest for value in operands):
-        raise Declined(f"it takes head sizes that are multiples of 8, up to {largest}")
+    if any(value.dims[3] > largest for value in operands):
+        raise Declined(f"it takes head sizes of up to {largest}")
     size = node.op.named(node.inputs)["v"].dims[3]
-    if size % (multiple := 8 * ceil_div(size, MAX_ACCUMULATED)):
+    if size > MAX_ACCUMULATED and size % (multiple := HEAD_MULTIPLE * ceil_div(size, MAX_ACCUMULATED)):
         raise Declined(f"it takes a head size of {size} for V only in equal parts, so as a multiple of {multiple}")
 
 
