@@ -93,7 +93,7 @@ def test_a_carveout_holds_an_even_share_of_the_blocks():
         percent = carveout(Kernel("k", "", (blocks,), (32,), shared_bytes, (), (), ()), target)
         return percent and percent * 228 * 1024 // 100 // (shared_bytes + 1024)
 
-    assert [resident(blocks) for blocks in (1, 132, 133, 396, 397, N)] == [1, 1, 2, 3, None, None]
+    assert [resident(blocks) for blocks in (1, 132, 133, 264, 265, N)] == [1, 1, 2, 2, None, None]
     assert resident(1, 128) is None
 
 

@@ -21,5 +21,8 @@ def carveout(kernel: Kernel, target: Target) -> int | None:
     """The percentage that an even share of the blocks needs, or None for the default."""
     if kernel.shared_bytes < MIN_BYTES or not is_fixed(*kernel.grid) or kernel.is_cooperative or kernel.has_clusters:
         return None
-    needed = ceil_div(prod(kernel.grid), target.sms) * (kernel.shared_bytes + RESERVED_BYTES) + SPARE_BYTES
-    return ceil_div(100 * needed, target.shared_bytes + RESERVED_BYTES) if needed < target.shared_bytes else None
+    blocks = ceil_div(prod(kernel.grid), target.sms)
+    if blocks >= target.blocks_by_memory(kernel.shared_bytes):
+        return None
+    needed = blocks * (kernel.shared_bytes + RESERVED_BYTES) + SPARE_BYTES
+    return min(100, ceil_div(100 * needed, target.shared_bytes + RESERVED_BYTES))
