@@ -16,6 +16,8 @@ from frontend.ir.sizes import Size, is_fixed, maximum, minimum
 from frontend.ir.variables import Bounds
 from frontend.runtime.dispatch import Point
 
+from .equalities import confined_symbols, solved_symbols
+
 _Expression = Any  # an int, or one of SymPy's
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -87,6 +89,10 @@ class SymbolicGraph:
             elif isinstance(value, _SYMBOLIC) and node not in from_data and not _is_ragged(value):
                 self._numbers[node.name] = _expression(value)
         self._sources = self._find_sources()
+        if solved := solved_symbols(shape_env, self._sources):
+            self._substitute(solved)
+        sizes = {size for x in self._tensors.values() for size in x.shape}
+        self._confined = confined_symbols(shape_env, self._sources, sizes)  # these are pinned
         self._names = {symbol: f"size{number}" for number, symbol in enumerate(self._sources)}
         self.bounds = {name: _bounds(symbol, shape_env) for symbol, name in self._names.items()}
 
@@ -120,7 +126,7 @@ class SymbolicGraph:
 
         A number that no Size can express stays a node, unless a node that `is_read` needs its value.
         """
-        known = {symbol: sizes[name] for symbol, name in self._names.items()}
+        known = {s: int(sizes[name]) if s in self._confined else sizes[name] for s, name in self._names.items()}
         graph, copies = fx.Graph(), dict[fx.Node, Any]()
         for node in self._graph.nodes:
             number = None
@@ -136,6 +142,16 @@ class SymbolicGraph:
                     copy.meta["tensor"] = meta._replace(shape=shape, strides=strides)
         graph.eliminate_dead_code()
         return graph
+
+    def _substitute(self, solved: Mapping[_Expression, _Expression]) -> None:
+        def rewritten(size: _Expression) -> _Expression:
+            return size if isinstance(size, int) else size.xreplace(solved)
+
+        for name, x in self._tensors.items():
+            shape, strides = (tuple(map(rewritten, part)) for part in x[:2])
+            self._tensors[name] = x._replace(shape=shape, strides=strides)
+        self._numbers = {name: rewritten(number) for name, number in self._numbers.items()}
+        self._sources = {rewritten(each): source for each, source in self._sources.items() if each not in solved}
 
     def _find_sources(self) -> dict[_Expression, tuple[int, str, int]]:
         """For each symbol: an argument's position and, if that is a tensor, the method and axis that give the value.

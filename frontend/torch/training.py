@@ -6,6 +6,7 @@ from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .dropout import check_seeds_are_saved, share_seeds
+from .equalities import guard_simple_causes
 from .flex import replace_flex_attention
 from .grouped_heads import group_heads
 from .linear_loss import fuse_linear_losses
@@ -17,6 +18,7 @@ from .symbols import mark_misshapen
 
 def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
+    guard_simple_causes(module.graph)
     mark_misshapen(module.graph)
     replace_flex_attention(module)
     restore_boolean_masks(module.graph)

@@ -94,6 +94,43 @@ def test_a_view_that_may_not_divide_its_size_falls_back_alone(device, graphs):
     check(lambda x: x[1:].sin().view(2, -1).sum(0), calls, graphs, allowed=["aten.view.default"])
 
 
+def test_labels_that_have_as_many_rows_as_the_logits(device, graphs):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), F.pad(labels, (0, 1), value=-100)[:, 1:].flatten())
+
+    shapes = [((3, 7), (3, 7)), ((4, 6), (4, 6)), ((4, 6), (6, 4))]
+    calls = [(torch.randn(*a, 5, device=device), torch.randint(5, b, device=device)) for a, b in shapes]
+    check(loss, calls, graphs)
+
+
+def patches(x):
+    return F.avg_pool2d(x, 4).flatten(2)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, mask: patches(x) * mask, [[(1, 1, 12, 20), (15,)], [(1, 1, 13, 17), (12,)]]),
+        (lambda x: x + F.interpolate(F.avg_pool2d(x, 2), scale_factor=2), [[(1, 1, 8, 12)], [(1, 1, 10, 14)]]),
+        (lambda x: x.reshape(x.shape[0] // 4, 4, x.shape[1] // 2, 2).sum((1, 3)), [[(8, 12)], [(12, 10)]]),
+        (lambda x: torch.cat([part.sin() for part in x.split(16)]), [[(37,)], [(41,)]]),
+    ],
+    ids=["a mask for each patch", "a skip connection", "whole patches", "a fixed number of parts"],
+)
+def test_sizes_that_only_a_guard_makes_equal(device, graphs, function, shapes):
+    check(function, [[torch.randn(shape, device=device) for shape in call] for call in shapes], graphs)
+
+
+def test_a_fixed_number_of_patches(device):
+    def function(x):
+        return patches(x) + torch.arange(6, device=device)
+
+    ours = torch.compile(function, backend="frontend", dynamic=True)
+    for x in (torch.randn(1, 1, 8, 12, device=device), torch.randn(1, 1, 13, 9, device=device)):
+        torch.testing.assert_close(ours(x), function(x))
+    assert fallbacks() == {}
+
+
 def test_updates_in_place(device):
     def step(cache, position, rows):
         old = cache.sum(1)

@@ -67,6 +67,19 @@ def test_a_plan_is_loaded_for_the_sizes_that_pass_its_guards(device, work):
     assert [bool(run(size)) for size in (50, 51, 35, 36, 52, 5000)] == [True, False, True, False, False, True]
 
 
+def test_a_loaded_graph_keeps_the_guards_that_made_its_sizes_equal(device, work):
+    def added(x, y):
+        return x.flatten() + y.flatten()
+
+    def run(*shapes):
+        inputs = [torch.randn(shape, device=device) for shape in shapes]
+        with torch.fx.experimental._config.patch(use_duck_shape=False):
+            return "traced" in start(work, added, *inputs, dynamic=True)
+
+    assert [run((3, 8), (3, 8)), run((4, 6), (4, 6)), run((4, 6), (6, 4))] == [True, False, True]
+    assert fallbacks() == {}
+
+
 def test_a_loaded_plan_serves_its_whole_class(device, work):
     def joined(x):
         return torch.cat([x * 2, x + 1])
