@@ -11,12 +11,13 @@ from .aten import MAX_FOLDED
 from .dropout import SEEDS
 from .graph_function import RUN_PASS
 from .settings import Settings
-from .support import is_mutation, is_view, refusal, results_of
-from .symbols import meta_of
+from .support import is_mutation, is_sized_on_cpu, is_view, refusal, results_of
+from .symbols import has_meta, meta_of
 from .translation import Translation
 
 # Only PyTorch can use its generator, and a pass of a user's graph runs our kernels by itself.
 _NO_FALLBACKS = (getitem, SEEDS, RUN_PASS)
+_WOULD_PIN = "it runs on the CPU at sizes that change, and the GPU's plans would be made again for each"
 
 
 def reason_of(error: Exception) -> str:
@@ -31,6 +32,7 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
     """
     supported, inlined, constants = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     failures = dict[str, str]()  # by signature, as a model's layers repeat
+    uses_gpu = any(meta_of(node).device.type == "cuda" for node in graph.nodes if has_meta(node))
 
     def failure(node: fx.Node) -> str:
         if (signature := _signature(node)) not in failures:
@@ -40,7 +42,8 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
     for node in graph.nodes:
         if node.op != "call_function" or node.target in _NO_FALLBACKS:
             continue
-        if reason := refusal(node, constants) or ("" if is_view(node) else failure(node)):
+        reason = refusal(node, constants) or (_WOULD_PIN if uses_gpu and is_sized_on_cpu(node) else "")
+        if reason := reason or ("" if is_view(node) else failure(node)):
             reasons[str(node.target)] = reason
             continue
         nodes = [node, *results_of(node)]

@@ -9,6 +9,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from frontend.ir.layout import Dims, packed, same_strides
+from frontend.ir.sizes import sizes_in
 
 from . import flex, float8, indexing
 from .aten import ANY_TYPE, ATEN, RESHAPES, VIEWS, WITH_FLOAT8
@@ -47,6 +48,16 @@ def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
     if node.kwargs.get("pin_memory"):
         return "its result is in pinned memory"
     return ""
+
+
+def is_sized_on_cpu(node: fx.Node) -> bool:
+    """Whether it works on the CPU with a named size, which a plan for the CPU would pin."""
+    results = [meta_of(each) for each in results_of(node) if has_meta(each)]
+    if not results or results[0].device.type != "cpu":
+        return False
+    found: list[object] = [meta_of(each) for each in node.all_input_nodes if has_meta(each)]
+    fx.node.map_aggregate((node.args, node.kwargs), found.append)
+    return bool(sizes_in((*results, *found)))
 
 
 def name_of(node: fx.Node) -> str:

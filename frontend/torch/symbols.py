@@ -128,10 +128,14 @@ class SymbolicGraph:
         """
         known = {s: int(sizes[name]) if s in self._confined else sizes[name] for s, name in self._names.items()}
         graph, copies = fx.Graph(), dict[fx.Node, Any]()
+        # In a GPU's graph, no size is pinned for the sake of an operator on the CPU.
+        uses_gpu = any(x.device.type == "cuda" for x in self._tensors.values())
+        on_cpu = {name for name, x in self._tensors.items() if uses_gpu and x.device.type == "cpu"}
         for node in self._graph.nodes:
             number = None
             if node.name in self._numbers:
-                number = _evaluated(self._numbers[node.name], known, may_pin=any(map(is_read, node.users)))
+                is_needed = any(is_read(user) and user.name not in on_cpu for user in node.users)
+                number = _evaluated(self._numbers[node.name], known, may_pin=is_needed)
             if number is None or node.op == "placeholder":
                 copy = graph.node_copy(node, copies.__getitem__)
                 copy.meta = {}  # a graph from the disk cache has none of PyTorch's metadata, so no plan may rely on it

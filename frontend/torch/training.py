@@ -12,6 +12,7 @@ from .grouped_heads import group_heads
 from .linear_loss import fuse_linear_losses
 from .mutation import save_old_values
 from .paired_attention import pair_attention, restore_boolean_masks
+from .ratios import divide_sizes_in_kernels
 from .restating import restate
 from .symbols import mark_misshapen
 
@@ -20,6 +21,7 @@ def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
     guard_simple_causes(module.graph)
     mark_misshapen(module.graph)
+    divide_sizes_in_kernels(module.graph)
     replace_flex_attention(module)
     restore_boolean_masks(module.graph)
     pair_attention(module.graph)

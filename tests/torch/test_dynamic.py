@@ -3,9 +3,16 @@
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from frontend.torch import backend, fallbacks
+import frontend as fe
+from frontend.planner.tracing import Tracer
+from frontend.runtime.capture import Captured
+from frontend.torch import backend, compiler, explaining, fallbacks
+from frontend.torch.partition import Partition
+from frontend.torch.settings import Settings
+from frontend.torch.symbols import SymbolicGraph
 
 
 @pytest.fixture
@@ -129,6 +136,31 @@ def test_a_fixed_number_of_patches(device):
     for x in (torch.randn(1, 1, 8, 12, device=device), torch.randn(1, 1, 13, 9, device=device)):
         torch.testing.assert_close(ours(x), function(x))
     assert fallbacks() == {}
+
+
+def test_positions_are_resized_to_the_number_of_patches(device, graphs):
+    table = nn.Parameter(torch.randn(1, 1, 3, 3, device=device), requires_grad=False)
+    calls = [[torch.randn(1, 1, *shape, device=device)] for shape in [(5, 7), (6, 9)]]
+    check(lambda x: x + F.interpolate(table, x.shape[2:]), calls, graphs)
+
+
+def test_work_on_the_cpu_pins_no_size_of_a_graph_for_a_gpu():
+    def function(x, lengths):
+        return x + x, lengths * lengths.shape[0] ** 0.5 + 1
+
+    traced = make_fx(function, tracing_mode="symbolic")(torch.empty(9), torch.empty(9))
+    for node in traced.graph.nodes:
+        if node.name in ("x_1", "add"):
+            node.meta["val"].fake_device = torch.device("cuda", 0)
+    symbolic, gpu = SymbolicGraph(traced.graph), fe.create_handle("sm_90").backend
+
+    def partition(sizes):
+        planner = explaining._PlannerFor(list(sizes), Settings.current(False), Captured(), gpu)
+        return Partition(symbolic.with_sizes(sizes, compiler.is_translated), planner)
+
+    planned = Tracer(symbolic.bounds, partition).at((9,))
+    assert planned.region.holds(12) and len(planned.result.runs) == 1
+    assert set(planned.result.fallbacks) >= {"aten.mul.Tensor", "aten.add.Tensor"}
 
 
 def test_updates_in_place(device):
