@@ -15,7 +15,7 @@ from .repeats import Repeats
 from .spans import Spans
 
 _UNARY = {name: name.lower() for name in "Abs Neg Sqrt Reciprocal Exp Log Erf Floor Ceil Sin Cos Tan".split()}
-_UNARY |= {"Round": "round", "Atan": "atan"}
+_UNARY |= {name: name.lower() for name in "Round Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split()}
 _UNARY |= {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "Softplus": "softplus", "Not": "logical_not"}
 _BINARY = {name: name.lower() for name in "Add Sub Mul Div".split()} | {"And": "logical_and", "Or": "logical_or"}
 _BINARY |= {"Equal": "cmp_eq", "Xor": "cmp_neq", "Greater": "cmp_gt", "Less": "cmp_lt"}

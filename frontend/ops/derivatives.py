@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from math import pi, sqrt
+from math import log, pi, sqrt
 
 from frontend.declaration.attributes import broadcast_dims
 from frontend.declaration.backward import Backward, Gradients, gradient_of
@@ -47,11 +47,22 @@ _PARTIALS: dict[Mode, Sequence[_Partial]] = {
     Mode.SQRT: [lambda d, y, a: d / y * 0.5],
     Mode.RSQRT: [lambda d, y, a: d * y / a * -0.5],
     Mode.EXP: [lambda d, y, a: d * y],
+    Mode.EXP2: [lambda d, y, a: d * y * log(2)],
     Mode.LOG: [lambda d, y, a: d / a],
+    Mode.LOG2: [lambda d, y, a: d / (a * log(2))],
+    Mode.LOG10: [lambda d, y, a: d / (a * log(10))],
     Mode.SIN: [lambda d, y, a: d * a.map(Mode.COS)],
     Mode.COS: [lambda d, y, a: d * a.map(Mode.SIN) * -1],
     Mode.TAN: [lambda d, y, a: d * (y * y + 1)],
+    Mode.ASIN: [lambda d, y, a: d * _one_minus_square(a).map(Mode.RSQRT)],
+    Mode.ACOS: [lambda d, y, a: d * _one_minus_square(a).map(Mode.RSQRT) * -1],
     Mode.ATAN: [lambda d, y, a: d / (a * a + 1)],
+    Mode.ATAN2: [lambda d, y, a, b: d * _over_squares(b, a), lambda d, y, a, b: d * _over_squares(a, b) * -1],
+    Mode.SINH: [lambda d, y, a: d * a.map(Mode.COSH)],
+    Mode.COSH: [lambda d, y, a: d * a.map(Mode.SINH)],
+    Mode.ASINH: [lambda d, y, a: d * (a * a + 1).map(Mode.RSQRT)],
+    Mode.ACOSH: [lambda d, y, a: d * ((a - 1) * (a + 1)).map(Mode.RSQRT)],
+    Mode.ATANH: [lambda d, y, a: d / _one_minus_square(a)],
     Mode.ERF: [lambda d, y, a: d * (a * a * -1).map(Mode.EXP) * (2 / sqrt(pi))],
 }
 # The second derivative of each activation, from its input and its parameters. That of ReLU is 0.
@@ -119,6 +130,17 @@ def _partials(op: Operation) -> Sequence[_Partial]:
 def _if_greater(d: Term, a: Term, b: Term) -> Term:
     """d where a is the greater, and half of it on a tie, as in PyTorch."""
     return d.lift(0).where(a.map(Mode.CMP_LT, b), (d * 0.5).where(a.map(Mode.CMP_EQ, b), d))
+
+
+def _one_minus_square(a: Term) -> Term:
+    """As a product, which does not cancel near 1 and -1."""
+    return (a.lift(1) - a) * (a + 1)
+
+
+def _over_squares(a: Term, b: Term) -> Term:
+    """a / (a * a + b * b), or 0 at the origin, as in PyTorch."""
+    squares = a * a + b * b
+    return (a / squares).where(squares)
 
 
 def _tilt(u: Term) -> Term:

@@ -6,7 +6,6 @@ A program is a list of steps, each on one score and its position. Their translat
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +23,6 @@ from . import indexing, pointwise
 from .pointwise import number, numpy_type
 
 _FUNCTIONS = pointwise.ANY_TYPE | pointwise.FLOATING
-_FUNCTIONS.setdefault("exp2", partial(pointwise.ANY_TYPE["pow"], 2.0))  # for ALiBi's slopes
 _ALIASES = ("alias", "clone", "detach", "detach_", "lift_fresh", "lift_fresh_copy")
 _CASTS = ("_to_copy", "convert_element_type")
 _ACCESSES = ("index", "select")

@@ -184,7 +184,8 @@ def _hardtanh_backward(dy: ModelTensor, x: ModelTensor, low: float, high: float)
     return x.map("cmp_le", low).map("logical_or", x.map("cmp_ge", high)).select(dy.lift(0), dy)
 
 
-_FUNCTIONS = "mul neg abs reciprocal sqrt rsqrt exp log sin cos tan erf tanh sigmoid".split()
+_FUNCTIONS = """mul neg abs reciprocal sqrt rsqrt exp exp2 log log2 log10 sin cos tan asin acos atan atan2 sinh cosh
+    tanh asinh acosh atanh erf sigmoid""".split()
 _COMPARISONS = {"eq": "cmp_eq", "ne": "cmp_neq", "lt": "cmp_lt", "le": "cmp_le", "gt": "cmp_gt", "ge": "cmp_ge"}
 _LOGICAL = {"and": "logical_and", "or": "logical_or", "xor": "cmp_neq", "not": "logical_not"}
 

@@ -18,6 +18,8 @@
   inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(ceil) UNARY(cos) UNARY(erf) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log1p)
 UNARY(atan) UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh) BINARY(fmod) BINARY(pow)
+UNARY(acos) UNARY(acosh) UNARY(asin) UNARY(asinh) UNARY(atanh) UNARY(cosh) UNARY(sinh) BINARY(atan2)
+UNARY(exp2) UNARY(log2) UNARY(log10)
 inline float sinpif(float x) { return __builtin_sin(3.141592653589793 * x); }
 inline float cospif(float x) { return __builtin_cos(3.141592653589793 * x); }
 inline void sincospi(double x, double* sine, double* cosine) { *sine = sin(3.141592653589793 * x), *cosine = cos(3.141592653589793 * x); }

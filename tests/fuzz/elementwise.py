@@ -59,9 +59,10 @@ EXACT = {
     "ADD_SQUARE": (2, lambda a, b: a + b * b),
 }
 INEXACT = {
-    **{
-        name: (1, getattr(torch, name.lower())) for name in "RECIPROCAL SQRT RSQRT EXP LOG SIN COS TAN ATAN ERF".split()
-    },
+    **{name: (1, getattr(torch, name.lower())) for name in "RECIPROCAL SQRT RSQRT EXP EXP2 LOG LOG2 LOG10".split()},
+    **{name: (1, getattr(torch, name.lower())) for name in "SIN COS TAN ASIN ACOS ATAN ERF".split()},
+    **{name: (1, getattr(torch, name.lower())) for name in "SINH COSH ASINH ACOSH ATANH".split()},
+    "ATAN2": (2, torch.atan2),
     "POW": (2, torch.pow),
     **{f"{name}_FWD": (1, function) for name, function in ACTIVATIONS.items()},
     **{f"{name}_BWD": (2, gradient(function)) for name, function in ACTIVATIONS.items()},

@@ -10,9 +10,9 @@ from tests.helpers import POOLING_MODES, configure, conv_reference, edge_padded,
 from .twins import Twin
 
 STEPS = {}
-SMOOTH = {name: getattr(torch, name) for name in "neg exp sin cos erf tanh sigmoid".split()}
+SMOOTH = {name: getattr(torch, name) for name in "neg exp sin cos atan asinh erf tanh sigmoid".split()}
 SMOOTH |= {"identity": torch.clone, "gelu": F.gelu, "gelu_approx_tanh": lambda x: F.gelu(x, approximate="tanh")}
-POSITIVE = {name: getattr(torch, name) for name in "sqrt rsqrt log reciprocal".split()}
+POSITIVE = {name: getattr(torch, name) for name in "sqrt rsqrt log log2 log10 reciprocal".split()}
 KINKED = {name: getattr(torch, name) for name in "abs relu floor ceil round trunc sign".split()}
 ACTIVATIONS = {
     "relu": ({"negative_slope": 0.25, "upper_clip": 0.7}, lambda x: F.leaky_relu(x, 0.25).clamp(max=0.7)),
@@ -22,7 +22,7 @@ ACTIVATIONS = {
     **{name: ({}, SMOOTH[name]) for name in ("tanh", "sigmoid", "gelu", "gelu_approx_tanh")},
 }
 BINARY = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "max": torch.maximum, "min": torch.minimum}
-BINARY |= {"add_square": lambda a, b: a + b * b}
+BINARY |= {"add_square": lambda a, b: a + b * b, "atan2": torch.atan2}
 DIVISIONS = {"div": torch.div, "mod": torch.fmod, "remainder": torch.remainder}
 DIVISIONS |= {"floor_div": lambda a, b: (a / b).floor()}
 REDUCTIONS = {
@@ -71,9 +71,11 @@ def unary(twins, graph, x, name):
     return [Twin(getattr(graph, name)(x.tensor), (SMOOTH | POSITIVE | KINKED)[name](x.value))]
 
 
-@step()
-def tan(twins, graph, x):
-    return [Twin(graph.tan(graph.sin(x.tensor)), x.value.sin().tan())]
+@step(*"tan asin acos atanh acosh sinh cosh exp2".split())
+def bounded(twins, graph, x, name):
+    """These have a pole or a bound on their domain, or grow too fast to be chained."""
+    x = both(lambda x: x * 0.9 + 2 * (name == "acosh"), Twin(graph.sin(x.tensor), x.value.sin()))
+    return [Twin(getattr(graph, name)(x.tensor), getattr(torch, name)(x.value))]
 
 
 @step(*ACTIVATIONS)

@@ -52,12 +52,12 @@ def test_backend():
     check_flattened(backend.run_model(flattener(), [X]).y)
     assert backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [X])[0].tolist() == (-X).tolist()
     assert backend.supports_device("CPU")
-    assert not backend.is_compatible(model_of("(float[2] x) => (float[2] y) { y = Acosh(x) }"))
+    assert not backend.is_compatible(model_of("(float[2] x) => (float[2] y) { y = Hardmax(x) }"))
 
 
 def test_one_error_lists_every_unsupported_operator():
-    model = model_of("(float[2] x) => (float[2] y) { a = Acosh(x) b = Relu(a) c = acme.Relu(b) y = Det(c) }")
-    with pytest.raises(fe.GraphNotSupportedError, match=r"not supported: Acosh, Det, acme\.Relu$"):
+    model = model_of("(float[2] x) => (float[2] y) { a = Hardmax(x) b = Relu(a) c = acme.Relu(b) y = Det(c) }")
+    with pytest.raises(fe.GraphNotSupportedError, match=r"not supported: Det, Hardmax, acme\.Relu$"):
         load(model)
 
 

@@ -35,10 +35,11 @@ UNARY = {
     "IDENTITY": torch.clone,
     **{
         mode: getattr(torch, mode.lower())
-        for mode in "ABS ATAN CEIL COS ERF EXP FLOOR NEG ROUND SIGN SIN TAN TRUNC".split()
+        for mode in "ABS ASINH ATAN CEIL COS COSH ERF EXP EXP2 FLOOR NEG ROUND SIGN SIN SINH TAN TRUNC".split()
     },
 }
-POSITIVE = {mode: getattr(torch, mode.lower()) for mode in "LOG RECIPROCAL RSQRT SQRT".split()}
+POSITIVE = {mode: getattr(torch, mode.lower()) for mode in "LOG LOG2 LOG10 RECIPROCAL RSQRT SQRT".split()}
+WITHIN_ONE = {mode: getattr(torch, mode.lower()) for mode in "ACOS ASIN ATANH".split()}
 BINARY = {
     "ADD": torch.add,
     "SUB": torch.sub,
@@ -90,9 +91,9 @@ def check(net, handle, cases, compare=assert_close):
 
 
 def test_every_mode_is_tested_here():
-    tested = {*UNARY, *POSITIVE, *BINARY, *COMPARISONS, *BITWISE, "BITWISE_NOT"}
+    tested = {*UNARY, *POSITIVE, *WITHIN_ONE, *BINARY, *COMPARISONS, *BITWISE, "BITWISE_NOT", "ACOSH"}
     tested |= {f"{name}_{direction}" for name in ACTIVATIONS for direction in ("FWD", "BWD")}
-    tested |= {"POW", "LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "BINARY_SELECT", "GEN_INDEX"}
+    tested |= {"POW", "ATAN2", "LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "BINARY_SELECT", "GEN_INDEX"}
     assert tested == set(fe.PointwiseMode_t.__members__) - {"NOT_SET"}
 
 
@@ -100,11 +101,15 @@ def test_every_mode_is_tested_here():
 def test_arithmetic(handle, dtype):
     net = Net(dtype)
     A, B, P = net.random((3, 16)), net.random((3, 16)), net.input(net.rng.uniform(0.1, 4, (3, 16)))
-    a, b, p = net.exact(A, B, P)
+    U, L = net.input(net.rng.uniform(-0.95, 0.95, (3, 16))), net.input(net.rng.uniform(1, 9, (3, 16)))
+    a, b, p, u, large = net.exact(A, B, P, U, L)
     cases = {mode: (net.op(mode, A), f(a)) for mode, f in UNARY.items()}
+    cases |= {mode: (net.op(mode, U), f(u)) for mode, f in WITHIN_ONE.items()}
+    cases["ACOSH"] = net.op("ACOSH", L), large.acosh()
     cases |= {mode: (net.op(mode, P), f(p)) for mode, f in POSITIVE.items()}
     cases |= {mode: (net.op(mode, A, B), f(a, b)) for mode, f in BINARY.items()}
     cases["POW"] = net.op("POW", P, B), p**b
+    cases["ATAN2"] = net.op("ATAN2", A, B), a.atan2(b)
     assert all(result.dtype == dtype for result in check(net, handle, cases))
 
 

@@ -30,7 +30,7 @@ NAMES = """
     repeat tile expand narrow select unbind split split_with_sizes view reshape permute transpose t squeeze unsqueeze
     clone constant_pad_nd slice_scatter select_scatter index_select gather index_put index_copy index_add index_fill
     scatter scatter_add take_along_dim __getitem__ zeros_like ones_like full_like new_zeros new_ones new_full fill bool
-    int long float bfloat16
+    int long float bfloat16 asin acos atan atan2 sinh cosh asinh acosh atanh exp2 log2 log10
 """.split()
 FUNCTIONAL = """
     relu relu6 gelu silu hardtanh elu celu selu softplus mish glu threshold prelu logsigmoid leaky_relu hardsigmoid

@@ -14,6 +14,8 @@ FLOATS = {
     "pow": lambda x, y: [x**exponent for exponent in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.5)] + [x**y, 2**x],
     "arithmetic": lambda x, y: [x + y, x - y, x * y, x / y, -x, x.abs(), torch.add(x, y, alpha=0), 0 - x, x * 0],
     "roots": lambda x, y: [x.sqrt(), x.rsqrt(), x.reciprocal(), x.log(), x.exp(), x.tanh(), x.sigmoid()],
+    "angles": lambda x, y: [y.asin(), y.acos(), y.atan(), x.atan2(y), y.exp2(), y.log2(), y.log10()],
+    "hyperbolic": lambda x, y: [y.sinh(), y.cosh(), y.asinh(), y.acosh(), y.atanh()],
     "activations": lambda x, y: [F.leaky_relu(x, 0.0), F.leaky_relu(x, -2), F.hardswish(x), F.hardsigmoid(x)],
     "rounding": lambda x, y: [x.floor(), x.ceil(), x.round(), x.trunc(), x.sign(), x // y, x.fmod(y), x.isinf()],
     "near_zero": lambda x, y: [x.log1p(), x.expm1(), (x * 1e-6).log1p() * 1e6, (x * 1e-6).expm1() * 1e6],

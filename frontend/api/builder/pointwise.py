@@ -126,9 +126,21 @@ class PointwiseMethods(Core):
         """e ** x."""
         return self._apply(Mode.EXP, [x], node)
 
+    def exp2(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """2 ** x."""
+        return self._apply(Mode.EXP2, [x], node)
+
     def log(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
         """The natural logarithm."""
         return self._apply(Mode.LOG, [x], node)
+
+    def log2(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The logarithm to base 2."""
+        return self._apply(Mode.LOG2, [x], node)
+
+    def log10(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The logarithm to base 10."""
+        return self._apply(Mode.LOG10, [x], node)
 
     def sin(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
         """The sine of x radians."""
@@ -142,9 +154,41 @@ class PointwiseMethods(Core):
         """The tangent of x radians."""
         return self._apply(Mode.TAN, [x], node)
 
+    def asin(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The angle whose sine is x, in radians."""
+        return self._apply(Mode.ASIN, [x], node)
+
+    def acos(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The angle whose cosine is x, in radians."""
+        return self._apply(Mode.ACOS, [x], node)
+
     def atan(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
         """The angle whose tangent is x, in radians."""
         return self._apply(Mode.ATAN, [x], node)
+
+    def atan2(self, y: Operand, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The angle of the point (x, y), from -pi to pi."""
+        return self._apply(Mode.ATAN2, [y, x], node)
+
+    def sinh(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The hyperbolic sine."""
+        return self._apply(Mode.SINH, [x], node)
+
+    def cosh(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The hyperbolic cosine."""
+        return self._apply(Mode.COSH, [x], node)
+
+    def asinh(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The inverse of `sinh`."""
+        return self._apply(Mode.ASINH, [x], node)
+
+    def acosh(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The inverse of `cosh` that is not negative."""
+        return self._apply(Mode.ACOSH, [x], node)
+
+    def atanh(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
+        """The inverse of `tanh`."""
+        return self._apply(Mode.ATANH, [x], node)
 
     def erf(self, x: Operand, **node: Unpack[_Node]) -> Tensor:
         """The error function."""
