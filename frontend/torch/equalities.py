@@ -58,7 +58,8 @@ def confined_symbols(shape_env: Any, symbols: Collection[Expression], sizes: Set
 def _differences(shape_env: Any, symbols: Collection[Expression]) -> list[Expression]:
     """The expressions of these symbols that guards say are 0, other than remainders and the like."""
     guards = (guard.expr for guard in shape_env.guards) if shape_env else ()
-    found = (sympy.expand(shape_env.replace(each.lhs - each.rhs)) for each in guards if isinstance(each, sympy.Eq))
+    equal = (each for each in guards if isinstance(each, sympy.Eq) and each.lhs.is_integer and each.rhs.is_integer)
+    found = (sympy.expand(shape_env.replace(each.lhs - each.rhs)) for each in equal)
     return [
         each
         for each in dict.fromkeys(found)
