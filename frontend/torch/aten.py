@@ -21,8 +21,23 @@ from frontend.ir.dtypes import Array
 from frontend.ir.layout import Dims
 from frontend.ir.sizes import Size, is_fixed, mapped
 
-from . import attention, dropout, experts, flex_translation, float8, indexing, norms, pointwise, reductions, windows
-from .pointwise import converted, numpy_type
+from . import (
+    adaptive_pooling,
+    attention,
+    dropout,
+    experts,
+    flex_translation,
+    float8,
+    indexing,
+    masked_scatter,
+    norms,
+    pointwise,
+    reductions,
+    searching,
+    strided_views,
+    windows,
+)
+from .pointwise import converted, numpy_type, promoted
 
 MAX_FOLDED = 2**16  # elements; kernels compute a larger constant, so that no plan holds a copy
 
@@ -106,6 +121,18 @@ def _arange(*bounds: Any, scope: Scope, shape: Dims, dtype: torch.dtype, **place
     return converted(scope.arange(shape[0]).held_in(DataType_t.INT64) * step + start, dtype=dtype)
 
 
+def _linspace(start: Any, end: Any, count: int, *, scope: Scope, dtype: torch.dtype, **placement: Any) -> ModelTensor:
+    """As in PyTorch, the second half counts back from the end, so that both ends are exact."""
+    if not dtype.is_floating_point or isinstance(start, ModelTensor) or isinstance(end, ModelTensor):
+        raise GraphNotSupportedError("its ends are tensors, or it gives integers, which PyTorch's devices round apart")
+    if (is_fixed(start, end, count) and count <= MAX_FOLDED) or count == 1:
+        return scope.constant(_to_numpy(torch.linspace(*mapped(int, (start, end, count)), dtype=dtype, device="cpu")))
+    positions = scope.arange(count)
+    ahead, first, last, steps = promoted(torch.promote_types(dtype, torch.float32), positions, start, end, count - 1)
+    step = (last - first) / steps
+    return (positions < count // 2).select(first + step * ahead, last - step * (steps - ahead))
+
+
 def _to_numpy(x: torch.Tensor) -> Array:
     return np.array(x.tolist(), numpy_type(x.dtype))
 
@@ -120,6 +147,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["alias", "detach", "expand"], _same),
     **dict.fromkeys(["t", "transpose"], _transpose),
     **dict.fromkeys(["split", "split_with_sizes"], _split),
+    **strided_views.VIEWS,
     "permute": ModelTensor.transposed,
     "slice": _slice,
     "select": _select,
@@ -142,7 +170,10 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     **dropout.OPERATORS,
     **flex_translation.OPERATORS,
     **indexing.OPERATORS,
+    **masked_scatter.OPERATORS,
     **reductions.OPERATORS,
+    **searching.OPERATORS,
+    **strided_views.OPERATORS,
     "_grouped_mm": experts.grouped_mm,  # for its offsets
     "arange": _arange,
     "as_strided_scatter": lambda x, source, *window, shape: source.reshaped(shape),  # see `support.name_of`
@@ -158,11 +189,13 @@ ATEN: dict[str, Callable[..., Any]] = {
     **ANY_TYPE,
     **pointwise.FLOATING,
     **windows.OPERATORS,
+    **adaptive_pooling.OPERATORS,
     **norms.OPERATORS,
     **attention.OPERATORS,
     **float8.OPERATORS,
     **dict.fromkeys(["mm", "bmm"], layers.matmul),
     **dict.fromkeys(["addmm", "baddbmm"], _addmm),
+    "linspace": _linspace,
     "_softmax": partial(_softmax, "softmax"),
     "_log_softmax": partial(_softmax, "log_softmax"),
 }

@@ -24,7 +24,7 @@ from .boxing import boxed_forward
 from .classification import reason_of
 from .decompositions import decompositions
 from .graph_cache import CompiledPass, Maker, graphs_cached
-from .mutation import guarded_against_aliases
+from .mutation import eager_if_mistraced, guarded_against_aliases
 from .partition import Partition, report
 from .plan_cache import CachingPlanner
 from .settings import Settings, wants_autotuning
@@ -51,6 +51,7 @@ def backend(
     return guarded_against_aliases(compiled, module, example_inputs)
 
 
+@eager_if_mistraced
 def lowered(module: fx.GraphModule, example_inputs: Sequence[Any], make: Maker) -> _Function:
     """Has AOTAutograd give `make` a graph of ATen operators for inference, or for each pass of training."""
 

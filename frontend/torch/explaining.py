@@ -88,7 +88,7 @@ def _capturing(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callabl
     with uncached():
         lowered(*_off_meta(module, example_inputs), keep)
     kinds, ending = ["inference"] if len(graphs) == 1 else ["forward", "backward"], module.compile_subgraph_reason
-    capture = _Capture(dict(zip(kinds, graphs, strict=True)), _reason(ending) if ending.graph_break else "")
+    capture = _Capture(dict(zip(kinds, graphs, strict=bool(graphs))), _reason(ending) if ending.graph_break else "")
     symbols = {n: x.node.expr for n, x in enumerate(example_inputs) if isinstance(x, torch.SymInt)}
 
     def run(*arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from frontend.ops.gather import Gather_attributes, Index_attributes
 from frontend.ops.scatter import Index_put_attributes, Scatter_attributes
 from frontend.ops.views import kept_by_slice
 
-from .pointwise import promoted
+from .pointwise import converted, promoted
 
 _Indices = Sequence[ModelTensor | None]  # by axis; None takes the whole axis
 
@@ -112,6 +112,27 @@ def _scatter(
     return _scattered("scatter_elements", accumulates, x, axis, indices, updates)
 
 
+def _scatter_reduce(
+    x: ModelTensor,
+    axis: int,
+    indices: ModelTensor,
+    source: ModelTensor,
+    reduction: str,
+    *,
+    include_self: bool = True,
+    dtype: torch.dtype,
+) -> ModelTensor:
+    if reduction != "sum" and not (reduction == "mean" and x.is_floating):
+        raise GraphNotSupportedError("it is neither a sum nor a mean of floats")
+    wide = dtype if reduction == "sum" else torch.promote_types(dtype, torch.float32)
+    start = converted(x if include_self else _scatter(False, x, axis, indices, 0, dtype=dtype), dtype=wide)
+    sums = _scatter(True, start, axis, indices, source, dtype=wide)
+    if reduction == "sum":
+        return sums
+    counts = _scatter(True, x.scope.filled(x.shape, include_self, sums.dtype), axis, indices, 1, dtype=wide)
+    return sums / counts.map("max", 1)
+
+
 def _index_add(x: ModelTensor, axis: int, indices: ModelTensor, source: ModelTensor, *, alpha: float = 1) -> Any:
     return _scattered("scatter", True, x, axis, indices, source if alpha == 1 else (source * alpha).stored())
 
@@ -163,6 +184,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "index_fill": _index_fill,
     "scatter": partial(_scatter, False),
     "scatter_add": partial(_scatter, True),
+    "scatter_reduce": _scatter_reduce,
     "slice_scatter": _slice_scatter,
     "select_scatter": _select_scatter,
     "slice_backward": _slice_backward,

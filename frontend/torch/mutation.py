@@ -1,19 +1,45 @@
 """Keeps results right where a graph updates its inputs and AOTAutograd assumes too much."""
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import fx
 from torch._guards import TracingContext
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from frontend.ir.layout import span
 from frontend.runtime.addresses import overlapping, picker
 
+from .editing import is_backward, value_of
 from .partition import report
 from .support import is_mutation
+
+
+class _Mistraced(Exception):
+    """Has an operator's name, and why AOTAutograd's graph differs from the function."""
+
+
+def check_updates_through_windows(graph: fx.Graph) -> None:
+    """AOTAutograd writes an updated `unfold` back as if it were a gradient, which zeroes what no window covers."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.unfold_backward.default):
+        windows, whole = value_of(node.args[0]), value_of(node)
+        if not is_backward(node) and not statically_known_true(windows.numel() >= whole.numel()):
+            raise _Mistraced("aten.unfold.default", "it is updated in place, and its windows leave elements out")
+
+
+def eager_if_mistraced(lower: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[..., Any]]:
+    @wraps(lower)
+    def lower_or_keep(module: fx.GraphModule, *arguments: Any) -> Any:
+        try:
+            return lower(module, *arguments)
+        except _Mistraced as error:
+            report(dict([error.args]))
+            return module
+
+    return lower_or_keep
 
 
 def save_old_values(joint: fx.GraphModule, forward: fx.GraphModule, backward: fx.GraphModule, outputs: int) -> None:

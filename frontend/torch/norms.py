@@ -106,6 +106,16 @@ def _group_norm(
     return [y.reshaped(x.shape), *(vector.reshaped([batch, groups]) for vector in vectors)]
 
 
+def _weight_norm_backward(
+    dw: ModelTensor, direction: ModelTensor, length: ModelTensor, norm: ModelTensor, axis: int
+) -> list[ModelTensor]:
+    others = [each for each in range(direction.rank) if each != direction.axis(axis)]
+    dot = statistics.reduced(dw * direction, ReductionMode_t.ADD, others)
+    norm = norm.reshaped(dot.shape)
+    d_length = dot / norm
+    return [length.reshaped(dot.shape) / norm * (dw - direction * (d_length / norm)), d_length.reshaped(length.shape)]
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "var_mean": _var_mean,
     "var": lambda *arguments, **keywords: _var_mean(*arguments, **keywords)[0],
@@ -115,4 +125,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "native_batch_norm_backward": _batch_norm_backward,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
+    "_weight_norm_interface_backward": _weight_norm_backward,
 }

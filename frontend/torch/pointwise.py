@@ -104,13 +104,17 @@ def _power(x: _Operand, exponent: _Operand, *, dtype: torch.dtype) -> ModelTenso
     return special[exponent]() if exponent in special else base.map("pow", power)
 
 
-def _compare(method: str, a: ModelTensor, b: _Operand) -> ModelTensor:
+def common_type(a: _Operand, b: _Operand) -> torch.dtype:
     def example(x: _Operand) -> Any:
         if not isinstance(x, ModelTensor):
             return 0 if isinstance(x, Size) else x
         return torch.empty((1,) * x.rank, dtype=getattr(torch, x.dtype.name), device="meta")
 
-    x, y = promoted(torch.result_type(example(a), example(b)), a, b)
+    return torch.result_type(example(a), example(b))
+
+
+def _compare(method: str, a: ModelTensor, b: _Operand) -> ModelTensor:
+    x, y = promoted(common_type(a, b), a, b)
     return x.map(method, y)
 
 

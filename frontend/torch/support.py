@@ -50,6 +50,14 @@ def refusal(node: fx.Node, constants: Set[fx.Node]) -> str:
     return ""
 
 
+def does_no_work(node: fx.Node) -> bool:
+    """Whether it only makes or views an empty tensor, or views a complex input as real. Such a node cuts no graph."""
+    if node.target is torch.ops.aten.view_as_real.default:
+        return bool(node.args[0].op == "placeholder")
+    is_free = is_view(node) or (name_of(node) in ATEN and not node.all_input_nodes)
+    return is_free and has_meta(node) and not meta_of(node).size
+
+
 def is_sized_on_cpu(node: fx.Node) -> bool:
     """Whether it works on the CPU with a named size, which a plan for the CPU would pin."""
     results = [meta_of(each) for each in results_of(node) if has_meta(each)]

@@ -5,12 +5,13 @@ from typing import Any
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from .complex_products import use_real_products
 from .dropout import check_seeds_are_saved, share_seeds
 from .equalities import guard_simple_causes
 from .flex import replace_flex_attention
 from .grouped_heads import group_heads
 from .linear_loss import fuse_linear_losses
-from .mutation import save_old_values
+from .mutation import check_updates_through_windows, save_old_values
 from .paired_attention import pair_attention, restore_boolean_masks
 from .ratios import divide_sizes_in_kernels
 from .restating import restate
@@ -19,9 +20,11 @@ from .symbols import mark_misshapen
 
 def use_own_operators(module: fx.GraphModule) -> None:
     """Rewrites a joint graph or an inference graph, so that both draw the same masks."""
+    check_updates_through_windows(module.graph)
     guard_simple_causes(module.graph)
     mark_misshapen(module.graph)
     divide_sizes_in_kernels(module.graph)
+    use_real_products(module.graph)
     replace_flex_attention(module)
     restore_boolean_masks(module.graph)
     pair_attention(module.graph)

@@ -160,12 +160,6 @@ def _average_pool_backward(dy: ModelTensor, x: ModelTensor, *settings: Any) -> M
     return dy.through(lambda graph, *both: graph.resample_backward(*both, _average_pooling(x, *settings)), x)
 
 
-def _adaptive_window(x: ModelTensor, shape: Dims) -> list[int]:
-    if any(old % new for old, new in zip(x.shape, shape, strict=True)):
-        raise GraphNotSupportedError("its windows differ in size")
-    return [old // new for old, new in zip(x.shape[-2:], shape[-2:], strict=True)]
-
-
 OPERATORS: dict[str, Callable[..., Any]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -173,6 +167,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "max_pool2d_with_indices_backward": _max_pool_backward,
     "avg_pool2d": _average_pool,
     "avg_pool2d_backward": _average_pool_backward,
-    "_adaptive_avg_pool2d": lambda x, sizes, *, shape: _average_pool(x, _adaptive_window(x, shape)),
-    "_adaptive_avg_pool2d_backward": lambda dy, x: _average_pool_backward(dy, x, _adaptive_window(x, dy.shape)),
 }

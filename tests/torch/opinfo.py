@@ -30,14 +30,15 @@ NAMES = """
     repeat tile expand narrow select unbind split split_with_sizes view reshape permute transpose t squeeze unsqueeze
     clone constant_pad_nd slice_scatter select_scatter index_select gather index_put index_copy index_add index_fill
     scatter scatter_add take_along_dim __getitem__ zeros_like ones_like full_like new_zeros new_ones new_full fill bool
-    int long float bfloat16 asin acos atan atan2 sinh cosh asinh acosh atanh exp2 log2 log10
+    int long float bfloat16 asin acos atan atan2 sinh cosh asinh acosh atanh exp2 log2 log10 masked_scatter linspace
+    scatter_reduce searchsorted bucketize unfold unfold_copy diagonal diagonal_copy diagonal_scatter diag_embed trace
 """.split()
 FUNCTIONAL = """
     relu relu6 gelu silu hardtanh elu celu selu softplus mish glu threshold prelu logsigmoid leaky_relu hardsigmoid
     hardswish embedding nll_loss cross_entropy mse_loss l1_loss smooth_l1_loss huber_loss
     binary_cross_entropy_with_logits pixel_shuffle pixel_unshuffle channel_shuffle pad interpolate linear conv1d conv2d
     conv3d conv_transpose1d conv_transpose2d max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm layer_norm group_norm
-    rms_norm normalize scaled_dot_product_attention
+    rms_norm normalize scaled_dot_product_attention adaptive_avg_pool1d adaptive_avg_pool3d unfold
 """.split()
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 PARTS = {"nn.functional.max_pool2d": 16, "linalg.vector_norm": 2}  # processes share operators with many samples

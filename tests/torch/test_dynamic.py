@@ -144,6 +144,15 @@ def test_positions_are_resized_to_the_number_of_patches(device, graphs):
     check(lambda x: x + F.interpolate(table, x.shape[2:]), calls, graphs)
 
 
+def test_windows_diagonals_and_masks(device, graphs):
+    def function(x, rows):
+        placed = x.masked_scatter(x[:, :1] > 0, rows)
+        return F.adaptive_avg_pool1d(x, 3), x.unfold(1, 3, 2) + 1, placed.diagonal_scatter(x.diagonal(-1) * 2, -1)
+
+    calls = [[torch.randn(m, n, device=device), torch.randn(m, n, device=device)] for m, n in [(5, 7), (6, 10)]]
+    check(function, calls, graphs)
+
+
 def test_work_on_the_cpu_pins_no_size_of_a_graph_for_a_gpu():
     def function(x, lengths):
         return x + x, lengths * lengths.shape[0] ** 0.5 + 1

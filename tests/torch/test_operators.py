@@ -35,6 +35,31 @@ def cross_entropies(rows, images):
     )
 
 
+def through_views(x):
+    x = x.sin()
+    x.diagonal(-1, 2, 3).mul_(2)
+    x.unfold(3, 2, 2)[..., 1].add_(1)
+    x[:, 2:2] = x[:, 4:] * 2
+    return x, x.diagonal(2, 3, 1).cos(), x.unfold(2, 3, 2).cos(), x.unfold(-1, 2, 5).cos()
+
+
+def placed(x, rows):
+    is_image = indices(x, 9)[:, None] == 0
+    where = indices(x, 24).view(3, 8) % 3
+    means = rows.scatter_reduce(0, where, x[0, 0, :3], "mean", include_self=False)
+    return x[0].masked_scatter(is_image.expand(4, 9, 8), rows), means, rows.scatter_reduce(0, where, rows[:3], "sum")
+
+
+def complex_rope(x):
+    angles = torch.linspace(0, 3, 36, dtype=x.dtype, device=x.device).view(9, 4)
+    turns = torch.polar(torch.ones_like(angles), angles)[None, :4, None] * 1.5
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(3, (4, 2))) * turns).flatten(3)
+
+
+def weight_norms(v, g):
+    return torch._weight_norm(v, g[:, None], 0), torch._weight_norm(v[:, 0].contiguous(), g, 0)
+
+
 IMAGE = (2, 4, 9, 8)
 # Each is a function, and the shapes of its arguments.
 CASES = {
@@ -44,6 +69,12 @@ CASES = {
     "linear": (lambda x, w, b: F.linear(x, w, b) @ x.transpose(-1, -2), IMAGE, (8, 8), (8,)),
     "max_pool": (lambda x: F.max_pool2d(x, (3, 2), 2, 1, (1, 2), True, return_indices=True), IMAGE),
     "avg_pool": (lambda x: (F.avg_pool2d(x, 3, 2, 1, True, False), F.avg_pool2d(x, 2)), IMAGE),
+    "adaptive_pool": (
+        lambda x: (F.adaptive_avg_pool3d(x, (3, 4, 11)), F.adaptive_avg_pool3d(x[None], (2, 3, 2))),
+        IMAGE,
+    ),
+    "columns": (lambda x: F.fold(F.unfold(x, 3, 1, 1, 2).sin(), (9, 8), 3, 1, 1, 2), IMAGE),
+    "weight_norm": (weight_norms, (4, 6), (4,)),
     "layer_norm": (lambda x, w, b: (F.layer_norm(x, (9, 8), w, b), F.layer_norm(x, [8])), IMAGE, (9, 8), (9, 8)),
     "group_norm": (lambda x, w, b: F.group_norm(x, 2, w, b), IMAGE, (4,), (4,)),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), IMAGE, (4,), (4,)),
@@ -60,6 +91,9 @@ CASES = {
     "slices": (lambda x: (x[1, :, -7::3, 2:].exp(), x[..., :3] * x[..., 5:], x.roll((2, -3), (2, 3))), IMAGE),
     "movement": (lambda x: (x.flip(1, 3), x.repeat(2, 1, 2, 1, 3), torch.stack([x, x.tril()], 2)), IMAGE),
     "assignment": (assigned, IMAGE, (4, 9, 3)),
+    "through_views": (through_views, IMAGE),
+    "placed": (placed, IMAGE, (13, 8)),
+    "complex_rope": (complex_rope, IMAGE),
     "upsampling": (lambda x: [F.interpolate(x, (13, 16), mode=mode) for mode in ("nearest", "bilinear")], IMAGE),
     "embedding": (lambda w: F.embedding(indices(w, 40).view(5, 8), w, padding_idx=2), (4, 8)),
     "indexing": (lambda x: (x[:, indices(x, 20), :, -indices(x, 20)], x.index_select(2, indices(x, 5))), IMAGE),
@@ -164,6 +198,21 @@ def test_aliasing_and_mutation_are_kept(device):
     rest, y, transposed = compiled(function)(x)
     assert x.tolist() == [[2, 2]] * 3
     assert (rest.data_ptr(), transposed.data_ptr()) == (x[1:].data_ptr(), y.data_ptr())
+
+
+def test_an_update_through_windows_keeps_what_they_leave_out(device):
+    def function(x):
+        x.unfold(0, 2, 3).mul_(2)
+        return x + 1
+
+    x = torch.ones(6, device=device)
+    assert (compiled(function)(x).tolist(), x.tolist()) == ([3, 3, 2] * 2, [2, 2, 1] * 2)
+    assert "leave elements out" in fallbacks()["aten.unfold.default"]
+
+
+def test_masked_scatter_refuses_a_source_that_is_too_short():
+    with pytest.raises(IndexError, match="fewer elements than its mask selects"):
+        compiled(lambda x: x.masked_scatter(x > 0, x[1:]))(torch.ones(4))
 
 
 def test_any_size_layout_or_alignment(device):

@@ -21,6 +21,7 @@ FLOATS = {
     "near_zero": lambda x, y: [x.log1p(), x.expm1(), (x * 1e-6).log1p() * 1e6, (x * 1e-6).expm1() * 1e6],
     "conversion": lambda x, y: [z for w in (x, x * 1e9, x.double() * 4e18) for z in (w.int(), w.long())],
     "counting": lambda x, y: [y.histc(4, -1, 1), (x * y).histc(7, -2.5, 4)],
+    "searching": lambda x, y: [torch.bucketize(x, y.sort()[0]), torch.searchsorted(y.sort()[0][:6], x, right=True)],
     "comparisons": lambda x, y: [x == y, x != y, x < y, x >= y, x.bool(), torch.where(x > 0, x, y), ~x.logical_and(y)],
 }
 # PyTorch's devices disagree on which of two equal zeros these return.
