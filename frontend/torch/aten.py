@@ -127,6 +127,7 @@ def _linspace(start: Any, end: Any, count: int, *, scope: Scope, dtype: torch.dt
         raise GraphNotSupportedError("its ends are tensors, or it gives integers, which PyTorch's devices round apart")
     if (is_fixed(start, end, count) and count <= MAX_FOLDED) or count == 1:
         return scope.constant(_to_numpy(torch.linspace(*mapped(int, (start, end, count)), dtype=dtype, device="cpu")))
+    indexing.require_countable(count)
     positions = scope.arange(count)
     ahead, first, last, steps = promoted(torch.promote_types(dtype, torch.float32), positions, start, end, count - 1)
     step = (last - first) / steps

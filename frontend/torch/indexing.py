@@ -26,6 +26,12 @@ def require_inside(indices: ModelTensor, size: int, may_be_negative: bool = Fals
     indices.scope.require_in_range(indices, -size if may_be_negative else 0, size, message)
 
 
+def require_countable(size: int) -> None:
+    """Positions along an axis are computed in int32."""
+    if size >= 2**31:
+        raise GraphNotSupportedError("it has too many elements to count in 32 bits")
+
+
 def with_an_axis(x: ModelTensor) -> ModelTensor:
     """PyTorch lets a tensor of rank 0 stand for a vector of one element."""
     return x.reshaped(x.shape or (1,))

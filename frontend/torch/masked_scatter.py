@@ -14,6 +14,8 @@ from frontend.ir.sizes import is_multiple
 from frontend.ops.scan import Cumsum_attributes
 from frontend.ops.scatter import Scatter_attributes
 
+from .indexing import require_countable
+
 
 def _masked_scatter(
     x: ModelTensor, mask: ModelTensor, source: ModelTensor, *, shape: Dims, repeats: Repeats
@@ -31,6 +33,7 @@ def _masked_scatter_backward(
 ) -> ModelTensor:
     flags, counts, width = _rows(repeats.unexpanded(mask), dy.shape, prod(shape))
     zeros = dy.scope.filled([prod(shape) // width, width], 0, dy.dtype)
+    require_countable(counts.size + zeros.shape[0])
     # An index past the end writes nothing. Each is different, as a scatter is slow where one repeats.
     targets = flags.reshaped(counts.shape).select(counts - 1, dy.scope.arange(counts.size) + zeros.shape[0])
     operands = targets, dy.reshaped([counts.size, width])

@@ -8,6 +8,8 @@ from frontend.ir.layout import Dims
 from frontend.ops.gather import Index_attributes
 from frontend.ops.scatter import Scatter_attributes
 
+from .indexing import require_countable
+
 
 def _unfold(x: ModelTensor, axis: int, size: int, step: int, *, shape: Dims) -> ModelTensor:
     if not x.rank:
@@ -16,6 +18,7 @@ def _unfold(x: ModelTensor, axis: int, size: int, step: int, *, shape: Dims) -> 
     if step == size:
         windows = x.sliced(axis, 0, count * size).reshaped((*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
     else:
+        require_countable(x.shape[axis])
         windows = x.taken(_window_positions(x.scope, count, size, step), axis)
     return windows.transposed(_to_the_end(windows.rank, axis + 1))
 
@@ -27,6 +30,7 @@ def _unfold_backward(dy: ModelTensor, sizes: Dims, axis: int, size: int, step: i
     windows, count = dy.transposed([*range(axis + 1), -1, *range(axis + 1, len(shape))]), dy.shape[axis]
     if step == size and count * size == shape[axis]:
         return windows.reshaped(shape)
+    require_countable(shape[axis])
     if step >= size:  # each element is in one window at most, so it can be gathered
         positions = dy.scope.arange(shape[axis])
         number, place = positions / step, positions.map("mod", step)
