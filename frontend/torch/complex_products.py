@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .editing import Add, adding_after, is_plain, replace, value_of
+from .editing import CASTS, Add, adding_after, is_plain, replace, value_of
 
 _aten = torch.ops.aten
 _Parts = tuple[Any, Any]  # the real and the imaginary one, each a node or a number
@@ -37,6 +37,10 @@ def _is_complex(x: Any) -> bool:
     return isinstance(x, fx.Node) and is_plain(x) and value_of(x).dtype in (torch.complex64, torch.complex128)
 
 
+def _is_real_number(x: fx.Node) -> bool:
+    return is_plain(x) and value_of(x).is_floating_point() and not value_of(x).dim()
+
+
 def _parts(add: Add, product: fx.Node) -> _Parts:
     @cache
     def of(z: Any) -> _Parts:
@@ -50,9 +54,12 @@ def _parts(add: Add, product: fx.Node) -> _Parts:
             radius, angle = z.args
             cosine, sine = add(_aten.cos.default, angle), add(_aten.sin.default, angle)
             return add(_aten.mul.Tensor, radius, cosine), add(_aten.mul.Tensor, radius, sine)
+        if z.target in CASTS and _is_real_number(z.args[0]) and _is_complex(z):  # such as a float that changes
+            placement = {"dtype": value_of(z).dtype.to_real(), "device": value_of(z).device}
+            return add(_aten._to_copy.default, z.args[0], **placement), add(_aten.full.default, [], 0, **placement)
         if z.target is _aten._conj.default:
             return of(z.args[0])[0], add(_aten.neg.default, of(z.args[0])[1])
-        if getattr(z.target, "overloadpacket", None) in _MOVES and z.target is not _aten.view.dtype:
+        if getattr(z.target, "overloadpacket", None) in _MOVES and z.target is not _aten.view.dtype and is_plain(z):
             real, imaginary = (_moved(add, z, part) for part in of(z.args[0]))
             return real, imaginary
         if z.target is _aten.cat.default and all(map(_is_complex, z.args[0])):
