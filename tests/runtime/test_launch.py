@@ -10,8 +10,8 @@ import pytest
 
 import frontend as fe
 from frontend.backends.gpu.arguments import Packer
-from frontend.backends.gpu.carveout import carveout
 from frontend.backends.gpu.kernel import Kernel, Number
+from frontend.backends.gpu.residency import residency
 from frontend.ir import Role, Value
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -29,7 +29,7 @@ def prepared(is_dependent, n):
     functions = [SimpleNamespace(handle=2**40 + number) for number in range(len(KERNELS))]
     launches = launch.Launches(KERNELS, functions)
     device = SimpleNamespace(
-        attributes=lambda kernel: launch.attributes_of(kernel, is_dependent, None),
+        resources=lambda kernel: (kernel.shared_bytes, *launch.attributes_of(kernel, is_dependent, None)),
         launcher=lambda _: lambda packed, stream: partial(launches.launch, packed, stream),
     )
     return Packer(device, KERNELS, {}).prepare({X: ADDRESS}, 0, STREAM, sizes={"n": n})
@@ -86,15 +86,20 @@ def test_a_carveout_follows_the_other_attribute():
     )
 
 
-def test_a_carveout_holds_an_even_share_of_the_blocks():
-    target = fe.create_handle("sm_90").backend.target
+def resident(blocks, shared_bytes):
+    """The blocks that an H100's SM holds, or None if the launch keeps the default."""
+    kernel = Kernel("k", "", (blocks,), (128,), shared_bytes, (), (), ())
+    asked, percent = residency(kernel, fe.create_handle("sm_90").backend.target)
+    assert asked >= shared_bytes
+    return percent and min(n for n in (8, 16, 32, 64, 100, 132, 164, 196, 228) if 100 * n >= 228 * percent) * 1024 // (
+        asked + 1024
+    )
 
-    def resident(blocks, shared_bytes=60_000):
-        percent = carveout(Kernel("k", "", (blocks,), (32,), shared_bytes, (), (), ()), target)
-        return percent and percent * 228 * 1024 // 100 // (shared_bytes + 1024)
 
-    assert [resident(blocks) for blocks in (1, 132, 133, 264, 265, N)] == [1, 1, 2, 2, None, None]
-    assert resident(1, 128) is None
+def test_an_sm_has_room_only_for_its_share_of_a_small_grid():
+    assert [resident(blocks, 60_000) for blocks in (1, 132, 133, 264, 265, N)] == [None, 1, 2, 2, None, None]
+    assert [resident(132 * share, 128) for share in range(1, 17)] == [2, *range(2, 16), None]
+    assert resident(132 * 7, 4096) is None
 
 
 def test_nodes_are_laid_out_as_the_driver_reads_them():

@@ -56,8 +56,9 @@ class _Writer:
         return self._device.within(function) if self._has_maps else function
 
     def _config(self, kernel: Kernel) -> Iterator[_Field]:
-        shape = *(*kernel.grid, 1, 1)[:3], *(*kernel.block, 1, 1)[:3], kernel.shared_bytes
-        items: tuple[Any, ...] = *shape, "stream", *self._device.attributes(kernel)
+        shared_bytes, *attributes = self._device.resources(kernel)
+        shape = *(*kernel.grid, 1, 1)[:3], *(*kernel.block, 1, 1)[:3], shared_bytes
+        items: tuple[Any, ...] = *shape, "stream", *attributes
         for form, item in zip(CONFIG_FORMATS, items, strict=True):
             yield (form, item) if isinstance(item, str) else self._integer(form, item)
 

@@ -61,9 +61,9 @@ class Device(ABC):
         """The function, with this device current while it runs."""
         return function
 
-    def attributes(self, kernel: Kernel) -> tuple[int, int]:
-        """The address and the count of the attributes of a kernel's launch."""
-        return 0, 0
+    def resources(self, kernel: Kernel) -> tuple[int, int, int]:
+        """The shared bytes of a kernel's launch, and the address and the count of its attributes."""
+        return kernel.shared_bytes, 0, 0
 
     @abstractmethod
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:

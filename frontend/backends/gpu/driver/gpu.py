@@ -13,8 +13,8 @@ from cuda.bindings import driver
 
 from frontend.backends.gpu.arch.tables import with_table
 from frontend.backends.gpu.arch.target import Feature, Target, typical_target
-from frontend.backends.gpu.carveout import carveout
 from frontend.backends.gpu.kernel import Kernel, TensorMap
+from frontend.backends.gpu.residency import Residency, residency
 from frontend.errors import FrontendError, error_code_t
 from frontend.ir.dtypes import Array
 from frontend.runtime.arrays import CUPY
@@ -113,11 +113,12 @@ class Gpu(Device):
     def within(self, function: Callable[..., T]) -> Callable[..., T]:
         return self._current.around(function)
 
-    def attributes(self, kernel: Kernel) -> tuple[int, int]:
+    def resources(self, kernel: Kernel) -> tuple[int, int, int]:
         # Any launch may be captured, so dependent launch needs a driver whose graphs can hold it.
         is_dependent = Feature.DEPENDENT_LAUNCH in self.target.features and self._driver_version >= _GRAPH_EDGE_DATA
-        has_carveouts = is_dependent and self._driver_version >= _LAUNCH_CARVEOUTS
-        return attributes_of(kernel, is_dependent, carveout(kernel, self.target) if has_carveouts else None)
+        may_spread = is_dependent and self._driver_version >= _LAUNCH_CARVEOUTS
+        shared_bytes, carveout = residency(kernel, self.target) if may_spread else Residency(kernel.shared_bytes)
+        return shared_bytes, *attributes_of(kernel, is_dependent, carveout)
 
     def launcher(self, kernels: Sequence[Kernel]) -> Launcher:
         functions, is_long = [self._functions[kernel.source] for kernel in kernels], len(kernels) >= MIN_GRAPH_KERNELS
