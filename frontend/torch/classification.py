@@ -11,7 +11,7 @@ from .aten import MAX_FOLDED
 from .dropout import SEEDS
 from .graph_function import RUN_PASS
 from .settings import Settings
-from .support import does_no_work, is_mutation, is_sized_on_cpu, is_view, refusal, results_of
+from .support import does_no_work, is_mutation, is_sized_on_cpu, is_view, name_of, refusal, results_of
 from .symbols import has_meta, meta_of
 from .translation import Translation
 
@@ -42,7 +42,10 @@ def classified(graph: fx.Graph, settings: Settings, reasons: dict[str, str]) -> 
     for node in graph.nodes:
         if node.op != "call_function" or node.target in _NO_FALLBACKS or does_no_work(node):
             continue
-        reason = refusal(node, constants) or (_WOULD_PIN if uses_gpu and is_sized_on_cpu(node) else "")
+        would_pin = uses_gpu and is_sized_on_cpu(node)
+        if would_pin and name_of(node) == "scalar_tensor":  # it only wraps a number, which a kernel takes by value
+            continue
+        reason = refusal(node, constants) or (_WOULD_PIN if would_pin else "")
         if reason := reason or ("" if is_view(node) else failure(node)):
             reasons[str(node.target)] = reason
             continue
