@@ -15,7 +15,7 @@ from .kernel import Kernel
 MIN_KERNELS, MAX_SHARE = 64, 1 / 3
 # A slow host's microseconds for the tail, and for each input, output and kernel. A head that is too short leaves the
 # GPU idle, which costs several times what too long a one does.
-STARTING, CHECKING, ALLOCATING, LAUNCHING = 40, 0.6, 1.6, 0.3
+STARTING, CHECKING, ALLOCATING, LAUNCHING = 25, 0.45, 1.6, 0.15
 THREAD_BYTES = 4096  # a gather or a scatter leaves most of a large tensor alone, which shows in its few threads
 
 
