@@ -10,7 +10,7 @@ from ml_dtypes import float8_e4m3fn
 
 import frontend as fe
 from conftest import create_handle
-from frontend.backends.gpu.attention import mma
+from frontend.backends.gpu.attention import mma, wgmma
 from frontend.backends.gpu.attention.fused import FusedTile
 from frontend.ops.attention.dropout import DropoutMask
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, configure, row_major
@@ -345,12 +345,13 @@ def test_dq_has_the_same_bits_in_every_run(gpu_handle, fused, size, kv_heads, is
         assert_equal(net.graph.run(net.feeds)[dq], first)
 
 
-@pytest.mark.parametrize(("size", "kind"), [(72, "IS_LAZY"), (32, "CHECKS_FIRST")])
+@pytest.mark.parametrize(("size", "kind"), [(72, "IS_LAZY"), (72, "ALTERNATES"), (32, "CHECKS_FIRST")])
 @pytest.mark.parametrize(("level", "rise"), [(0, 0), (0, 3), (0, 12), (0, 200), (-40, 20), (-200, 198)])
-def test_scores_may_rise_far_above_the_running_maximum(device_handle, size, kind, level, rise):
-    net = on(Net(np.float16), device_handle, WGMMA)
-    q, k, v = (net.rng.standard_normal((1, 1, length, size)) for length in (128, 640, 640))
-    q[..., 0], k[..., 0] = 8, level + rise * (np.arange(640) == 100)  # the steps go backwards
+def test_scores_may_rise_far_above_the_running_maximum(device_handle, monkeypatch, size, kind, level, rise):
+    monkeypatch.setattr(wgmma, "ALTERNATING_STEPS", 1 if kind == "ALTERNATES" else 99)
+    net, keys = on(Net(np.float16), device_handle, WGMMA), 512 if rise in (3, 200) else 640
+    q, k, v = (net.rng.standard_normal((1, 1, length, size)) for length in (128, keys, keys))
+    q[..., 0], k[..., 0] = 8, level + rise * (np.arange(keys) == 100)  # the steps go backwards
     inputs = [net.input(x) for x in (q, k, v)]
     o, _ = net.graph.sdpa(*inputs, fe.SDPA_attributes().set_attn_scale(0.125))
     assert_close(

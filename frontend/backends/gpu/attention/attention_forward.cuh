@@ -15,7 +15,8 @@
 // Few steps raise a maximum much, and any number near it serves the softmax as well. So a softmax may keep its maxima,
 // which saves the search and the rescaling. One that IS_LAZY finds out afterwards whether it could, so its exponentials
 // overlap P V if it HAS_SPARE_OPERAND: registers for two steps' P. One that CHECKS_FIRST keeps no scores for a second try.
-// A pass HAS_PLAIN_STEPS if its scores need only a scale, wherever no mask or bias reaches.
+// A pass HAS_PLAIN_STEPS if its scores need only a scale, wherever no mask or bias reaches. If it ALTERNATES between
+// the two sets of registers there, it need not copy P.
 #pragma once
 
 // Where few steps are not plain, keeping their maxima would not repay its code.
@@ -213,8 +214,8 @@ DEVICE OperandA copied(const Params& p, OperandA probabilities) {
 }
 
 // Turns a step's scores into the next probabilities, while the P V of the step before ends. If the job is new,
-// that step has `ended` another, which is then finished.
-template <bool MAY_KEEP_MAXIMA>
+// that step has `ended` another, which is then finished. With IS_READ, that P V reads the same `probabilities`.
+template <bool MAY_KEEP_MAXIMA, bool IS_READ = true>
 DEVICE void next_probabilities(const Params& p, Mainloop& mainloop, const Job& job, const TileCoord& ended, bool is_new,
                                Softmax& softmax, float (&scores)[SCORES], const Dropout& dropout, Accumulators& acc,
                                OperandA& probabilities) {
@@ -222,7 +223,7 @@ DEVICE void next_probabilities(const Params& p, Mainloop& mainloop, const Job& j
     if (!HAS_SPARE_OPERAND) mainloop.await<0>(acc);
     if (OperandA next; softmax.try_update(p, job, scores, dropout, next)) {
       mainloop.await<0>(acc), mainloop.release<STREAMED1>();
-      probabilities = HAS_SPARE_OPERAND ? copied(p, next) : next;
+      probabilities = HAS_SPARE_OPERAND && IS_READ ? copied(p, next) : next;
       return;
     }
   }
@@ -242,8 +243,7 @@ DEVICE void plain_steps(const Params& p, Mainloop& mainloop, Job& job, u32 queri
   int left = job.skip_plain_steps(p);
   if (!left) return;
   u32 keys = LOOKS_AHEAD ? mainloop.take<STREAMED0>() : 0;
-#pragma unroll 1
-  do {
+  const auto step = [&](const OperandA& current, OperandA& next) {
     float scores[SCORES];
     if (!LOOKS_AHEAD) keys = mainloop.take<STREAMED0>();
     if (PADDED<Streamed0> > 128) queries = opaque(queries);
@@ -251,11 +251,22 @@ DEVICE void plain_steps(const Params& p, Mainloop& mainloop, Job& job, u32 queri
     mainloop.start_scores<Streamed0>(scores, queries, keys);
     const u32 values = mainloop.take<STREAMED1>();
     if (LOOKS_AHEAD && left > 1) keys = mainloop.take<STREAMED0>(1);
-    mainloop.start_accumulate<Streamed1>(acc, probabilities, values);
+    mainloop.start_accumulate<Streamed1>(acc, current, values);
     mainloop.pass_turn();
     mainloop.await<1>(scores), mainloop.release<STREAMED0>();
     softmax.is_settled = IS_LAZY;  // A try without maxima only fails.
-    next_probabilities<true>(p, mainloop, job, job, false, softmax, scores, Dropout(p, job), acc, probabilities);
+    next_probabilities<true, !ALTERNATES>(p, mainloop, job, job, false, softmax, scores, Dropout(p, job), acc, next);
+  };
+#pragma unroll 1
+  do {
+    if constexpr (ALTERNATES) {
+      OperandA spare;
+      step(probabilities, spare);
+      if (left == 1) probabilities = copied(p, spare);
+      else --left, step(spare, probabilities);
+    } else {
+      step(probabilities, probabilities);
+    }
   } while (--left);
   mainloop.release<RESIDENT>(job.is_last_step());
 }

@@ -170,7 +170,7 @@ class MmaTile(Tile):
             else:
                 operand.define(source, role, parts=work.value_parts if role == "Streamed1" else 1)
         source.constants(IS_LAZY=False, HAS_SPARE_OPERAND=False, CHECKS_FIRST=False, HAS_PLAIN_STEPS=False)
-        source.constants(READS_ONCE=self._reads_once(work, target))
+        source.constants(ALTERNATES=False, READS_ONCE=self._reads_once(work, target))
         work.scores.define(source)
         if not work.has_gradient:
             source.define("using Resident1 = Resident0;")

@@ -35,6 +35,7 @@ REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
 DYNAMIC_STEPS = 100  # for each block, from which a better balance than the static one pays for clearing the counter
+ALTERNATING_STEPS = 24
 SMALL_HEADS, CHECKED_STEPS = 128, 4  # the first for Q and V together
 
 
@@ -198,6 +199,11 @@ class WgmmaTile(Tile):
     def _has_spare_operand(self, work: Pass, target: Target) -> bool:
         return self.registers(work, target) + self.columns / 4 <= REGISTERS and work.head_dims[1] < MAX_ACCUMULATED
 
+    def _alternates(self, work: Pass, target: Target) -> bool:
+        """That doubles the loop's code, which slows short jobs. Under a band, 16-bit P would spill."""
+        is_long = work.steps(self.rows, self.columns) >= ALTERNATING_STEPS and (work.is_balanced or work.dtype in FP8)
+        return is_long and _is_lazy(work) and self._has_spare_operand(work, target)
+
     def _kernels(self, work: Pass, target: Target, source: Source, jobs: int) -> list[Kernel]:
         """The pass's kernel, after any that it needs."""
         operands, widths, before = work.operands, work.accumulator_widths, list[Kernel]()
@@ -211,6 +217,7 @@ class WgmmaTile(Tile):
         source.constants(STAGED_STAGES=staged or 1, PRODUCER_REGISTERS=self._producer_registers(work))
         source.constants(IS_LAZY=_is_lazy(work), TAKES_TURNS=_takes_turns(work))
         source.constants(HAS_SPARE_OPERAND=self._has_spare_operand(work, target))
+        source.constants(ALTERNATES=self._alternates(work, target))
         source.constants(CHECKS_FIRST=_checks_first(work, self.columns))
         source.constants(HAS_PLAIN_STEPS=_has_plain_steps(work, self.columns))
         types = tensor_cores.spell(source, [work.inputs["q"]] * 2, DataType_t.FLOAT)
