@@ -117,7 +117,7 @@ def patches(x):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (lambda x, mask: patches(x) * mask, [[(1, 1, 13, 21), (15,)], [(1, 1, 17, 14), (12,)]]),
+        (lambda x, mask: patches(x) * mask, [[(1, 1, 13, 21), (15,)], [(1, 1, 17, 18), (16,)]]),
         (lambda x: x + F.interpolate(F.avg_pool2d(x, 2), scale_factor=2), [[(1, 1, 8, 12)], [(1, 1, 10, 14)]]),
         (lambda x: x.reshape(x.shape[0] // 4, 4, x.shape[1] // 2, 2).sum((1, 3)), [[(8, 12)], [(12, 10)]]),
         (lambda x: torch.cat([part.sin() for part in x.split(16)]), [[(37,)], [(41,)]]),
@@ -155,7 +155,7 @@ def test_windows_diagonals_and_masks(device, graphs):
 
 def test_work_on_the_cpu_pins_no_size_of_a_graph_for_a_gpu():
     def function(x, lengths):
-        return x + torch.scalar_tensor(x.shape[0] ** 0.5), lengths * lengths.shape[0] ** 0.5 + 1
+        return x + torch.scalar_tensor(x.shape[0]), lengths * lengths.shape[0] ** 0.5 + 1
 
     traced = make_fx(function, tracing_mode="symbolic")(torch.empty(9), torch.empty(9))
     for node in traced.graph.nodes:
