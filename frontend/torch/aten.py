@@ -36,6 +36,7 @@ from . import (
     searching,
     strided_views,
     windows,
+    written_translation,
 )
 from .pointwise import converted, numpy_type, promoted
 
@@ -175,6 +176,7 @@ ANY_TYPE: dict[str, Callable[..., Any]] = {
     **reductions.OPERATORS,
     **searching.OPERATORS,
     **strided_views.OPERATORS,
+    **written_translation.OPERATORS,
     "_grouped_mm": experts.grouped_mm,  # for its offsets
     "arange": _arange,
     "as_strided_scatter": lambda x, source, *window, shape: source.reshaped(shape),  # see `support.name_of`

@@ -5,7 +5,6 @@ The passes of one call are replaced together or not at all, as PyTorch's eager o
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import islice
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from . import flex_translation
 from .editing import ALIASES
 from .flex_program import Recorder
 from .pointwise import numpy_type
-from .stand_in import run_alone
+from .stand_in import run_with_lists
 
 _FORWARD = "query key value score_mod block_mask scale options score_captured mask_captured".split()
 _BACKWARD = [*_FORWARD[:3], "out", "stats", "dout", "dstats", "score_mod", "joint", *_FORWARD[4:]]
@@ -188,23 +187,11 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
     return gradients + ([] if learned < 0 else [tensors[learned].new_empty(tensors[learned].shape)])
 
 
-def _regrouped(q: Any, translation: Callable[..., Any], lengths: Sequence[int | None], *flat: Any) -> Any:
-    items = iter(flat)
-    return translation(q, *(next(items) if n is None else list(islice(items, n)) for n in lengths))
-
-
-def _alone(translation: Callable[..., Any], empty: Callable[..., list[Tensor]], q: Tensor, *rest: Any) -> list[Tensor]:
-    lengths = tuple(len(each) if isinstance(each, list) else None for each in rest)
-    flat = [x for each in rest for x in (each if isinstance(each, list) else [each])]
-    results = run_alone(_regrouped, q, translation, lengths, *flat)
-    return [home.copy_(x.reshape(home.shape)) for home, x in zip(empty(q, *rest), results, strict=True)]
-
-
 def _define(name: str, parameters: str, empty: Callable[..., list[Tensor]]) -> None:
     shared = "str program, float scale, Tensor[] tensors, SymInt[] sizes, Tensor[] blocks, SymInt[] block_size"
     qualified = f"frontend::{name}"
     torch.library.define(qualified, f"(Tensor q, Tensor k, Tensor v, {parameters}, {shared}) -> Tensor[]")
-    torch.library.impl(qualified, "default", partial(_alone, flex_translation.OPERATORS[name], empty))
+    torch.library.impl(qualified, "default", partial(run_with_lists, flex_translation.OPERATORS[name], empty))
     torch.library.register_fake(qualified, empty)
 
 

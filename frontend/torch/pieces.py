@@ -20,7 +20,7 @@ from torch import fx
 from frontend.ir.sizes import typical
 from frontend.passes import chunk_operands
 
-from . import attention, flex_translation
+from . import attention, flex_translation, written_translation
 from .aten import BROADCASTING
 from .support import is_mutation, is_view, name_of
 from .symbols import has_meta, meta_of
@@ -31,7 +31,7 @@ SLACK, SLACK_BYTES = 0.03, 2**25
 # AOTAutograd's names for a graph's inputs, other than the results that a forward pass saved.
 _HELD_BY_CALLER = re.compile(r"(primals|tangents|arg\d+)_\d+")
 _GEMMS = ("mm", "bmm", "addmm", "baddbmm", "_grouped_mm", "convolution", "convolution_backward", "linear_loss")
-_ANCHORS = {*_GEMMS, *attention.PAIR, *attention.OPERATORS, *flex_translation.OPERATORS}
+_ANCHORS = {*_GEMMS, *attention.PAIR, *attention.OPERATORS, *flex_translation.OPERATORS, *written_translation.OPERATORS}
 
 
 class _Lifetime(NamedTuple):

@@ -6,6 +6,7 @@ failed to build. No formula in PyTorch would give the mask that the other pass g
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,21 @@ def run_alone(translation: Callable[..., Any], *arguments: Any) -> list[torch.Te
         {name: x.to(device, copy=True, memory_format=torch.contiguous_format) for name, x in tensors.items()}
     )
     return [results[name].to(arguments[0].device) for name in outputs]
+
+
+def _regrouped(q: Any, translation: Callable[..., Any], lengths: Sequence[int | None], *flat: Any) -> Any:
+    items = iter(flat)
+    return translation(q, *(next(items) if n is None else list(islice(items, n)) for n in lengths))
+
+
+def run_with_lists(
+    translation: Callable[..., Any], empty: Callable[..., list[torch.Tensor]], q: torch.Tensor, *rest: Any
+) -> list[torch.Tensor]:
+    """As `run_alone`, for arguments that may be lists. The results go into the tensors that `empty` makes."""
+    lengths = tuple(len(each) if isinstance(each, list) else None for each in rest)
+    flat = [x for each in rest for x in (each if isinstance(each, list) else [each])]
+    results = run_alone(_regrouped, q, translation, lengths, *flat)
+    return [home.copy_(x.reshape(home.shape)) for home, x in zip(empty(q, *rest), results, strict=True)]
 
 
 @lru_cache(MAX_GRAPHS)

@@ -16,6 +16,7 @@ from .paired_attention import pair_attention, restore_boolean_masks
 from .ratios import divide_sizes_in_kernels
 from .restating import restate
 from .symbols import mark_misshapen
+from .written_attention import fuse_written_attention
 
 
 def use_own_operators(module: fx.GraphModule) -> None:
@@ -36,6 +37,7 @@ def use_own_operators(module: fx.GraphModule) -> None:
 def split_step(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     """Splits a training step into its two passes. The backward one recomputes what is cheaper than saving."""
     use_own_operators(joint)
+    fuse_written_attention(joint)
     group_heads(joint.graph)
     restate(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
