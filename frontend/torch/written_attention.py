@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from frontend.passes.find_attention import SWAMPING
 
+from .dropout import SEEDS
 from .editing import CASTS, adding_after, is_backward, is_plain, value_of
 from .modelling import microseconds
 from .settings import Settings
@@ -28,6 +29,7 @@ from .written_forward import Forward, Step, forward_ending_in, has_same_matrices
 from .written_translation import MASKING, OPERATORS, Program
 
 _aten = torch.ops.aten
+_RANDOM_MASK = torch.ops.frontend.random_mask.default
 
 
 def fuse_written_attention(joint: fx.GraphModule) -> None:
@@ -48,18 +50,19 @@ def _fuse(joint: fx.GraphModule, second: fx.Node) -> bool:
         return False
 
     before = set(joint.graph.nodes)
-    fused = _added(second, backward, matrices, *described)
-    if not is_faster(microseconds(fused, given), microseconds(written, given)):
+    o, stats, *gradients = _added(second, backward, matrices, *described)
+    # Each fused pass draws dropout's mask in a kernel of its own. The written softmax draws it as it goes.
+    inputs = {x for x in given if x.target is not _RANDOM_MASK} | {
+        *joint.graph.find_nodes(op="call_function", target=SEEDS)
+    }
+    fused = microseconds([o, stats], inputs) + microseconds(gradients, {*inputs, o, stats})
+    if not fused < microseconds(written, given) < inf:
         for node in [node for node in reversed(joint.graph.nodes) if node not in before]:
             joint.graph.erase_node(node)
         return False
-    for old, new in zip(written, fused, strict=True):
+    for old, new in zip(written, (o, *gradients), strict=True):
         old.replace_all_uses_with(new)
     return True
-
-
-def is_faster(fused: float, written: float) -> bool:
-    return fused < written < inf
 
 
 def _suits_tensor_cores(product: fx.Node) -> bool:
@@ -163,7 +166,7 @@ def _constant(joint: fx.GraphModule, given: Any) -> float:
 def _added(
     second: fx.Node, backward: Backward, matrices: Sequence[fx.Node], program: Program, tensors: list[fx.Node]
 ) -> list[fx.Node]:
-    """Adds the operators, and returns their nodes for the output and for each of the written gradients."""
+    """Adds the operators, and returns their nodes for the output, the statistics and each written gradient."""
     settings = json.dumps(program), tensors
     with adding_after(second) as add:
         results = add(torch.ops.frontend.written_attention.default, *matrices, *settings)
@@ -176,7 +179,7 @@ def _added(
         if DBIAS in gradients:
             dtype = value_of(backward.gradients[DBIAS]).dtype
             gradients[DBIAS] = add(_aten._to_copy.default, gradients[DBIAS], dtype=dtype)
-    return [o, *gradients.values()]
+    return [o, stats, *gradients.values()]
 
 
 # The operators. Where PyTorch has to execute one, its translation runs as a graph of its own.

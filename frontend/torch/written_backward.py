@@ -136,7 +136,8 @@ class _Walk:
     def _of_operand(self, step: Step, gradient: fx.Node) -> fx.Node | None:
         """The node that gives the gradient of what a step adds, if one does. `gradient` is that of the step's result."""
         (operand,) = (x for x in step.arguments if x is not None)
-        readers = self._readers(gradient) - self._seen
+        aliases = self._aliases(gradient)
+        readers = [user for x in aliases for user in x.users if user not in aliases and user not in self._seen]
         if not (readers and isinstance(operand, fx.Node) and value_of(operand).is_floating_point()):
             return None
         scores, shape = value_of(step.node), tuple(value_of(operand).shape)
@@ -146,13 +147,13 @@ class _Walk:
             for node in readers
             if node.target is _aten.sum.dim_IntList and is_same_shape(value_of(node.args[0]), scores)
         ]
-        candidates = [*sums, gradient] if is_same_shape(value_of(gradient), scores) else sums
+        candidates = [*sums, *(x for x in aliases if is_same_shape(value_of(x), scores))]
         fitting = (x for x in candidates if statically_known_true(sym_eq(tuple(value_of(x).shape), shape)))
         return next((x for x in fitting if value_of(x).dtype in (self._dtype, torch.float32)), None)
 
-    def _readers(self, node: fx.Node) -> set[fx.Node]:
-        found = (self._readers(user) if keeps_elements(user, self._dtype) else {user} for user in node.users)
-        return set().union(*found)
+    def _aliases(self, node: fx.Node) -> list[fx.Node]:
+        """The node, and then its views, copies and casts."""
+        return [node, *(x for user in node.users if keeps_elements(user, self._dtype) for x in self._aliases(user))]
 
 
 def added_by_matmul(first: fx.Node) -> list[Step]:
