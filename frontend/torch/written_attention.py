@@ -83,7 +83,7 @@ def _unstacked(matrices: fx.Node) -> fx.Node:
 
 
 def _is_closed(forward: Forward, backward: Backward, given: Collection[fx.Node]) -> bool:
-    """Whether nothing else reads the scores, the weights or their gradients, and one checkpointing policy covers all."""
+    """Whether nothing else reads the scores, weights or their gradients, and one checkpointing policy covers them."""
     ends, inside = {forward.second, *backward.gradients.values()}, {forward.first, backward.dweights}
     pending = list(inside)
     while pending:

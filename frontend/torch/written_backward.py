@@ -134,7 +134,7 @@ class _Walk:
         return dy
 
     def _of_operand(self, step: Step, gradient: fx.Node) -> fx.Node | None:
-        """The node that gives the gradient of what a step adds, if one does. `gradient` is that of the step's result."""
+        """The node, if any, that gives the gradient of what a step adds. `gradient` is that of the step's result."""
         (operand,) = (x for x in step.arguments if x is not None)
         aliases = self._aliases(gradient)
         readers = [user for x in aliases for user in x.users if user not in aliases and user not in self._seen]

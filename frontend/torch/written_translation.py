@@ -129,7 +129,7 @@ class _Scoring:
         return scope.tensor(x)
 
     def _visible_operands(self, peak: ModelTensor) -> list[ModelTensor]:
-        """A mask is the same at all the keys that it does not hide from a query, so kernels need only its row's value."""
+        """A mask is the same at all the keys that a query sees, so kernels need only one value for each row."""
         ((name, _, arguments),) = (step for step in self.program.steps if step[0] in MASKING)
         (number,), tensors = next(each for each in arguments if isinstance(each, list)), list(self._tensors)
         keeps_if_true = name == "where" and arguments[1] is None

@@ -91,7 +91,6 @@ FORMS = {
     "capped and selected": attention(lambda s, bias, hidden: torch.where(~hidden, 3 * (s / 3).tanh(), LOWEST)),
     "bias as large as the scores": attention(lambda s, bias, hidden: (s + bias * ~hidden) * 0.5),
     "windows": attention(in_windows),
-    "stacked": stacked,
 }
 
 
@@ -101,9 +100,8 @@ def test_a_fused_step_matches_eager(device, fused, form):
     assert fused == [1]
 
 
-@pytest.mark.parametrize("form", ["lowest float added"])
-def test_the_kernels_attend_evenly_where_every_key_has_the_lowest_float(kernel_device, fused, form):
-    check(FORMS[form], operands(kernel_device))
+def test_the_kernels_attend_evenly_where_every_key_has_the_lowest_float(kernel_device, fused):
+    check(FORMS["lowest float added"], operands(kernel_device))
     assert fused == [1]
 
 
@@ -172,6 +170,15 @@ def test_one_trace_serves_changing_sizes_under_checkpointing(device, fused):
     for batch, keys in ((3, 40), (5, 33)):
         check(function, operands(device, batch, keys), compiled)
     assert fused == [1]
+
+
+def test_a_fused_step_starts_warm(device, fused, monkeypatch, tmp_path):
+    monkeypatch.setenv("FRONTEND_CACHE_DIR", str(tmp_path))
+    with torch.compiler.config.patch(force_disable_caches=False):
+        for _ in range(2):
+            torch.compiler.reset()
+            check(stacked, operands(device))
+    assert fused == [1]  # the second call traced nothing
 
 
 def test_the_cost_model_decides_and_a_fused_step_stores_no_scores():
