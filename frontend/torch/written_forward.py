@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from .editing import CASTS, is_plain, is_same_shape, value_of
 
 _aten = torch.ops.aten
-_RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
+_RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten.unsqueeze.default, _aten.squeeze.dim)
 _COPIES = (_aten.detach.default, _aten.alias.default, _aten.clone.default, _aten.expand.default)
 # For each pointwise operator that may work on the scores, the positions at which it may take them.
 _POSITIONS = {"add": (0, 1), "mul": (0, 1), "div": (0,), "masked_fill": (0,), "where": (1, 2), "tanh": (0,)}
@@ -115,6 +115,10 @@ def keeps_elements(node: fx.Node, dtype: torch.dtype | None = None) -> bool:
     if node.target in CASTS:
         before, after = value_of(node.args[0]), value_of(node)
         return bool(dtype and {before.dtype, after.dtype} <= {dtype, torch.float32} and before.device == after.device)
+    if node.target is _aten.permute.default:  # einsum moves axes of size 1
+        shape = value_of(node.args[0]).shape
+        moved = [axis % len(shape) for axis in node.args[1] if not statically_known_true(shape[axis] == 1)]
+        return moved == sorted(moved)
     return node.target in _RESHAPES or (node.target in _COPIES and _has_shape_of(node.args[0], node))
 
 

@@ -83,11 +83,16 @@ def stacked(q, k, v, bias, hidden):
     return scores.masked_fill(hidden, LOWEST).softmax(-1).flatten(0, 1).bmm(v.flatten(0, 1))
 
 
+def by_einsum(q, k, v, bias, hidden):
+    scores = torch.einsum("bhid,bhjd->bhij", q, k) / 4 + additive(hidden, -inf, q)
+    return torch.einsum("bhij,bhjd->bhid", scores.softmax(-1), v)
+
+
 FORMS = {
     "lowest float added": attention(lambda s, bias, hidden: s + additive(hidden, LOWEST, s)),
     "-inf filled": attention(lambda s, bias, hidden: s.masked_fill(hidden, -inf)),
     "bias, then a fill": attention(lambda s, bias, hidden: (s + bias).masked_fill(hidden, -1e9)),
-    "-inf added": attention(lambda s, bias, hidden: s + additive(hidden, -inf, s)),
+    "-inf added, with einsum": by_einsum,
     "capped and selected": attention(lambda s, bias, hidden: torch.where(~hidden, 3 * (s / 3).tanh(), LOWEST)),
     "bias as large as the scores": attention(lambda s, bias, hidden: (s + bias * ~hidden) * 0.5),
     "windows": attention(in_windows),
