@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
+from operator import getitem
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _modelled(rows: Sequence[_Row], outputs: Sequence[_Reference], gpu: str, set
         nodes.append(graph.call_function(target, *resolved(arguments)) if target else graph.placeholder("x"))
         nodes[-1].meta = {"tensor": meta} if meta else {}
     run = [node for node in nodes if node.op != "placeholder"]
-    if any(refusal(node, set()) for node in run if isinstance(node.target, torch._ops.OpOverload)):
+    if any(refusal(node, set()) for node in run if node.target is not getitem):
         return inf
     declared = Translation(run, resolved(outputs), (), settings).graph
     picks = declared.build_operation_graph(handle_for(gpu)).compilation.plan().picks
