@@ -59,6 +59,9 @@ class GuardedBackend(backend.CudaBackend):
 
 
 class GuardedProgram(program.Program):
+    def stages(self):
+        return [], self  # each launch has a workspace of its own
+
     def prepare(self, addresses, workspace, stream, capacities=NO_CAPACITIES, sizes=NO_SIZES):
         planned, prepare = {value.at(sizes): value for value in addresses}, super().prepare
 

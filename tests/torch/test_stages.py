@@ -46,6 +46,19 @@ def test_both_stages_get_their_tensors(device, graphs):
     assert len(head.bound) < len(tail.bound) and fallbacks() == {}
 
 
+@pytest.mark.parametrize("offset", [0, 1])  # with 1, the cache is updated through an aligned copy
+def test_an_update_in_place_launches_no_copy(device, graphs, monkeypatch, offset):
+    monkeypatch.setattr(program, "head_length", lambda *_: 0)
+    cache, positions = torch.randn(41, device=device)[offset:][:40].view(5, 8), torch.tensor([3, 1], device=device)
+    rows = torch.randn(2, 8, device=device)
+    expected = cache.index_copy(0, positions, rows)
+    torch.compile(lambda x, *update: x.index_copy_(0, *update), backend="frontend")(cache, positions, rows)
+    assert torch.equal(cache, expected) and fallbacks() == {}
+    (run,) = graphs
+    (stage,) = run.compilation.runner().stages()
+    assert "copy_if_apart" in set(run.compilation.plan().launched) - {k.name for k in stage.executable._kernels}
+
+
 def test_the_head_is_longer_where_kernels_are_shorter():
     def length(rows, layers=80):
         graph = fe.Graph().set_io_data_type(fe.DataType_t.HALF)
