@@ -4,7 +4,7 @@ The passes of one call are replaced together or not at all, as PyTorch's eager o
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from . import flex_translation
 from .editing import ALIASES
 from .flex_program import Recorder
 from .pointwise import numpy_type
-from .stand_in import run_with_lists
+from .stand_in import define_attention
 
 _FORWARD = "query key value score_mod block_mask scale options score_captured mask_captured".split()
 _BACKWARD = [*_FORWARD[:3], "out", "stats", "dout", "dstats", "score_mod", "joint", *_FORWARD[4:]]
@@ -189,10 +189,7 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
 
 def _define(name: str, parameters: str, empty: Callable[..., list[Tensor]]) -> None:
     shared = "str program, float scale, Tensor[] tensors, SymInt[] sizes, Tensor[] blocks, SymInt[] block_size"
-    qualified = f"frontend::{name}"
-    torch.library.define(qualified, f"(Tensor q, Tensor k, Tensor v, {parameters}, {shared}) -> Tensor[]")
-    torch.library.impl(qualified, "default", partial(run_with_lists, flex_translation.OPERATORS[name], empty))
-    torch.library.register_fake(qualified, empty)
+    define_attention(name, f"{parameters}, {shared}", flex_translation.OPERATORS[name], empty)
 
 
 _define("flex_attention", "int[] layouts, bool wants_peak", _empty_outputs)

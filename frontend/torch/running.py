@@ -118,9 +118,6 @@ class Run:
         launchers = [_launcher(stage, sizes, stage.inputs(strides), stage.outputs(made), gpu) for stage in stages]
 
         def function(inputs: _Tensors) -> _Tensors:
-            if gpu >= 0 and torch.cuda.current_device() != gpu:  # asking is quicker than switching
-                with torch.cuda.device(gpu):
-                    return function(inputs)
             tensors: list[torch.Tensor] = []
             addresses: list[int] = []
             for launch in launchers:
@@ -132,7 +129,13 @@ class Run:
                 _check_indices(flag, message)
             return results(tensors)
 
-        return function
+        def on_gpu(inputs: _Tensors) -> _Tensors:
+            if torch.cuda.current_device() == gpu:  # asking is quicker than switching
+                return function(inputs)
+            with torch.cuda.device(gpu):
+                return function(inputs)
+
+        return function if gpu < 0 else on_gpu
 
 
 def _launcher(

@@ -5,7 +5,7 @@ failed to build. No formula in PyTorch would give the mask that the other pass g
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -46,7 +46,17 @@ def _regrouped(q: Any, translation: Callable[..., Any], lengths: Sequence[int | 
     return translation(q, *(next(items) if n is None else list(islice(items, n)) for n in lengths))
 
 
-def run_with_lists(
+def define_attention(
+    name: str, parameters: str, translation: Callable[..., Any], empty: Callable[..., list[torch.Tensor]]
+) -> None:
+    """Defines an operator that takes Q, K, V and these parameters. `empty` makes tensors like its results."""
+    qualified = f"frontend::{name}"
+    torch.library.define(qualified, f"(Tensor q, Tensor k, Tensor v, {parameters}) -> Tensor[]")
+    torch.library.impl(qualified, "default", partial(_run_with_lists, translation, empty))
+    torch.library.register_fake(qualified, empty)
+
+
+def _run_with_lists(
     translation: Callable[..., Any], empty: Callable[..., list[torch.Tensor]], q: torch.Tensor, *rest: Any
 ) -> list[torch.Tensor]:
     """As `run_alone`, for arguments that may be lists. The results go into the tensors that `empty` makes."""

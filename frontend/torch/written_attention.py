@@ -6,7 +6,6 @@ decides what is saved, so here the choice is made on the joint graph.
 
 import json
 from collections.abc import Collection, Sequence
-from functools import partial
 from math import inf, prod
 from operator import getitem
 from typing import Any
@@ -22,7 +21,7 @@ from .dropout import SEEDS
 from .editing import CASTS, adding_after, is_backward, is_plain, value_of
 from .modelling import microseconds
 from .settings import Settings
-from .stand_in import run_with_lists
+from .stand_in import define_attention
 from .support import is_alias
 from .written_backward import DBIAS, Backward, added_by_matmul, backward_of
 from .written_forward import Forward, Step, forward_ending_in, has_same_matrices, keeps_elements, number_of
@@ -199,12 +198,8 @@ def _empty_gradients(*arguments: Any) -> list[Tensor]:
     return [*gradients, bias.new_empty((1,) * (rank - bias.dim()) + tuple(bias.shape), dtype=torch.float32)]
 
 
-def _define(name: str, parameters: str, empty: Any) -> None:
-    qualified = f"frontend::{name}"
-    torch.library.define(qualified, f"(Tensor q, Tensor k, Tensor v, {parameters}, Tensor[] tensors) -> Tensor[]")
-    torch.library.impl(qualified, "default", partial(run_with_lists, OPERATORS[name], empty))
-    torch.library.register_fake(qualified, empty)
-
-
-_define("written_attention", "str program", _empty_outputs)
-_define("written_attention_backward", "Tensor o, Tensor do, Tensor stats, str program", _empty_gradients)
+for _name, _saved, _empty in (
+    ("written_attention", "", _empty_outputs),
+    ("written_attention_backward", "Tensor o, Tensor do, Tensor stats, ", _empty_gradients),
+):
+    define_attention(_name, f"{_saved}str program, Tensor[] tensors", OPERATORS[_name], _empty)

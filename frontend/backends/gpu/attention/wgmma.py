@@ -35,7 +35,7 @@ REGISTERS = 200  # per thread, for accumulators, scores and probabilities
 BARRIER_BYTES = 128 * MAX_STAGES + 32
 DYNAMIC_ROUNDS = 10  # jobs for each block. A block claims ahead, which unbalances a schedule of few
 DYNAMIC_STEPS = 100  # for each block, from which a better balance than the static one pays for clearing the counter
-ALTERNATING_STEPS = 24
+ALTERNATING_STEPS = 24  # for each job; see `WgmmaTile._alternates`
 SMALL_HEADS, CHECKED_STEPS = 128, 4  # the first for Q and V together
 
 

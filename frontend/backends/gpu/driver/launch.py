@@ -4,7 +4,6 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from ctypes import byref
-from functools import cache
 from itertools import accumulate, starmap
 from math import prod
 from typing import Any
@@ -19,6 +18,7 @@ from .context import Context, checked, direct, pointer
 from .device import CONFIG
 
 _TAIL_PADDING = 64  # bytes; the driver copies a whole Params, which C++ pads to its alignment
+_ATTRIBUTES: dict[tuple[tuple[str, int], ...], ctypes.Array[Any]] = {}
 
 
 class Function:
@@ -71,13 +71,12 @@ def attributes_of(kernel: Kernel, is_dependent: bool, carveout: int | None) -> t
     return ctypes.addressof(_attribute_array(*values)), len(values)
 
 
-@cache
 def _attribute_array(*values: tuple[str, int]) -> ctypes.Array[Any]:
-    """CUlaunchAttributes, each of 72 bytes. The cache keeps them alive, as packed launches point to them."""
+    """CUlaunchAttributes, each of 72 bytes. Packed launches point to them, so the first copy is never replaced."""
     array = (ctypes.c_uint64 * 9 * len(values))()
     for row, (name, value) in zip(array, values, strict=True):
         row[:2] = int(getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")), value
-    return array
+    return _ATTRIBUTES.setdefault(values, array)
 
 
 def blocks_of(packed: bytes, number: int) -> int:
