@@ -34,6 +34,7 @@ struct Map { const char* data; i64 strides[4]; int size, dims[5], length, rows, 
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 template <int RANK> void tma_prefetch(const TensorMap&, const Vec<int, RANK>&) {}
+template <int RANK> void tma_prefetch_im2col(const TensorMap&, const Vec<int, RANK>&, const Vec<u16, RANK - 2>&) {}
 
 template <int RANK> void load_row(u32 to, const Map& map, const Vec<int, RANK>& at) {
   if (at[0] * map.size % 16) state.failure = "a box did not start on 16 bytes";
@@ -63,6 +64,9 @@ inline void in_block(u32 rank, auto instruction) {
   state.thread = rank * state.threads + thread_index(), instruction(), state.thread = own;
 }
 inline void mbarrier_arrive_at(u32 rank, u32 barrier) { in_block(rank, [&] { mbarrier_arrive(barrier); }); }
+inline void send_to_block(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
+  in_block(rank, [&] { write(shared(to), bits), update(barrier, 0, -16); });
+}
 template <int BLOCKS, int RANK> void tma_multicast(u32 to, const TensorMap& map, u32 barrier, Vec<int, RANK> at) {
   for (int rank = 0; rank < BLOCKS; ++rank) in_block(rank, [&] { tma_load(to, map, barrier, at); });
 }

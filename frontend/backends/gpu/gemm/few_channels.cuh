@@ -3,10 +3,10 @@
 //
 //   Load      the next patch's input goes to registers, and after the MMAs to the other of two buffers.
 //   MMA       image rows are packed in shared memory, so the elements under one filter row are contiguous, and each
-//             lane reads its A fragments straight from there.
+//             lane reads its A fragments straight from there. wgmma spares the loads of the filter's fragments.
 //   Epilogue  see epilogue.cuh. An MMA tile is one row of 16 output pixels.
 //
-// Expects what epilogue.cuh expects, MMA_INSTRUCTION, ACCUMULATOR_REGISTER, and:
+// Expects what epilogue.cuh expects, MMA_INSTRUCTION or WGMMAS_FROM_REGISTERS, ACCUMULATOR_REGISTER, and:
 //   A   the input, indexed by (patch, image row, -, element of the row)
 //   B   the filter, indexed by (-, filter row, filter, element under that row)
 //   WARPS, BLOCKS_PER_SM, SMEM_BYTES, TAPS_Y, STRIDE_Y, DILATION_Y
@@ -19,37 +19,42 @@ constexpr int THREADS = 32 * WARPS, PATCH_HEIGHT = WARPS * MMA_M;
 constexpr int HEIGHT = (PATCH_HEIGHT - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
 constexpr int LENGTH = 15 * PIXEL_STEP + WINDOW_ELEMENTS;
 constexpr int WINDOW_VECTORS = ceil_div(WINDOW_ELEMENTS, 8), K_STEPS = ceil_div(TAPS_Y * WINDOW_VECTORS, 2);
-constexpr int N16_TILES = WARP_COLUMNS / 16;
+constexpr int STEP_BYTES = 16 * 128;  // of the filter, which has room for 64 columns
 constexpr int ROW_BYTES = 16 * ceil_div(LENGTH + 7, 8), PATCH_BYTES = HEIGHT * ROW_BYTES;
 
 // The layout of shared memory, which the kernel addresses by offset.
 struct SharedStorage {
   char staging[WARPS][WARP_STAGING_BYTES];
-  char filter[K_STEPS][N16_TILES][32 * 16];
+  char filter[K_STEPS][STEP_BYTES];
   char patches[2][PATCH_BYTES];
 };
 constexpr u32 FILTER = sizeof(SharedStorage::staging), PATCHES = FILTER + sizeof(SharedStorage::filter);
 
 static_assert(sizeof(SharedStorage) == SMEM_BYTES, "few_channels.py lays out shared memory differently");
-static_assert(sizeof(A::Type) == 2 && MMA_M_STRIDE == 16);
+static_assert(sizeof(A::Type) == 2 && MMA_M_STRIDE == 16 && WARP_COLUMNS <= 64 && WARPS % 4 == 0 && FILTER % 1024 == 0);
 static_assert(PIXEL_STEP % 2 == 0, "lanes read aligned pairs of elements");
 
-// Copies the filter to shared memory as B fragments: 16 bytes for each lane, K step and 16 columns.
+// The offset of 8 filters' weights for one k, as wgmma's 128-byte swizzle has them.
+DEVICE u32 weights_at(u32 k, u32 n8) { return FILTER + 128 * k + 16 * (n8 ^ k % 8); }
+
+// Copies the filter to shared memory. Nothing hides this, so all its loads are in flight at once.
 DEVICE void stage_filter(const Params& p, Index first_column) {
-#pragma unroll 4
-  for (u32 n = thread_index(); n < K_STEPS * N16_TILES * 32; n += THREADS) {
-    const u32 lane = n % 32, n16 = n / 32 % N16_TILES, step = n / 32 / N16_TILES;
-    Vec<B::Type, 8> weights;
+  Vec<B::Type, 8> weights[ceil_div(16 * K_STEPS, THREADS)][WARP_COLUMNS / 8];
+  const auto each_vector = [&](auto visit) {
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) {
-      const u32 vector = 2 * step + i / 2 % 2, y = vector / WINDOW_VECTORS;
-      const u32 element = vector % WINDOW_VECTORS * 8 + lane % 4 * 2 + i % 2;
-      const Index column = first_column + 16 * n16 + i / 4 * 8 + lane / 4;
-      weights[i] = load<B, 1>(p, {0, Index(y), column, Index(element)},
-                              y < TAPS_Y && element < WINDOW_ELEMENTS && column < p.columns)[0];
-    }
-    write(shared(FILTER + 16 * n), weights);
-  }
+    for (u32 first = 0; first < 16 * K_STEPS; first += THREADS)
+#pragma unroll
+      for (int n8 = 0; n8 < WARP_COLUMNS / 8; ++n8) visit(weights[first / THREADS][n8], first + thread_index(), n8);
+  };
+  each_vector([&](auto& vector, u32 k, int n8) {
+    const Index y = k / (8 * WINDOW_VECTORS), element = k % (8 * WINDOW_VECTORS), column = first_column + 8 * n8;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      vector[i] = load<B, 1>(p, {0, y, column + i, element}, y < TAPS_Y && element < WINDOW_ELEMENTS && column + i < p.columns)[0];
+  });
+  each_vector([](const auto& vector, u32 k, int n8) {
+    if (k < 16 * K_STEPS) write(shared(weights_at(k, n8)), vector);
+  });
 }
 
 // A thread's part of a patch's input, which is held in registers while the previous patch is multiplied.
@@ -88,25 +93,75 @@ struct PatchLoader {
   }
 };
 
-DEVICE void multiply(float (&acc)[MMA_M][WARP_COLUMNS / 2], u32 patch) {
-  const u32 thread = opaque(thread_index()), lane = thread % 32;
+// With wgmma, one patch's math is too short to hide the next one's way from memory.
+DEVICE void prefetch_patch(const Params& p, Index patch) {
+  constexpr int POINTS = ceil_div(LENGTH, 32) + 1;  // in a row, at most 64 bytes apart
+  if (const u32 n = thread_index(); n < HEIGHT * POINTS) {
+    const auto place = locate<A>(p, {patch, Index(n / POINTS), 0, Index(n % POINTS * (LENGTH - 1) / (POINTS - 1))});
+    if (A::contains(p, place)) prefetch_to_l2(A::address(p, place));
+  }
+}
+
+using Accumulators = float[MMA_M][WARP_COLUMNS / 2];
+
+// A lane's A fragments of one K step.
+DEVICE Vec<Vec<u32, 4>, MMA_M> fragments(u32 patch, u32 thread, int step) {
+  const u32 lane = thread % 32;
   const char* const first =
       shared(patch + thread / 32 * MMA_M * STRIDE_Y * ROW_BYTES + lane / 4 * 2 * PIXEL_STEP + lane % 4 * 4);
   // Elements past the window are masked, not just given zero weights: they may be infinite.
   const int left = WINDOW_ELEMENTS - 8 * (WINDOW_VECTORS - 1) - 2 * int(lane % 4);
   const u32 last_mask = left > 1 ? ~0u : left == 1 ? 0xFFFF : 0;
+  Vec<Vec<u32, 4>, MMA_M> a{};
+#pragma unroll
+  for (int i = 0; i < 4 * MMA_M; ++i) {
+    const int y = (2 * step + i / 2 % 2) / WINDOW_VECTORS, vector = (2 * step + i / 2 % 2) % WINDOW_VECTORS;
+    const int offset = (i / 4 * STRIDE_Y + y * DILATION_Y) * ROW_BYTES + i % 2 * 16 * PIXEL_STEP + 16 * vector;
+    if (y < TAPS_Y) a[i / 4][i % 4] = read<u32>(first + offset) & (vector + 1 < WINDOW_VECTORS ? ~0u : last_mask);
+  }
+  return a;
+}
+
+#ifdef WGMMAS_FROM_REGISTERS
+#include "hopper_prelude.cuh"
+
+struct Weights {
+  using Type = B::Type;
+  static constexpr Side MAJOR = COLUMN;
+};
+
+constexpr bool USES_WGMMA = true;
+DEVICE void publish_filter() { fence_proxy_async(); }
+
+DEVICE void multiply(Accumulators& acc, u32 patch) {
+  const u32 thread = opaque(thread_index());
+  const auto fence_accumulators = [&] {
+#pragma unroll
+    for (int i = 0; i < MMA_M * WARP_COLUMNS / 2; ++i) fence_operand(acc[i % MMA_M][i / MMA_M]);
+  };
+  Vec<Vec<u32, 4>, MMA_M> a[K_STEPS];
+#pragma unroll
+  for (int step = 0; step < K_STEPS; ++step) a[step] = fragments(patch, thread, step);
+  const u64 descriptor = (shared_address(FILTER) >> 4 & 0x3FFF) | 1024ull >> 4 << 32 | 1ull << 62;
+  fence_accumulators(), wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < K_STEPS; ++step)
+#pragma unroll
+    for (int m = 0; m < MMA_M; ++m) wgmma_from_registers<Weights>(acc[m], a[step][m], descriptor + (step * STEP_BYTES >> 4));
+  wgmma_commit(), wgmma_wait<0>(), fence_accumulators();
+}
+#else
+constexpr bool USES_WGMMA = false;
+DEVICE void publish_filter() {}
+
+DEVICE void multiply(Accumulators& acc, u32 patch) {
+  const u32 thread = opaque(thread_index()), lane = thread % 32;
 #pragma unroll
   for (int step = 0; step < K_STEPS; ++step) {
-    Vec<u32, 4> a[MMA_M]{};
+    const auto a = fragments(patch, thread, step);
 #pragma unroll
-    for (int i = 0; i < 4 * MMA_M; ++i) {
-      const int y = (2 * step + i / 2 % 2) / WINDOW_VECTORS, vector = (2 * step + i / 2 % 2) % WINDOW_VECTORS;
-      const int offset = (i / 4 * STRIDE_Y + y * DILATION_Y) * ROW_BYTES + i % 2 * 16 * PIXEL_STEP + 16 * vector;
-      if (y < TAPS_Y) a[i / 4][i % 4] = read<u32>(first + offset) & (vector + 1 < WINDOW_VECTORS ? ~0u : last_mask);
-    }
-#pragma unroll
-    for (int n16 = 0; n16 < N16_TILES; ++n16) {
-      const auto b = read<Vec<u32, 4>>(shared(FILTER + (step * N16_TILES + n16) * 512 + 16 * lane));
+    for (int n16 = 0; n16 < WARP_COLUMNS / 16; ++n16) {
+      const auto b = load_matrices<true>(weights_at(lane % 16, 2 * n16 + lane / 16) + step * STEP_BYTES);
 #pragma unroll
       for (int m = 0; m < MMA_M; ++m) {
         mma<A::Type, B::Type>(&acc[m][8 * n16], a[m], b[0], b[1]);
@@ -115,6 +170,7 @@ DEVICE void multiply(float (&acc)[MMA_M][WARP_COLUMNS / 2], u32 patch) {
     }
   }
 }
+#endif
 
 KERNEL(THREADS, BLOCKS_PER_SM) {
   Index patch = block_index();
@@ -122,17 +178,18 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   await_previous_kernel();
   PatchLoader loader;
   loader.fetch(p, patch);
-  stage_filter(p, column);
+  stage_filter(p, column), publish_filter();
   loader.stage(PATCHES);
 
 #pragma unroll 1
   for (u32 buffer = 0; patch < p.patches; patch += p.blocks_per_slice, buffer ^= 1) {
     sync_block();
-    const int warp = thread_index() / 32;
+    const int warp = shuffle(thread_index() / 32, 0);  // the shuffle tells the compiler that this is warp-uniform
     WarpEpilogue warp_epilogue{p, patch, 16 * MMA_M * warp, column, u32(warp * WARP_STAGING_BYTES)};
     warp_epilogue.fetch();
     loader.fetch(p, smaller<Index>(patch + p.blocks_per_slice, p.patches - 1));
-    float acc[MMA_M][WARP_COLUMNS / 2]{};
+    if (USES_WGMMA) prefetch_patch(p, smaller<Index>(patch + 2 * p.blocks_per_slice, p.patches - 1));
+    Accumulators acc{};
     multiply(acc, PATCHES + buffer * PATCH_BYTES);
     loader.stage(PATCHES + (buffer ^ 1) * PATCH_BYTES);
     warp_epilogue.finish(acc);

@@ -27,7 +27,8 @@ from . import tensor_cores
 from .epilogue import Epilogue, staging_bytes
 
 MAX_CHANNELS, MAX_K_STEPS, MAX_COLUMNS, PATCH_WIDTH = 8, 24, 64, 16
-SPARE_REGISTERS, MAX_REGISTERS = 56, 248
+SPARE_REGISTERS, MAX_REGISTERS = 16, 224
+MMA_REGISTERS = 40  # for the filter's fragments; the epilogue needs as many
 
 
 class Model(Coefficients, name="few_channels"):
@@ -35,7 +36,7 @@ class Model(Coefficients, name="few_channels"):
 
     LATENCY = 1500.0  # to load a patch
     SERIAL = 2.0  # between two instructions of one warp
-    WEIGHT = 60.0  # for each weight that a thread copies to shared memory
+    WEIGHT = 30.0  # for each weight that a thread copies to shared memory
 
 
 class PatchTile(NamedTuple):
@@ -50,7 +51,7 @@ class PatchTile(NamedTuple):
 TILES = [PatchTile(4, 2), PatchTile(8, 2), PatchTile(4, 4)]
 
 
-def candidates(group: Group, target: Target) -> list[Candidate]:
+def candidates(engine: str, group: Group, target: Target, uses_wgmma: bool) -> list[Candidate]:
     anchor = group.anchor
     if not anchor or not isinstance(anchor.op, Fprop) or group.prologue or group.reductions:
         return []
@@ -60,12 +61,13 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if conv.groups > 1 or conv.channels > MAX_CHANNELS:
         return []
     notes = tensor_cores.arithmetic(anchor, target).notes
-    tilings = {tile: _Tiling(group, anchor, conv, target, *tile) for tile in TILES}
+    tilings = {tile: _Tiling(group, anchor, conv, target, uses_wgmma, *tile) for tile in TILES}
 
     def kernels(tile: PatchTile) -> list[Kernel]:
         return tilings[tile].kernels()
 
-    return [Candidate((), tile, each.microseconds, kernels, notes) for tile, each in tilings.items() if each.resident]
+    fitting = (tile for tile, each in tilings.items() if each.resident)
+    return [Candidate((engine,), tile, tilings[tile].microseconds, kernels, notes) for tile in fitting]
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,16 @@ class _Tiling:
     anchor: Node
     conv: Geometry
     target: Target
+    uses_wgmma: bool
     warps: int
     mma_m: int
 
     @cached_property
     def resident(self) -> int:
         """How many blocks an SM holds."""
-        registers = round_up(SPARE_REGISTERS + self.mma_m * (self._columns // 2 + 4) + self._elements_per_thread, 8)
+        fragments = 4 * self._distinct_fragments if self.uses_wgmma else 4 * self.mma_m + MMA_REGISTERS
+        registers = SPARE_REGISTERS + self.mma_m * self._columns // 2 + self._elements_per_thread
+        registers = round_up(registers + max(fragments, MMA_REGISTERS), 8)
         if self._k_steps > MAX_K_STEPS or registers > MAX_REGISTERS:
             return 0
         return min(REGISTERS_PER_SM // (32 * self.warps * registers), self.target.blocks_by_memory(self._shared_bytes))
@@ -93,12 +98,12 @@ class _Tiling:
         target, products = self.target, self._k_steps * self.mma_m * self._columns // 8
         epilogue = instructions(self.group.epilogue) + self._epilogue.access_instructions + 2
         issued = (
-            products
+            products * (not self.uses_wgmma)
             + 6 * self._k_steps * self.mma_m
             + 6 * self._elements_per_thread
             + epilogue * self.mma_m * self._columns / 2
         )
-        tensor = products * 2048 / target.mma_rate
+        tensor = products * 2048 / (target.tensor_rate if self.uses_wgmma else target.mma_rate)
         rounds = ceil_div(typical(count(self._patches)), typical(self._blocks_per_slice))
         blocks = ceil_div(typical(self._blocks_per_slice) * self._slices, target.sms)
         busy = blocks * self.warps * (tensor + issued / 4)
@@ -110,7 +115,11 @@ class _Tiling:
     def kernels(self) -> list[Kernel]:
         conv, (y, x), (image, weights) = self.conv, self.conv.axes, self.anchor.inputs
         source = Source("conv_fprop_few_channels")
-        tensor_cores.define_mma(source, 2, tensor_cores.spell(source, self.anchor.inputs, DataType_t.FLOAT))
+        types = tensor_cores.spell(source, self.anchor.inputs, DataType_t.FLOAT)
+        if self.uses_wgmma:
+            tensor_cores.define_wgmmas_from_registers(source, [self._columns], 2, types)
+        else:
+            tensor_cores.define_mma(source, 2, types)
         source.define("using Accumulator = float;\n")
         source.constants(WARPS=self.warps, BLOCKS_PER_SM=self.resident, SMEM_BYTES=self._shared_bytes)
         source.constants(TAPS_Y=y.window, STRIDE_Y=y.stride, DILATION_Y=y.dilation)
@@ -161,8 +170,19 @@ class _Tiling:
     @property
     def _k_steps(self) -> int:
         """The k16 MMA steps that cover the filter."""
-        y, x = self.conv.axes
-        return ceil_div(y.window * ceil_div(x.window * self._channels, 8), 2)
+        return ceil_div(self.conv.axes[0].window * self._window_vectors, 2)
+
+    @property
+    def _window_vectors(self) -> int:
+        return ceil_div(self.conv.axes[1].window * self._channels, 8)
+
+    @property
+    def _distinct_fragments(self) -> int:
+        """The A fragments of a warp. Its output rows share those that lie at the same place in the patch."""
+        y, across = self.conv.axes[0], self._window_vectors
+        vectors = [(tap * y.dilation, vector) for tap in range(y.window) for vector in range(across)]
+        steps = [vectors[first : first + 2] for first in range(0, len(vectors), 2)]
+        return len({tuple((m * y.stride + row, x) for row, x in step) for m in range(self.mma_m) for step in steps})
 
     @property
     def _slices(self) -> int:
@@ -199,4 +219,4 @@ class _Tiling:
     def _shared_bytes(self) -> int:
         staging = self.warps * staging_bytes(len(self._epilogue.staged_inputs), self.mma_m, self._columns)
         patch = self._span[0] * 2 * round_up(self._span[1] * self._channels + 7, 8)
-        return staging + 32 * self._k_steps * self._columns + 2 * patch
+        return staging + 32 * self._k_steps * MAX_COLUMNS + 2 * patch

@@ -1,6 +1,6 @@
 """Implicit GEMM on the tensor cores of sm_80 and newer, with any strides and alignment, and with prologues."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from frontend.backends.gpu.arch.target import Feature, Target
@@ -46,7 +46,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
     given = as_given(group)
     routes = [given] if group.prologue else aligned_routes(group, target)
-    found = [replace(candidate, engines=(NAME,)) for candidate in few_channels.candidates(group, target)]
+    found = few_channels.candidates(NAME, group, target, uses_wgmma=False)
     for route in [given, *routes] if routes[0].before else routes:
         gemms = [Gemm(route.group, nest, route.along, accumulator) for nest in route.nests]
         loads = multistage.load_instructions(gemms[0], _smem_majors(gemms[0]))

@@ -1,7 +1,7 @@
 // The tile scheduler: maps a tile's number to its place in the GEMM.
 //
-// Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP and CLUSTER, and in Params:
-// row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
+// Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP, CLUSTER and CLUSTER_SPLITS, and in
+// Params: row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
 //
 // In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
 //   ROW  a band of one expert's rows has an entry for each of its tiles. The expert is B's batch. Rows in no group have
@@ -29,9 +29,9 @@ DEVICE Index tile_count(const auto& p) {
 }
 
 // Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2. The
-// CLUSTER blocks of a cluster take tiles that lie one below the other.
+// CLUSTER blocks of a cluster take tiles that lie one below the other. CLUSTER_SPLITS blocks divide a split of one tile.
 DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
-  const Index rank = take(tile, CLUSTER);
+  const Index rank = take(tile, CLUSTER), part = take(tile, CLUSTER_SPLITS);
   if constexpr (SEGMENTED == ROW) {  // Here they run down a band of one expert's rows, and a cluster's lie side by side.
     const Index across = p.raster_groups * RASTER_GROUP / CLUSTER;
     const Segment band = entry(p.segments, quotient(tile, across));
@@ -42,9 +42,11 @@ DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
   }
   const Index in_group = take(tile, RASTER_GROUP);
   const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
-  const Index output_batch = tile, batch = take(tile, p.batches), first = tile * p.k_tiles_per_split;
+  const Index output_batch = tile, batch = take(tile, p.batches);
+  const Index first = (tile * CLUSTER_SPLITS + part) * p.k_tiles_per_split;
   Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};
   int k_tiles = int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split));
+  if constexpr (CLUSTER_SPLITS > 1) k_tiles = maximum(k_tiles, 0);
   if constexpr (SEGMENTED == K) {
     const Segment summed = entry(p.segments, batch);
     const Index length = Index(summed.end - summed.start);

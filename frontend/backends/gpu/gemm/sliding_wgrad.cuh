@@ -13,6 +13,7 @@
 
 constexpr u32 PIXEL_BYTES = 128, DY_PITCH = STRIP * PIXEL_BYTES, X_PITCH = DY_PITCH + 8 * PIXEL_BYTES;
 constexpr u32 FIRST_X = 2 * DY_PITCH, STAGE_BYTES = FIRST_X + 4 * X_PITCH, FULL = STAGES * STAGE_BYTES, EMPTY = FULL + 8 * STAGES;
+constexpr int PREFETCHED_STEPS = 2;
 static_assert(STRIP % 8 == 0 && STAGES >= 2 && sizeof(Type) == 2);
 static_assert(EMPTY + 8 * STAGES == SMEM_BYTES, "sliding_wgrad.py lays out shared memory differently");
 
@@ -36,17 +37,22 @@ template <class Visit> DEVICE void each_step(const Params& p, Index split, Visit
   }
 }
 
+// Visits a step's boxes, each with its offset in a stage.
+template <class Visit> DEVICE void each_box(const Params& p, Index step, int filter, int channel, Visit visit) {
+  const int x = take(step, p.strips) * STRIP, y = take(step, p.row_pairs) * 2, image = step;
+#pragma unroll
+  for (int row = 0; row < 4; ++row) {
+    if (row < 2) visit(row * DY_PITCH, p.dy, Vec<int, 4>{filter, x, y + row, image});
+    visit(FIRST_X + row * X_PITCH, p.x, Vec<int, 4>{channel, x - int(p.left), y + row - int(p.top), image});
+  }
+}
+
 DEVICE void produce(const Params& p, Index split, int filter, int channel) {
   each_step(p, split, [&](Index step, u32 stage, u32 phase) {
-    const int x = take(step, p.strips) * STRIP, y = take(step, p.row_pairs) * 2, image = step;
-    const u32 full = FULL + 8 * stage, to = stage * STAGE_BYTES;
+    const u32 full = FULL + 8 * stage;
     mbarrier_wait(EMPTY + 8 * stage, phase ^ 1);
     mbarrier_arrive_expect_tx(full, (2 * STRIP + 4 * (STRIP + 2)) * PIXEL_BYTES);
-#pragma unroll
-    for (int row = 0; row < 4; ++row) {
-      if (row < 2) tma_load<4>(to + row * DY_PITCH, p.dy, full, {filter, x, y + row, image});
-      tma_load<4>(to + FIRST_X + row * X_PITCH, p.x, full, {channel, x - int(p.left), y + row - int(p.top), image});
-    }
+    each_box(p, step, filter, channel, [&](u32 to, auto& map, auto at) { tma_load(stage * STAGE_BYTES + to, map, full, at); });
   });
 }
 
@@ -82,6 +88,9 @@ KERNEL(512, 1) {
   if (thread_index() < STAGES) mbarrier_init(FULL + 8 * thread_index(), 1), mbarrier_init(EMPTY + 8 * thread_index(), 12);
   if (thread_index() == 32) prefetch_tensor_map(p.dy), prefetch_tensor_map(p.x);
   sync_block();
+  // L2 is coherent, so it may fetch the first steps while the previous kernel runs.
+  if (const Index step = split + thread_index() * p.splits; thread_index() < PREFETCHED_STEPS && step < p.steps)
+    each_box(p, step, filter, channel, [](u32, auto& map, auto at) { tma_prefetch(map, at); });
   await_previous_kernel();
   if (warp >= 4) consume(p, split, filter, channel, warp - 4);
   else if (thread_index() == 0) produce(p, split, filter, channel);

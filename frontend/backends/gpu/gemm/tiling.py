@@ -22,7 +22,7 @@ from frontend.ir import Node, Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, resized
-from frontend.ir.loops import Loop, LoopKind, Nest, Side, count, flat
+from frontend.ir.loops import Loop, LoopKind, Nest, Side, flat
 from frontend.ir.sizes import gcd, interval, is_fixed, typical
 from frontend.ops.nested import Remap, temporary
 from frontend.planner import roofline
@@ -41,9 +41,9 @@ CANDIDATES = 16  # the most that one engine offers for one route
 class Model(Coefficients, name="tiling"):
     """The cost of partial results, from split-K or a fused reduction, and of merging them. Fitted on Hopper."""
 
-    PARTIAL_BYTES = 16.2  # that an SM moves in a cycle, each way
-    SUMMING_MICROSECONDS = 0.197
-    SPLIT_MICROSECONDS = 0.0797
+    PARTIAL_BYTES = 19.0  # that an SM moves in a cycle, each way
+    SUMMING_MICROSECONDS = 0.52
+    SPLIT_MICROSECONDS = 0.025
     MERGE = 9.26  # instructions for each word of a partial reduction's state
     MERGING_MICROSECONDS = 4.09
 
@@ -58,7 +58,6 @@ class Work(NamedTuple):
     loads: tuple[float, ...]  # instructions that a thread spends to fetch an element of each operand
     epilogue: float  # instructions for each output element
     staged_inputs: int
-    needs_partials: bool
     total_words: int  # 32-bit words in the state of the fused reductions
     density: float  # the fraction of K tiles that are not skipped
     runs: tuple[ContiguousRun, ...]  # of each operand
@@ -75,7 +74,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Gemm:
-    """The GEMM of one launch. If its N is padded, the output goes through a buffer of partial sums."""
+    """The GEMM of one launch."""
 
     group: Group
     nest: Nest
@@ -140,7 +139,6 @@ class Gemm:
         epilogue = fmean([each.instructions for each in self.epilogues], widths)
         is_plain = len(self.matrices) == 1 and not self.group.followers
         batches, rows, columns, _ = self.nest.sizes
-        is_padded = columns != count(self.nest.output.sides[Side.COLUMN])
         work = Work(
             tuple(map(typical, self.sizes)),
             interval(rows)[0],
@@ -149,7 +147,6 @@ class Gemm:
             loads,
             epilogue,
             max(len(each.staged_inputs) for each in self.epilogues),
-            is_padded,
             total_words(self.group.reductions),
             self.density,
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
@@ -168,12 +165,13 @@ class Schedule(NamedTuple):
     row_tiles: int
     column_tiles: int
     k_tiles: int  # in all of K
-    k_tiles_per_split: int
-    splits: int
+    k_tiles_per_split: int  # for one thread block
+    splits: int  # that each store partial sums
+    cluster_splits: int  # of each of those
 
     @property
     def tiles(self) -> int:
-        return self.splits * self.batches * self.row_tiles * self.column_tiles
+        return self.splits * self.cluster_splits * self.batches * self.row_tiles * self.column_tiles
 
 
 @dataclass(frozen=True)
@@ -191,6 +189,11 @@ class Tile(ABC):
     @property
     def cluster(self) -> int:
         """How many thread blocks run in step, on tiles that lie one below the other."""
+        return 1
+
+    @property
+    def cluster_splits(self) -> int:
+        """How many thread blocks split one tile's K, and add up their sums without another kernel."""
         return 1
 
     def part_rows(self) -> int:
@@ -237,7 +240,7 @@ def candidates(
     empty = [elementwise.summation(g.group, g.nest, target) for g in gemms if not g.nest.sizes[Side.K]]
     gemms = [gemm for gemm in gemms if gemm.nest.sizes[Side.K]]
     works = tuple(gemm.work(target, loads, len(gemms)) for gemm in gemms)
-    if route.group.reductions and (not works or works[0].needs_partials or not gemms[0].epilogue.can_reduce):
+    if route.group.reductions and (not works or not gemms[0].epilogue.can_reduce):
         raise Declined("it reduces only down an even number of whole columns")
 
     def kernels(config: GemmConfig) -> list[Kernel]:
@@ -272,11 +275,11 @@ def _ranked(works: tuple[Work, ...], tiles: tuple[Tile, ...], target: Target) ->
 def _schedule(tile: Tile, sizes: tuple[int, ...], widths: tuple[int, ...], splits: int) -> Schedule:
     batches, rows, columns, k = sizes
     k_tiles = ceil_div(k, tile.k)
-    each = ceil_div(k_tiles, splits)
-    splits = 1 if splits == 1 else ceil_div(k_tiles, each)  # so that none is empty
+    each = ceil_div(k_tiles, splits * tile.cluster_splits)
+    splits = 1 if splits == 1 else ceil_div(k_tiles, each * tile.cluster_splits)  # so that none is empty
     row_tiles = ceil_div(rows, tile.rows * tile.cluster) * tile.cluster
     column_tiles = sum(ceil_div(width, tile.columns) for width in widths or [columns])
-    return Schedule(batches, row_tiles, column_tiles, k_tiles, each, splits)
+    return Schedule(batches, row_tiles, column_tiles, k_tiles, each, splits, tile.cluster_splits)
 
 
 def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
@@ -289,7 +292,7 @@ def _schedules(tile: Tile, work: Work, wave: int) -> list[Schedule]:
         return [unsplit._replace(k_tiles=k_tiles, k_tiles_per_split=k_tiles)]
     if work.total_words or work.density < 1 or work.widths:
         return [unsplit]
-    tiles, most = unsplit.tiles, min(MAX_SPLITS, unsplit.k_tiles // MIN_K_TILES_PER_SPLIT)
+    tiles, most = unsplit.tiles, min(MAX_SPLITS, unsplit.k_tiles_per_split // MIN_K_TILES_PER_SPLIT)
     splits = {min(most, waves * wave // (2 * tiles)) for waves in (1, 2, 4, 6, 8)}
     return [unsplit, *(_schedule(tile, work.sizes, work.widths, n) for n in sorted(splits) if n > 1)]
 
@@ -302,7 +305,7 @@ def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) ->
         merging = work._replace(epilogue=work.epilogue + model.MERGE * work.total_words / tile.part_rows())
         passing = 2 * part_bytes / target.bytes_per_microsecond
         return tile.microseconds(merging, schedule, target) + passing + model.MERGING_MICROSECONDS
-    if schedule.splits == 1 and not work.needs_partials:
+    if schedule.splits == 1:
         return tile.microseconds(work, schedule, target)
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
     passing = partial_bytes / (model.PARTIAL_BYTES * target.sms * target.megahertz)
@@ -319,7 +322,7 @@ def sum_of_splits(group: Group, partials: Value, adding: Nest, target: Target) -
 
 def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule, target: Target) -> list[Kernel]:
     before, after = list[Kernel](), list[Kernel]()
-    if schedule.splits > 1 or work.needs_partials:
+    if schedule.splits > 1:
         gemm, after = _through_partials(gemm, schedule.splits, target)
     elif work.total_words:
         gemm, after = _with_reductions_in_parts(gemm, schedule.row_tiles * tile.rows // tile.part_rows(), target)
@@ -332,7 +335,8 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.pointer("claimed", table.viewed((1,), (1,), 1), is_written=True)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
-    source.constants(CLUSTER=tile.cluster, COLUMN_STEP=tile.columns // gemm.side_by_side)
+    source.constants(CLUSTER=tile.cluster, CLUSTER_SPLITS=tile.cluster_splits)
+    source.constants(COLUMN_STEP=tile.columns // gemm.side_by_side)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])
@@ -371,9 +375,8 @@ def _through_partials(gemm: Gemm, splits: int, target: Target) -> tuple[Gemm, li
     product = replace(gemm.anchor, outputs=(partials,))
 
     batch, row, column, _ = gemm.nest.output.sides
-    padded = gemm.nest.sides[Side.COLUMN]
     split = Loop("split", splits)
-    indices = [flat([split, *batch]), flat(row), flat(padded if columns != count(column) else column)]
+    indices = [flat([split, *batch]), flat(row), flat(column)]
     adding = Nest.of([indices], gemm.nest.output.indices, batch, row, column, [split])
     after = sum_of_splits(gemm.group, partials, adding, target).generate()
     return replace(gemm, group=Group(product, (), (partials,), gemm.group.prologue), nest=nest), after

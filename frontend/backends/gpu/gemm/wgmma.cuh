@@ -1,6 +1,6 @@
 // A persistent, warp-specialized GEMM on Hopper: C = epilogue(A B), with one thread block on each SM.
 //
-//   Set-up     initializes the mbarriers, and prefetches the tensor maps and the first tiles of B.
+//   Set-up     initializes the mbarriers, and prefetches the tensor maps and the first tiles.
 //   Producer   the first warpgroup loads K tiles with TMA into a ring of STAGES.
 //   Consumers  the other warpgroups run the wgmma mainloop and then the epilogue. They compute each tile cooperatively,
 //              or with PING_PONG alternate tiles, so that one's epilogue overlaps the other's mainloop.
@@ -13,15 +13,18 @@
 //                           Epilogue (epilogue.cuh), which has columns() of so many PARTS. The first is the widest.
 //   WGMMA_INSTRUCTION, WGMMA_ACCUMULATORS, ACCUMULATOR_REGISTER    see hopper_prelude.cuh
 //   STAGES, CONSUMERS, PING_PONG, MMA_M, SMEM_BYTES, STAGING_BYTES (for each warp's epilogue)
+//   FILLS_IN_ORDER          one warp loads all the stages at first, so that the first stage does not queue behind the others
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
 //                           rows further down. The swizzle depends only on the address, so any row can be the first.
 //   RESIDENT_B_TILES        if not 0, all of a thread block's tiles have the same B, which is loaded only once
 //   CLUSTER                 the blocks of a cluster have one operand in common. Each loads a share of its boxes, and
 //                           multicasts them. So a stage is empty once the consumers of all these blocks have released it.
+//   CLUSTER_SPLITS          or else they split one tile's K among them, and each has only that work; see cluster_sum.cuh
 //   PROMOTE, WGMMA_COLUMNS  each K tile's accumulators are added to the total on the CUDA cores, so many columns at a time
 //   BLOCK_SCALED            they are first multiplied by the K tile's scales
 //   SKIPS_TAPS, TAP_PERIOD, Filter    see is_skipped
 #include "block_scales.cuh"
+#include "cluster_sum.cuh"
 #include "hopper_prelude.cuh"
 #include "tile_queue.cuh"
 
@@ -29,8 +32,9 @@ constexpr int TAP_K = TILE_K / TAPS, ROW_BYTES = TAP_K * sizeof(A::Type), MMA_K 
 constexpr int HALO = (TAPS - 1) * TAP_STEP, A_ROWS = ceil_div(TILE_ROWS + HALO, A::BOX) * A::BOX;
 constexpr int A_BYTES = A_ROWS * ROW_BYTES, B_BYTES = TILE_COLUMNS * ROW_BYTES;
 constexpr u32 A_PITCH = ceil_div(A_BYTES, 1024) * 1024, B_PITCH = ceil_div(TAPS * B_BYTES, 1024) * 1024;
-constexpr bool MAY_BE_EMPTY = SKIPS_TAPS || SEGMENTED;  // a tile may have no K tiles
-constexpr bool SKIPS_ROWS = SEGMENTED == ROW;            // blocks of 64 rows beyond a segment's end cost nothing
+constexpr int PREFETCHED_A_TILES = 2;  // more would delay the loads behind them
+constexpr bool MAY_BE_EMPTY = SKIPS_TAPS || SEGMENTED || CLUSTER_SPLITS > 1;  // a tile may have no K tiles
+constexpr bool SKIPS_ROWS = SEGMENTED == ROW;  // blocks of 64 rows beyond a segment's end cost nothing
 
 // The layout of shared memory, which the kernel addresses by offset. Tiles start on 1024 bytes, the swizzle's period.
 struct SharedStorage {
@@ -39,21 +43,24 @@ struct SharedStorage {
   struct alignas(256) {
     u64 full[STAGES], empty[STAGES];
     u64 order[2];  // in ping-pong, each consumer waits on its own for the other's mainloop to end
+    u64 sums;
     TileSlots queue;
   } barriers;
 };
 constexpr u32 FIRST_B = sizeof(SharedStorage::a), STAGING = FIRST_B + sizeof(SharedStorage::b);
 constexpr u32 FULL = STAGING + sizeof(SharedStorage::staging), EMPTY = FULL + 8 * STAGES, ORDER = EMPTY + 8 * STAGES;
-constexpr u32 SCALES = sizeof(SharedStorage);
-using Queue = TileQueue<ORDER + 16, 4 * (1 + CONSUMERS)>;
+constexpr u32 SCALES = sizeof(SharedStorage), INBOX = SCALES + STAGES * SCALES_PITCH;
+using Queue = TileQueue<ORDER + 24, 4 * (1 + CONSUMERS)>;
+using Sum = ClusterSum<PING_PONG ? 4 : 4 * CONSUMERS, MMA_M * TILE_COLUMNS / 2, ORDER + 16, INBOX>;
 
-static_assert(SCALES + STAGES * SCALES_PITCH == SMEM_BYTES, "wgmma_tiles.py lays out shared memory differently");
+static_assert(INBOX + Sum::INBOX_BYTES == SMEM_BYTES, "wgmma_tiles.py lays out shared memory differently");
 static_assert(STAGES >= 2 && STAGES <= 32, "a stage is released one K tile late, and one warp initializes the barriers");
 static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register budgets are for these");
 static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES / PRODUCTS * COLUMN_STEP);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
 static_assert(TILE_COLUMNS <= 256 && COLUMN_STEP % B::BOX == 0);
 static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
+static_assert(CLUSTER_SPLITS == 1 || (CLUSTER == 1 && !SEGMENTED && !SKIPS_TAPS));
 static_assert(PROMOTE || (WGMMA_COLUMNS == TILE_COLUMNS && !BLOCK_SCALED));
 static_assert(!(SKIPS_ROWS && A::BOX != 64) && !(BLOCK_SCALED && (SEGMENTED || MATRICES > 1)));
 
@@ -102,7 +109,16 @@ DEVICE void each_box(const Params& p, const Point& origin, int product, Visit vi
   }
 }
 
-// Starts the TMA loads of one operand's tile. In im2col mode, T::Taps gives the filter tap's offsets.
+// In im2col mode, the offsets of the filter tap.
+template <class T> DEVICE Vec<u16, T::RANK - 2> tap_at(const Params& p, const Point& at) {
+  const auto offsets = locate<typename T::Taps>(p, at);
+  Vec<u16, T::RANK - 2> tap;
+#pragma unroll
+  for (int axis = 0; axis < T::RANK - 2; ++axis) tap[axis] = offsets.position[axis];
+  return tap;
+}
+
+// Starts the TMA loads of one operand's tile.
 template <class T, Side OUTER, int SIZE>
 DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin, int product, int wanted = SIZE) {
   each_box<T, OUTER, SIZE>(p, origin, product, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
@@ -113,23 +129,22 @@ DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin,
     } else if constexpr (same<typename T::Taps, void>) {
       tma_load(to + outer * ROW_BYTES, map, barrier, coordinates);
     } else {
-      const auto offsets = locate<typename T::Taps>(p, at);
-      Vec<u16, T::RANK - 2> tap;
-#pragma unroll
-      for (int axis = 0; axis < T::RANK - 2; ++axis) tap[axis] = offsets.position[axis];
-      tma_load_im2col(to + outer * ROW_BYTES, map, barrier, coordinates, tap);
+      tma_load_im2col(to + outer * ROW_BYTES, map, barrier, coordinates, tap_at<T>(p, at));
     }
   });
 }
 
-// B is usually weights, which are not in L2. As L2 is coherent, it may fetch them while the previous kernel runs.
-DEVICE void prefetch_b(const Params& p, int lane) {
+// Weights and saved activations are not in L2. As L2 is coherent, it may fetch them while the previous kernel runs.
+// Each lane takes one of so many tiles, a `step` apart along K. Of the blocks that share those, only the first asks.
+template <class T, Side OUTER, int SIZE> DEVICE void prefetch_tiles(const Params& p, int tiles, int step) {
   WorkTile work = in_product(work_tile_at(p, block_index()));
-  work.origin[K] += lane * TAP_K;
-  if (same<B::Taps, void> && work.origin[ROW] == 0 && lane < smaller(work.k_tiles, STAGES) * TAPS)
-    each_box<B, COLUMN, TILE_COLUMNS>(p, work.origin, work.product, [](int, auto, const TensorMap& map, const auto& at) {
-      tma_prefetch(map, at);
-    });
+  const int lane = thread_index() % 32;
+  work.origin[K] += lane * step;
+  if (work.origin[OUTER == ROW ? COLUMN : ROW] || lane >= tiles || lane * step >= work.k_tiles * TILE_K) return;
+  each_box<T, OUTER, SIZE>(p, work.origin, OUTER == ROW ? 0 : work.product, [&](int, const Point& at, auto& map, auto& coordinates) {
+    if constexpr (same<typename T::Taps, void>) tma_prefetch(map, coordinates);
+    else tma_prefetch_im2col(map, coordinates, tap_at<T>(p, at));
+  });
 }
 
 // Where the batch is the phases of a strided dgrad, each phase skips the taps that lie outside the Filter. Along K,
@@ -165,13 +180,16 @@ DEVICE void load_operands(const Params& p, const PipelineState& pipe, const Work
 DEVICE void produce(const Params& p, int warp) {
   PipelineState pipe;
   Queue queue;
+  u32 loaded = 0;
+  bool has_waited = false;
   for (Index tile = block_index(); tile < tile_count(p); tile = queue.after<false>(p, tile)) {
     WorkTile work = in_product(work_tile_at(p, tile));
     const bool is_b_resident = RESIDENT_B_TILES && tile != block_index();
 #pragma unroll 1
     for (int k_tile = 0; k_tile < work.k_tiles; ++k_tile, work.origin[K] += TILE_K) {
       if (is_skipped(p, work.origin)) continue;
-      if (pipe.stage % 4 == warp) {
+      if (warp == (FILLS_IN_ORDER && loaded++ < STAGES ? 0 : pipe.stage % 4)) {
+        if (!has_waited) await_previous_kernel(), has_waited = true;
         const int lane = BLOCK_SCALED ? thread_index() % 32 : 0;
         LoadedScales scales;
         if constexpr (BLOCK_SCALED) scales.fetch(p, work.origin, lane);
@@ -283,12 +301,14 @@ DEVICE void compute_tile(const Params& p, const WorkTile& work, PipelineState& p
   const Index column = quotient(work.origin[COLUMN], Own::PARTS * COLUMN_STEP / TILE_COLUMNS);
   typename Own::Epilogue epilogue{p, work.output_batch, row, column, STAGING + warp * STAGING_BYTES, work.row_end,
                                   Own::columns(p)};
-  epilogue.fetch();
+  if (round < 2) await_previous_kernel();
+  if (Sum::finishes(warp)) epilogue.fetch();
 
   if (PING_PONG && round) mbarrier_wait(ORDER + 8 * warpgroup, (round - 1) / 2 % 2);
   Accumulators acc;
   accumulate(acc, pipe, k_tiles, warpgroup, first_row, rows_of(work));
-  epilogue.finish(acc);
+  Sum::gather(acc, warp);
+  if (Sum::finishes(warp)) epilogue.finish(acc);
 }
 
 DEVICE void consume(const Params& p, int warp) {
@@ -310,6 +330,7 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
     mbarrier_init(EMPTY + 8 * thread_index(), (PING_PONG ? 4 : 4 * CONSUMERS) * CLUSTER);
   }
   if (thread_index() == 32) mbarrier_init(ORDER, 4), mbarrier_init(ORDER + 8, 4);
+  if (CLUSTER_SPLITS > 1 && thread_index() == 33) Sum::init();
   if (SEGMENTED && thread_index() / 2 == 48) Queue::init(thread_index() % 2);
   if (thread_index() == 64) {
     prefetch_tensor_map(A::map(p, 0));
@@ -317,9 +338,10 @@ KERNEL(128 * (1 + CONSUMERS), 1) {
     for (int matrix = 0; matrix < MATRICES; ++matrix) prefetch_tensor_map(B::map(p, matrix));
   }
   sync_block();
-  if constexpr (CLUSTER > 1) join_cluster();
-  if (warp == 4 && !SEGMENTED) prefetch_b(p, thread_index() % 32);
-  await_previous_kernel();
+  if constexpr (CLUSTER * CLUSTER_SPLITS > 1) join_cluster();
+  if (SEGMENTED) await_previous_kernel();  // for the table of tiles. Otherwise each role waits as late as it can
+  if (warp == 2 && !SEGMENTED) prefetch_tiles<A, ROW, A_ROWS>(p, PREFETCHED_A_TILES, TILE_K);
+  if (warp == 3 && !SEGMENTED) prefetch_tiles<B, COLUMN, TILE_COLUMNS>(p, STAGES * TAPS, TAP_K);
 
   if (warp < 4) {
     setmaxnreg_dec<CONSUMERS == 2 ? 40 : 32>();

@@ -18,7 +18,7 @@ from frontend.passes.fuse.partners import are_partners
 from frontend.passes.fuse.products import ThinProduct
 from frontend.planner.candidate import Candidate, Declined
 
-from . import tensor_cores, tiling
+from . import few_channels, tensor_cores, tiling
 from .block_scales import BlockScaled
 from .operand_layouts import (
     SWIZZLE_BYTES,
@@ -33,7 +33,7 @@ from .operand_layouts import (
 from .segments import Segmented
 from .tap_reuse import TapReuse, with_channel_blocks_outermost, with_tap_reuse
 from .tiling import Gemm
-from .wgmma_tiles import WIDTHS, WgmmaTile, multicasting, tiles_for, tma_operands
+from .wgmma_tiles import WIDTHS, WgmmaTile, multicasting, splitting, tiles_for, tma_operands
 
 NAME = "implicit_gemm_wgmma"
 MAX_HALO = 32
@@ -48,7 +48,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if group.followers and ThinProduct.of(group):
         raise Declined("it does not take the followers of a thin product, whose parts may lie anywhere")
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
-    found, reasons = [], []
+    found, reasons = few_channels.candidates(NAME, group, target, uses_wgmma=True), []
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
     for route in (variant for each in routes for variant in _with_joined_phases(each)):
         try:
@@ -92,9 +92,8 @@ def _prepare(
         op.check_blocks(swizzle)
     if route.along[1] is Side.COLUMN:
         box = _swizzle_elements(nests[0], Side.COLUMN, size)
-        if len(columns) > 1:  # so that no box straddles two taps
-            padded = [*columns[:-1], replace(columns[-1], extent=round_up(columns[-1].extent, box))]
-            nests = [nest.with_input_side(Side.COLUMN, padded) for nest in nests]
+        if len(columns) > 1 and not is_multiple(columns[-1].extent, box):
+            nests = [_with_columns_padded(nest, box) for nest in nests]
 
     def prepared(nests: list[Nest], reuse: TapReuse, density: float = 1.0) -> tuple[list[Gemm], list[WgmmaTile]]:
         gemms = [Gemm(route.group, nest, route.along, accumulator, density) for nest in nests]
@@ -106,7 +105,8 @@ def _prepare(
         widths = tuple(map(typical, gemms[0].widths))
         tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), widths, step)
         width *= batches if isinstance(op, Segmented) else 1
-        return gemms, [*tiles, *multicasting(tiles, rows, width, target)] if may_multicast else tiles
+        clustered = splitting(tiles, tuple(map(typical, gemms[0].sizes)), target)
+        return gemms, [*tiles, *clustered, *(multicasting(tiles, rows, width, target) if may_multicast else ())]
 
     if isinstance(op, Dgrad) and len(batch) > 1:
         yield (
@@ -119,6 +119,14 @@ def _prepare(
     # FP8 is promoted once for each K tile, so its K tiles must not grow by several taps.
     if reusing and reusing[1].halo <= MAX_HALO and x.dtype not in FP8:
         yield (Variant.SLIDING,), *prepared([reusing[0]], reusing[1])
+
+
+def _with_columns_padded(nest: Nest, box: int) -> Nest:
+    """Pads each tap's channels, so that no box straddles two taps. The added columns are out of the output's range."""
+    batch, rows, (*taps, channels), _ = nest.sides
+    if nest.output.sides[: Side.K] != nest.sides[: Side.K]:
+        raise Declined("it cannot pad folded channels")
+    return nest.with_free_sides(batch, rows, [*taps, replace(channels, extent=round_up(channels.extent, box))])
 
 
 def _swizzle_elements(nest: Nest, side: Side, size: int) -> int:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
-from frontend.backends.gpu.arch.costs import SECTOR_BYTES, soft_maximum
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, memory_microseconds, soft_maximum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
@@ -29,7 +29,8 @@ from .tma import MAX_BOX, TmaOperand
 WIDTHS = range(16, 257, 16)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
-MIN_MULTICAST_TILE = 128 * 128
+MIN_MULTICAST_TILE, MATH_BOUND = 128 * 128, 1.5
+K_BLOCKS, MIN_CLUSTER_K_TILES, GPCS = (2, 3, 4, 6, 8), 2, 8
 MAX_PROMOTED_COLUMNS = 192  # for which registers hold both the totals and a K tile's sums
 
 
@@ -48,6 +49,7 @@ class Model(Coefficients, name="wgmma"):
     LATENCY = 1100.0
     CLUSTER = 200.0  # more, as a stage waits for both blocks
     K_TILE = 10.5
+    EXCHANGE, EXCHANGE_BYTES = 380.0, 18.6  # to add up a cluster's splits; and the bytes that an SM sends in a cycle
     PROMOTION = 160.0  # between a warpgroup's FP8 wgmmas
     PROMOTED, COLUMN_SCALE = 2.0, 4.5  # more for each of a thread's sums; and again, if each column has a scale
     EARLY_CLAIMS = 1.05  # In ping-pong a block claims its tiles further ahead, which shares them out less evenly.
@@ -56,6 +58,7 @@ class Model(Coefficients, name="wgmma"):
     REDUCTION = 3.31  # further instructions for each word of a fused reduction's state
     SHARED_EPILOGUE = 0.555  # how much of the warpgroups' epilogues adds up when they run side by side
     START = 2820.0
+    EARLY_START = 420.0  # less, if half of the SMs stay free, so that the next kernel's blocks can set up meanwhile
     L2_BYTES = 30e6  # a larger A is read from memory again for each raster group
 
 
@@ -70,6 +73,12 @@ def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float, target
     request = model.REQUEST + model.BYTE * length + model.HALF_SECTOR * (run.alignment < SECTOR_BYTES)
     request += model.STRADDLE * (length - gcd(length, run.alignment)) / SWIZZLE_BYTES[0]
     return soft_maximum(model.BOX_ROW + model.CUT_SECTOR * cut, active_share * request)
+
+
+def _is_math_bound(gemm: Gemm, work: Work, target: Target) -> bool:
+    """Whether the products take much longer than reading the operands, so that the mainloop's start matters most."""
+    cycles = prod(work.sizes) * work.element_bytes / (2 * target.tensor_rate * target.sms)
+    return cycles / target.megahertz > MATH_BOUND * memory_microseconds([gemm.anchor.inputs[0], *gemm.matrices], target)
 
 
 @lru_cache(maxsize=1024)
@@ -98,6 +107,23 @@ def multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Targ
     ]
 
 
+def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) -> list["WgmmaTile"]:
+    """The tiles again, in each size of cluster for which the GPU has room and K is long enough."""
+    batches, rows, columns, k = sizes
+    return [
+        replace(tile, k_blocks=n)
+        for tile in tiles
+        for n in K_BLOCKS
+        if batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * n <= _cluster_sms(n, target)
+        and ceil_div(k, tile.k) >= n * MIN_CLUSTER_K_TILES
+    ]
+
+
+def _cluster_sms(size: int, target: Target) -> int:
+    """The SMs that clusters of this size are sure to get. Each lies in one GPC, which has an even number of SMs."""
+    return target.sms if size <= 2 else target.sms - GPCS * (size - 1)
+
+
 class _SharedLayout(NamedTuple):
     stages: int
     resident_b_tiles: int
@@ -112,11 +138,22 @@ class WgmmaTile(Tile):
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
     multicasts: bool = False  # two blocks form a cluster, and each loads half of their common operand
+    k_blocks: int = 1  # or so many form one, and split K
 
     @property
     def name(self) -> str:
         consumers = "ping-pong" if self.warpgroups == 1 else f"cooperative by {self.warpgroups}"
-        return f"{super().name} {consumers}{', multicast' * self.multicasts}"
+        cluster = ", multicast" * self.multicasts + f", split {self.k_blocks} in a cluster" * (self.k_blocks > 1)
+        return f"{super().name} {consumers}{cluster}"
+
+    @property
+    def cluster_splits(self) -> int:
+        return self.k_blocks
+
+    @property
+    def _inbox_bytes(self) -> int:
+        """See cluster_sum.cuh."""
+        return ceil_div(4 * self.warpgroups, self.k_blocks) * (self.k_blocks - 1) * self.part_rows() * self.columns * 4
 
     @property
     def cluster(self) -> int:
@@ -160,7 +197,7 @@ class WgmmaTile(Tile):
 
     def _layout_with(self, ring: int, work: Work, target: Target, resident_b_tiles: int) -> _SharedLayout:
         a, b = (round_up(rows * self.k // self.reuse.taps * work.element_bytes, 1024) for rows in self._smem_rows)
-        rest = 4 * self.consumers * self._staging_bytes(work, ring) + BARRIER_BYTES
+        rest = 4 * self.consumers * self._staging_bytes(work, ring) + BARRIER_BYTES + self._inbox_bytes
         stage, rest = (a, rest + resident_b_tiles * b) if resident_b_tiles else (a + b, rest)
         if work.scaled_columns is not None:
             parts = self.columns // self._wgmma_columns
@@ -174,7 +211,7 @@ class WgmmaTile(Tile):
     def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
         """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""
         streamed = self._layout(work, target)
-        if self.multicasts or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
+        if self.multicasts or self.k_blocks > 1 or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
             return streamed
         if target.sms % schedule.column_tiles or self.raster_group(schedule) != schedule.column_tiles:
             return streamed
@@ -185,6 +222,8 @@ class WgmmaTile(Tile):
         return 16 * self.mma_m
 
     def resident(self, work: Work, target: Target) -> int:
+        if self.k_blocks > 1 and (work.segments or work.density < 1):
+            return 0
         if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
             return 0
         if self.multicasts and work.cuts_rows and ceil_div(work.sizes[Side.COLUMN], self.columns) % self.cluster:
@@ -194,7 +233,10 @@ class WgmmaTile(Tile):
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
         model = target.costs.of(Model)
         stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
-        swizzle, rounds = self.k // self.reuse.taps * work.element_bytes, ceil_div(schedule.tiles, target.sms)
+        swizzle, rounds = (
+            self.k // self.reuse.taps * work.element_bytes,
+            ceil_div(schedule.tiles, _cluster_sms(self.k_blocks, target)),
+        )
         instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
         smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
         mma_cycles = instructions * self.columns / 2
@@ -218,12 +260,15 @@ class WgmmaTile(Tile):
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
             cycles = rounds * (main + epilogue * self.warpgroups * model.SHARED_EPILOGUE)
+        if self.k_blocks > 1:
+            cycles += rounds * (model.EXCHANGE + self._inbox_bytes / model.EXCHANGE_BYTES)
         a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
         passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > model.L2_BYTES else 1
         memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
         busy = soft_maximum(cycles / target.megahertz, memory)
         busy *= model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
-        return target.launch_microseconds + model.START / target.megahertz + busy
+        start = model.START - model.EARLY_START * (2 * schedule.tiles <= target.sms)
+        return target.launch_microseconds + start / target.megahertz + busy
 
     def _promoting_cycles(self, work: Work, target: Target) -> float:
         """What one warpgroup spends on a K tile outside its wgmmas."""
@@ -240,6 +285,7 @@ class WgmmaTile(Tile):
         )
         source.constants(CONSUMERS=self.consumers, PING_PONG=self.warpgroups == 1, PROMOTE=self.promotes)
         source.constants(SKIPS_TAPS=gemm.density < 1, TAP_PERIOD=count(k_loops[1:-1]) if gemm.density < 1 else 1)
+        source.constants(FILLS_IN_ORDER=_is_math_bound(gemm, work, target))
         source.constants(SMEM_BYTES=shared_bytes, WGMMA_COLUMNS=self._wgmma_columns)
         source.constants(BLOCK_SCALED=bool(gemm.scaled), SCALES_EACH_COLUMN=self._scales_each_column(work))
         if gemm.scaled:
@@ -257,7 +303,7 @@ class WgmmaTile(Tile):
         starts = accumulate((round_up(width, self.columns) for width in gemm.widths), initial=0)
         for number, (epilogue, start) in enumerate(zip(gemm.epilogues, starts, strict=False)):
             epilogue.define_product(source, number, start, self.mma_m, self.columns, ring)
-        if self.multicasts:
-            source.macro("CLUSTER_SIZE", str(self.cluster))
-        blocks = minimum(schedule.tiles, target.sms - target.sms % self.cluster)
+        if (cluster := self.cluster * self.k_blocks) > 1:
+            source.macro("CLUSTER_SIZE", str(cluster))
+        blocks = schedule.tiles if self.k_blocks > 1 else minimum(schedule.tiles, target.sms - target.sms % cluster)
         return source.kernel("wgmma.cuh", blocks, 128 * (1 + self.consumers), shared_bytes)

@@ -47,6 +47,14 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
                  : "=r"(is_done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// Stores into the shared memory of that block of the cluster, and counts the bytes on its mbarrier.
+DEVICE void send_to_block(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
+  asm volatile("{.reg .u32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [a], {%3, %4, %5, %6}, [b];}"
+               ::"r"(shared_address(to)), "r"(shared_address(barrier)), "r"(rank),
+               "r"(bits.words[0]), "r"(bits.words[1]), "r"(bits.words[2]), "r"(bits.words[3]) : "memory");
+}
+
 // TMA. Coordinates run from the innermost axis outwards. A load counts its bytes on an mbarrier.
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -116,6 +124,19 @@ template <int RANK> DEVICE void tma_prefetch(const TensorMap& map, const Vec<int
 }
 
 #undef PREFETCH_BOX
+
+#define PREFETCH_PIXELS(rank, coordinates, ...) \
+  if constexpr (RANK == rank)                   \
+  asm volatile("cp.async.bulk.prefetch.tensor." #rank "d.L2.global.im2col [%0, " coordinates ";" ::"l"(&map), __VA_ARGS__)
+
+template <int RANK> DEVICE void tma_prefetch_im2col(const TensorMap& map, const Vec<int, RANK>& at, const Vec<u16, RANK - 2>& tap) {
+  PREFETCH_PIXELS(3, "{%1, %2, %3}], {%4}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(tap[0]));
+  PREFETCH_PIXELS(4, "{%1, %2, %3, %4}], {%5, %6}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(tap[0]), "h"(tap[1]));
+  PREFETCH_PIXELS(5, "{%1, %2, %3, %4, %5}], {%6, %7, %8}",
+                  "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(tap[0]), "h"(tap[1]), "h"(tap[2]));
+}
+
+#undef PREFETCH_PIXELS
 
 // Bulk copies of contiguous bytes. Each store is a group of its own.
 
