@@ -96,6 +96,7 @@ inline u32 pick_bytes(u32 low, u32 high, u32 digits) {
   for (int i = 0; i < 4; ++i) word |= u32(u8((u64(high) << 32 | low) >> 8 * (digits >> 4 * i & 7))) << 8 * i;
   return word;
 }
+inline void write_once(void* address, const Bits<16>& bits) { write(address, bits); }
 inline void write_if(void* address, const Bits<16>& bits, bool is_wanted) {
   if (is_wanted) write(address, bits);
 }
@@ -151,7 +152,7 @@ inline char* shared(u32 offset) {
 }
 inline u32 shared_address(u32 offset) { return offset; }
 
-template <int BYTES> void copy_async(u32 to, const void* from, bool is_valid) {
+template <int BYTES, bool = false> void copy_async(u32 to, const void* from, bool is_valid) {
   Thread& self = state.each[state.thread];
   if (to % BYTES || (is_valid && u64(from) % BYTES)) state.failure = "a copy was misaligned";
   if (is_valid) check_read(from, BYTES);

@@ -33,7 +33,7 @@ class Model(Coefficients, name="planar"):
     """In cycles. These are estimates, checked against the times of some candidates on an H100."""
 
     INSTRUCTION = 1.05 / 128  # that an SM spends on one thread's instruction
-    INPUT, WEIGHT, OUTPUT = 6.0, 6.0, 8.0  # in instructions, for each access
+    INPUT, WEIGHT, OUTPUT = 8.0, 3.0, 8.0  # in instructions, for each access
     SERIAL, LATENCY = 2.0, 400.0  # that a warp spends on an instruction, and waits in each step
     SCATTERED = 1.5  # that an SM loses on each output, if a kernel for the channels last stores planes
 
@@ -47,7 +47,7 @@ class Tile(NamedTuple):
         return f"planar, {self.width} filters by {self.height} pixels down"
 
 
-TILES = [Tile(width, height) for width, height in product((16, 8, 4, 1), (2, 4, 7, 8, 14))]
+TILES = [Tile(width, height) for width, height in product((16, 8, 4, 1), (2, 4, 5, 7, 8, 10, 14))]
 
 
 def suits(group: Group) -> bool:

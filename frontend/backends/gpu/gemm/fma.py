@@ -22,6 +22,7 @@ NAME = "implicit_gemm_fma"
 # Threads along M and N, then the rows and columns of one thread's tile.
 _LARGE = [(16, 16, 8, 8), (8, 16, 8, 8), (16, 8, 8, 8), (4, 32, 8, 8), (32, 4, 8, 8)]
 _SMALL = [(16, 16, 4, 4), (16, 8, 4, 4), (8, 16, 4, 4), (4, 32, 4, 4), (32, 4, 4, 4)]
+_SLICED, SLICED_K, SLICED_THREADS = [(4, 8, 8, 8), (8, 4, 8, 8), (8, 8, 8, 8)], 64, 256  # see fma.cuh
 
 
 class Model(multistage.Model, name="fma"):
@@ -38,8 +39,9 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     if min(_strides(store, Side.ROW)) < min(_strides(store, Side.COLUMN)) and not gemms[0].segmented:
         gemms = list(map(_transposed, gemms))
     loads = multistage.load_instructions(gemms[0], OUTER_SIDES)
-    widest = max(TYPES[dtype].size for dtype in (route.anchor.arithmetic, *(v.dtype for v in route.anchor.inputs)))
-    return tiling.candidates(NAME, route, gemms, _tiles(widest), target, loads)
+    sizes = {TYPES[dtype].size for dtype in (route.anchor.arithmetic, *(v.dtype for v in route.anchor.inputs))}
+    # The slices' sums take the place of the stages, which are too small for them if the operands are narrower.
+    return tiling.candidates(NAME, route, gemms, _tiles(max(sizes), sizes == {4}), target, loads)
 
 
 def _strides(access: Access, side: Side) -> list[float]:
@@ -54,13 +56,13 @@ def _transposed(gemm: Gemm) -> Gemm:
 
 
 @cache
-def _tiles(accumulator_bytes: int) -> list["FmaTile"]:
-    shapes = [(shape, 16) for shape in _SMALL] + [
-        (shape, k) for shape in _LARGE for k in (8, 16) if accumulator_bytes < 8
-    ]
+def _tiles(accumulator_bytes: int, may_slice: bool) -> list["FmaTile"]:
+    shapes = [(shape, 16, 1) for shape in _SMALL]
+    shapes += [(shape, k, 1) for shape in _LARGE for k in (8, 16) if accumulator_bytes < 8]
+    shapes += [(shape, SLICED_K, SLICED_THREADS // (shape[0] * shape[1])) for shape in _SLICED if may_slice]
     return [
-        FmaTile(down * rows, across * columns, k, down * across, 3, rows, columns, accumulator_bytes)
-        for (down, across, rows, columns), k in shapes
+        FmaTile(down * rows, across * columns, k, down * across * slices, 3, rows, columns, accumulator_bytes)
+        for (down, across, rows, columns), k, slices in shapes
     ]
 
 
@@ -73,6 +75,11 @@ class FmaTile(MultistageTile):
     accumulator_bytes: int
 
     @property
+    def name(self) -> str:
+        slices = self.threads * self.thread_rows * self.thread_columns // (self.rows * self.columns)
+        return super().name + f" in {slices} slices" * (slices > 1)
+
+    @property
     def _registers(self) -> int:
         return 168 if self.thread_rows * self.thread_columns > 16 else 96
 
@@ -81,7 +88,7 @@ class FmaTile(MultistageTile):
 
     def k_tile_cost(self, work: Work, target: Target) -> tuple[float, float]:
         products = self.rows * self.columns * self.k
-        loads = self.threads * self.k * (self.thread_rows + self.thread_columns) * self.accumulator_bytes / VECTOR_BYTES
+        loads = products * (1 / self.thread_rows + 1 / self.thread_columns) * self.accumulator_bytes / VECTOR_BYTES
         return max(products * self.accumulator_bytes / 512, loads / 16), products + loads
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:

@@ -2,6 +2,7 @@
 //
 // Expects what schedule.cuh expects, THREADS, STAGES, Params::rows, columns and k, and the operands A and B with:
 //   ALONG, VECTOR   the contiguous side in global memory, and the elements of one copy
+//   FOLLOWS_K       the next copy in global memory lies along K, as it also does if a run along M or N is just one copy
 //   MAJOR, PITCH    the contiguous side in shared memory, and the bytes from one row to the next there
 //   IS_COMPUTED     the elements come from prologue(), not from memory
 // Where a stage IS_SWIZZLED, a PITCH is a power of two. Otherwise it has padding against bank conflicts.
@@ -15,11 +16,11 @@ template <class T, Side OUTER, int SIZE> struct Loader {
   using Place = decltype(T::origin(*static_cast<const Params*>(nullptr)));
   static constexpr int BYTES = (T::MAJOR == K ? SIZE : TILE_K) * T::PITCH;
 
-  // Neighbouring threads follow T::ALONG, so that global loads coalesce.
-  static constexpr bool IS_K_MAJOR = T::ALONG == K;
-  static constexpr int NEAR = IS_K_MAJOR ? smaller(TILE_K / T::VECTOR, 8) : smaller(SIZE / T::VECTOR, 32);
-  static constexpr int OUTER_STEP = IS_K_MAJOR ? THREADS / NEAR : NEAR * T::VECTOR;
-  static constexpr int K_STEP = IS_K_MAJOR ? NEAR * T::VECTOR : THREADS / NEAR;
+  // NEAR neighbouring threads follow global memory, so that their loads coalesce.
+  static constexpr int K_VECTOR = T::ALONG == K ? T::VECTOR : 1, OUTER_VECTOR = T::VECTOR / K_VECTOR;
+  static constexpr int NEAR = T::FOLLOWS_K ? smaller(TILE_K / K_VECTOR, T::ALONG == K ? 8 : 32) : smaller(SIZE / OUTER_VECTOR, 32);
+  static constexpr int OUTER_STEP = (T::FOLLOWS_K ? THREADS / NEAR : NEAR) * OUTER_VECTOR;
+  static constexpr int K_STEP = (T::FOLLOWS_K ? NEAR : THREADS / NEAR) * K_VECTOR;
   static constexpr int OUTER_COPIES = ceil_div(SIZE, OUTER_STEP), COPIES = OUTER_COPIES * ceil_div(TILE_K, K_STEP);
 
   const Params& p;
@@ -30,8 +31,8 @@ template <class T, Side OUTER, int SIZE> struct Loader {
 
   DEVICE Loader(const Params& p, const WorkTile& work) : p(p), origin(work.origin) {
     end = smaller<Index>(p.k, origin[K] + Index(work.k_tiles) * TILE_K);
-    const int near = u32(thread_index()) % NEAR * T::VECTOR, far = u32(thread_index()) / NEAR;
-    outer = IS_K_MAJOR ? far : near, k_offset = IS_K_MAJOR ? near : far;
+    const int near = u32(thread_index()) % NEAR, far = u32(thread_index()) / NEAR;
+    outer = (T::FOLLOWS_K ? far : near) * OUTER_VECTOR, k_offset = (T::FOLLOWS_K ? near : far) * K_VECTOR;
     outer_left = smaller<Index>(SIZE, (OUTER == ROW ? Index(p.rows) : Index(p.columns)) - origin[OUTER]) - outer;
 #pragma unroll
     for (int i = 0; i < OUTER_COPIES; ++i)
@@ -72,7 +73,7 @@ template <class T, Side OUTER, int SIZE> struct Loader {
           const Values values = prologue(Memory<T::VECTOR>{p, {origin[BATCH], outer_index(i), 0, k}, is_valid});
           write(shared(cell), is_valid ? values : Values{});
         } else if constexpr (sizeof(Values) >= 4) {
-          copy_async<sizeof(Values)>(cell, T::address(p, place), is_valid);
+          copy_async<sizeof(Values), T::FOLLOWS_K && T::ALONG != K>(cell, T::address(p, place), is_valid);
         } else {
           write(shared(cell), is_valid ? read<Values>(T::address(p, place)) : Values{});
         }

@@ -12,6 +12,7 @@ from frontend.backends.gpu.codegen.fused import define_prologue
 from frontend.backends.gpu.codegen.source import Source
 from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Side
+from frontend.ir.sizes import typical
 
 from .operand_layouts import OUTER_SIDES, SWIZZLE_BYTES
 from .tiling import Gemm, Schedule, Tile, Work
@@ -109,7 +110,9 @@ class MultistageTile(Tile):
             size = self.rows if outer is Side.ROW else self.columns
             length, count = (self.k, size) if major is Side.K else (size, self.k)
             pitch, prologue = length * access.size + self._padding, gemm.group.prologue if name == "A" else None
+            follows_k = along is Side.K or (vector > 1 and typical(access.adjacent(along)) == vector)
             members = (
+                f"static constexpr bool FOLLOWS_K = {int(follows_k)};",
                 f"static constexpr Side MAJOR = {major.name};",
                 f"static constexpr int PITCH = {pitch}, IS_COMPUTED = {int(prologue is not None)};",
             )

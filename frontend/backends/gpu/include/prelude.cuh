@@ -73,6 +73,12 @@ DEVICE Bits<16> read_once(const void* address) {
   return bits;
 }
 
+// Writes global memory that is the first to leave L2.
+DEVICE void write_once(void* address, const Bits<16>& bits) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(bits.words[0]), "r"(bits.words[1]), "r"(bits.words[2]), "r"(bits.words[3]));
+}
+
 // A predicated store to global memory. Under an `if`, the compiler would sink the loads of its data into a branch each,
 // and wait for them one by one.
 DEVICE void write_if(void* address, const Bits<16>& bits, bool is_wanted) {
@@ -180,9 +186,10 @@ DEVICE char* shared(u32 offset) { return shared_memory + offset; }
 DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shared_memory)) + offset; }
 
 // cp.async from global to shared memory. An invalid source fills with zeros. It takes no L2 cache hint,
-// for which the ptxas of CUDA 13 can emit an illegal instruction.
-template <int BYTES> DEVICE void copy_async(u32 to, const void* from, bool is_valid) {
-  if constexpr (BYTES == 16) {
+// for which the ptxas of CUDA 13 can emit an illegal instruction. A warp's copy that IS_SCATTERED over shared memory
+// goes through L1, or else each lane would be a request to L2.
+template <int BYTES, bool IS_SCATTERED = false> DEVICE void copy_async(u32 to, const void* from, bool is_valid) {
+  if constexpr (BYTES == 16 && !IS_SCATTERED) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  ::"r"(shared_address(to)), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
   } else {
