@@ -26,13 +26,13 @@ template <class T, int N> DEVICE auto input(const Params& p, const Point& at, bo
 }
 
 KERNEL(THREADS, 1) {
-  await_previous_kernel();
   Index i = Index(block_index()) * THREADS + thread_index();
   if (i >= p.threads) return;
   // If the input is contiguous across the rows, a warp covers a 2D patch, so that both loads and stores coalesce.
   const Index lane = take(i, LANES), row = take(i, p.rows);
   const Index vector = i * LANES + lane;
   if (LANES > 1 && vector >= p.vectors) return;
+  await_previous_kernel();  // only now, as the first reads of the parameters are slow
   if constexpr (HAS_TAIL)
     if (vector >= p.whole) return compute<1>(p, {0, row, p.whole * (WIDEST - 1) + vector, 0});
   compute<WIDEST>(p, {0, row, vector * WIDEST, 0});

@@ -28,6 +28,7 @@ THREADS = 128
 MAX_INPUTS = len(ascii_uppercase)  # each input's struct is named by a letter
 FULL_UNROLL, PARTIAL_UNROLL = 64, 8
 ENOUGH_THREADS = 2**15  # to hide the latency of long sums
+MAX_PATCH, PATCH_LANES, MIN_TRANSPOSED = 64, 8, 2**20  # a thread's elements; threads in a row; a copy's elements
 
 
 def pointwise(group: Group, target: Target, storing: Storing | None = None) -> Candidate:
@@ -44,7 +45,18 @@ def summation(group: Group, nest: Nest, target: Target) -> Candidate:
         if len(nest.inputs) == 1:
             source.define("using B = A;")
 
-    return Work("sum", group, nest).candidate(target, configure, engine="direct")
+    work = Work("sum", group, nest)
+    if (height := _transposed_rows(work)) > 1:
+        return replace(work, header="transpose", height=height).candidate(target, engine="direct")
+    return work.candidate(target, configure, engine="direct")
+
+
+def _transposed_rows(work: "Work") -> int:
+    """The rows of a large copy that one load brings, if its input is contiguous across them; see transpose.cuh."""
+    is_copy = len(work.operands) == 1 and not (work.k_loops or work.group.prologue or work.group.epilogue)
+    if not is_copy or prod(map(typical, work.group.dims)) < MIN_TRANSPOSED:
+        return 1
+    return Access(work.operands[0], work.arranged.inputs[0]).vector(Side.ROW, MAX_PATCH // work.width)
 
 
 def direct_candidates(group: Group, target: Target) -> list[Candidate]:
@@ -104,6 +116,7 @@ class Work:
     follows_input: bool = False  # a thread's columns must be one vector of the first input
     steps: Loops | None = None  # a thread's inner loops, if they are not the first input's K loops
     widest: int = VECTOR_BYTES
+    height: int = 1  # a thread's rows, which one load of the input brings
     storing: Storing | None = None
 
     @property
@@ -193,8 +206,8 @@ class Work:
         whole, tail = divmod(nest.sizes[Side.COLUMN], width)
         vectors, block = whole + tail, self._block
         sector = max(1, SECTOR_BYTES // (width * TYPES[self.group.stores[0].dtype].size))
-        lanes = min(typical(vectors), sector) if rows else 1
-        total = count(rows) * round_up(vectors, lanes)
+        lanes = min(typical(vectors), PATCH_LANES if self.height > 1 else sector) if rows else 1
+        total = count(rows) // self.height * round_up(vectors, lanes)
         is_short = is_fixed(k) and 0 < k <= FULL_UNROLL // (4 if len(self.operands) > 1 else 1)
         source.constants(
             THREADS=block, WIDEST=width, HAS_TAIL=not is_multiple(nest.sizes[Side.COLUMN], width), LANES=lanes
@@ -203,7 +216,7 @@ class Work:
         source.integer("threads", total)
         source.integer("vectors", vectors)
         source.integer("whole", whole)
-        source.size("rows", rows)
+        source.divisor("rows", count(rows) // self.height, any(loop.is_dynamic for loop in rows))
         source.size("k", self.k_loops)
         if anchor:
             source.define(f"using Accumulator = {TYPES[anchor.arithmetic].cuda};\n")
@@ -211,6 +224,8 @@ class Work:
             if name == "A" and self.group.prologue:
                 access.define(source, name, Side.COLUMN, width, None, "static constexpr bool IS_COMPUTED = true;")
                 define_prologue(source, self.group.prologue, access.walk, Side.COLUMN)
+            elif self.height > 1:
+                access.define_input(source, name, Side.ROW, self.height)
             else:
                 access.define_input(source, name, Side.COLUMN, width)
         configure(source)
