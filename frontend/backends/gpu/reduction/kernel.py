@@ -202,7 +202,10 @@ class Rows:
         source.constants(
             WIDTH=config.width, RESIDENT=config.is_resident(problem), PERSISTENT=config.is_persistent(problem)
         )
-        source.constants(BACKWARDS=not self.levels, UNALIGNED=config.is_unaligned(problem))
+        is_backwards = bool(self.levels) and len(self.sweeps) == 1
+        source.constants(BACKWARDS=is_backwards, UNALIGNED=config.is_unaligned(problem))
+        wave = target.sms * config.resident_blocks(problem, target)
+        source.constants(PREFETCHING_BLOCKS=0 if config.is_cooperative else wave)
         source.constants(
             STAGED_BYTES=problem.stageable, COOPERATIVE=config.is_cooperative, SCRATCH_WORDS=config.state_words(problem)
         )
@@ -210,7 +213,7 @@ class Rows:
         source.constants(MAY_UPDATE_ROWS=bool(problem.row_operands and self.reduced.intersection(self.group.stores)))
         source.constants(BLOCKS_PER_SM=1 if config.is_cooperative else config.blocks_by_registers(problem))
         exact = problem._replace(rows=count(self.walk.sides[Side.ROW]), length=count(self.walk.sides[Side.K]))
-        if not self.levels and config.splits > 1:  # a backward sweep cannot tell that its split has no chunk
+        if is_backwards and config.splits > 1:  # a backward sweep cannot tell that its split has no chunk
             config = config._replace(splits=minimum(config.splits, config.chunks(exact)))
         block_groups, tiles = config.launch(exact)
         source.integer("rows", exact.rows)
@@ -273,6 +276,7 @@ class _Generator:
     def define(self) -> None:
         rows, source = self._rows, self._source
         before = [f"Fragment<{name}> {name.lower()};" for name in self._fragments.values()]
+        source.macro("STREAMED", ", ".join(self._fragments[access.value] for access in rows.streamed))
         after = []
         if rows.column_reductions:
             walk = rows.walk_of_partials(Side.ROW, self._config.block_groups)

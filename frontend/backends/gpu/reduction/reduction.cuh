@@ -20,6 +20,7 @@
 //   misalignment(), is_near_end()    likewise
 //   STAGED_BYTES, SCRATCH_WORDS      bytes staged per element; words of global scratch per row group and block
 //   BACKWARDS, MAY_UPDATE_ROWS       whether the chunks go last to first; whether a per-row output may alias an input
+//   STREAMED, PREFETCHING_BLOCKS     the full-size operands, and the blocks that may start before the previous kernel ends
 //   p.rows, p.k, p.tiles, p.chunks, p.splits
 //   compute(group), put_totals()     the sweeps, and the store of column reductions
 //   a struct for each operand (see access.cuh), with PER_ROW, IS_REALIGNED and STAGED_AFTER
@@ -28,8 +29,8 @@
 constexpr int GROUPS = THREADS / ROW_THREADS, GROUP_SIZE = ROW_THREADS * ROW_BLOCKS;
 constexpr int CLUSTER = COOPERATIVE ? 1 : ROW_BLOCKS;
 constexpr int THREAD_ROWS = K_CONTIGUOUS ? 1 : WIDTH, STEP = WIDTH / THREAD_ROWS, CHUNK = GROUP_SIZE * ITEMS * STEP;
-constexpr int CHUNKS_IN_FLIGHT = ceil_div(16, ITEMS);  // the cp.async groups that may be pending
-constexpr int MBARRIER = BUFFER_BYTES - 8;             // its offset in each merge buffer
+constexpr int CHUNKS_IN_FLIGHT = ceil_div(COOPERATIVE ? 12 : 16, ITEMS);  // the cp.async groups that may be pending
+constexpr int MBARRIER = BUFFER_BYTES - 8;  // its offset in each merge buffer
 
 static_assert(THREADS % 32 == 0 && THREADS % ROW_THREADS == 0 && (ROW_THREADS & (ROW_THREADS - 1)) == 0);
 static_assert(CLUSTER == 1 || (K_CONTIGUOUS && GROUPS == 1), "a cluster reduces one row at a time");
@@ -117,7 +118,10 @@ struct Site : Memory<WIDTH> {
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-    if constexpr (!UNALIGNED) {
+    if constexpr (!UNALIGNED && COOPERATIVE && PERSISTENT && sizeof(values) == 16 && T::VECTOR >= WIDTH) {
+      // The result exceeds L2 anyway. If it stayed there, it would be written back while the next tile loads.
+      if (is_wanted) write_once(T::address(p, locate<T>(p, at)), reinterpret<Bits<16>>(values));
+    } else if constexpr (!UNALIGNED) {
       Memory::put<T>(values);
     } else if (auto* address = T::address(p, locate<T>(p, at)); is_wanted) {
       auto bits = reinterpret<Bits<sizeof(values)>>(values);
@@ -174,6 +178,9 @@ struct RowGroup {
   DEVICE Index block_groups() const { return u32(block_count()) / ROW_BLOCKS; }
   DEVICE Index row(Index tile) const { return (tile * GROUPS + group_index) * THREAD_ROWS; }
 
+  // A BACKWARDS sweep starts at the row's end, which the previous kernel left in L2, and leaves the start for the next.
+  DEVICE Index chunk_at(Index step) const { return BACKWARDS ? p.chunks - 1 - step : step; }
+
   DEVICE Site site(Index tile, Index chunk, int item) const {
     const Index before = misalignment(p, row(tile));
     const Point at{0, row(tile), 0, chunk * CHUNK + (item * GROUP_SIZE + group_rank) * STEP - before};
@@ -206,13 +213,16 @@ struct RowGroup {
     commit_copies();
   }
 
-  // Prefetches a chunk of a later tile of this block into L2.
+  // Prefetches a chunk of one of this block's tiles into L2.
   template <class T> DEVICE void prefetch(int tiles_ahead, Index chunk) const {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item)
       if (const Site later = site(tile + tiles_ahead * block_groups(), chunk, item); later.is_wanted && !T::PER_ROW)
         prefetch_to_l2(T::address(p, locate<T>(p, later.at)));
   }
+
+  // Memory would idle while the previous kernel ends. L2 is coherent, so a prefetch is safe even if that kernel writes.
+  template <class... T> DEVICE void prefetch_start() const { (prefetch<T>(0, chunk_at(RESIDENT ? 0 : split)), ...); }
 
   template <class T> DEVICE void fetch(auto& items, Index tile, Index chunk) const {
     if constexpr (T::PER_ROW) {
@@ -242,7 +252,6 @@ struct RowGroup {
   }
 
   // Visits each of the thread's vectors in a row, staging the operands `Staging` ahead of their use.
-  // A BACKWARDS sweep starts at the row's end, which the previous kernel left in L2.
   template <class... Staging, class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
     constexpr bool STAGES = sizeof...(Staging);
 #pragma unroll 1
@@ -250,7 +259,7 @@ struct RowGroup {
     Index step = RESIDENT ? 0 : split;
 #pragma unroll 1
     do {
-      const Index chunk = BACKWARDS ? p.chunks - 1 - step : step;
+      const Index chunk = chunk_at(step);
       if (!RESIDENT && !BACKWARDS && !is_before_end(site(tile, chunk, 0).at)) break;
       if (STAGES) stage<Staging...>(chunk + CHUNKS_IN_FLIGHT), await_copies<CHUNKS_IN_FLIGHT>();
       (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
@@ -351,6 +360,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   if (!PERSISTENT && group.split >= p.splits) return;  // a spare block of a shared launch
   if (CLUSTER > 1 && thread_index() == 0) init_dsmem_barrier(MBARRIER), init_dsmem_barrier(BUFFER_BYTES + MBARRIER);
   if (CLUSTER > 1) join_cluster();
+  if (block_index() < PREFETCHING_BLOCKS) group.prefetch_start<STREAMED>();
   await_previous_kernel();
   compute<Fragment, ColumnPartials, THREAD_ROWS>(group);
 }
