@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import frontend as fe
 from frontend.planner.selection import Selection
 from tests.helpers import Net, assert_equal, bfloat16, channels_last, column_major, conv_reference, gapped, row_major
 
@@ -35,13 +36,15 @@ STRIDED = {
 
 @pytest.fixture
 def check(device_handle, monkeypatch):
-    """Runs the best candidate whose name matches a pattern, or on a GPU many of them."""
+    """Runs the best candidate whose name matches a pattern, or on a GPU many of them. Splits of K need many `sms`."""
 
-    def run(net, pattern, Y, y):
+    def run(net, pattern, Y, y, sms=None):
+        backend = device_handle.backend
+        handle = fe.Handle(replace(backend, target=replace(backend.target, sms=sms))) if sms else device_handle
         plans = 6 if device_handle.device.startswith("cuda") else 1
         monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
         monkeypatch.setattr("frontend.planner.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
-        for index, results in net.each_plan(device_handle, Y):
+        for index, results in net.each_plan(handle, Y):
             assert re.search(pattern, net.graph.get_plan_name_at_index(index))
             assert_equal(results[Y], y.numpy().astype(net.dtype), net.graph.explain())
 
@@ -73,10 +76,11 @@ def dgrad(net, x_shape, w_shape, settings):
     return with_epilogue(net, DX, torch.autograd.grad(y, x, net.exact(DY))[0])
 
 
+@pytest.mark.parametrize("engine", ["mma", "wgmma"])
 @pytest.mark.parametrize("name", FEW_CHANNELS)
-def test_few_channels(check, name):
+def test_few_channels(check, name, engine):
     net = Net(np.float16)
-    check(net, "patches", *fprop(net, *FEW_CHANNELS[name]))
+    check(net, f"_{engine} patches", *fprop(net, *FEW_CHANNELS[name]))
 
 
 @pytest.mark.parametrize("name", PLANAR)
@@ -167,3 +171,58 @@ def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout,
     a, b, residual, mask = net.exact(A, B, Residual, Mask)
     check(net, f"{tile}.*multicast$", (A @ B + Residual) * Mask, (a @ b + residual) * mask)
     assert ("INPUT_BUFFERS = 2" in net.graph.get_cuda_source(0)) is ("ping" in tile)
+
+
+@pytest.mark.parametrize(
+    ("plan", "k"),
+    [
+        ("cooperative by 2, split 2 in a cluster$", 328),
+        ("ping-pong, split 3 in a cluster$", 448),  # two blocks finish two warps each, and the third none
+        ("cooperative by 3, split 4 in a cluster$", 576),  # the last block has no K tile
+        ("split 8 in a cluster$", 1088),
+        ("split 2 in a cluster, split", 4096),
+    ],
+)
+def test_a_cluster_adds_up_its_splits(check, monkeypatch, plan, k):
+    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+    net = Net(np.float16)
+    A, B, Residual = net.integers((2, 75, k)), net.integers((k, 24), column_major), net.integers((2, 75, 24))
+    a, b, residual = net.exact(A, B, Residual)
+    check(net, plan, A @ B + Residual, a @ b + residual, sms=132)
+
+
+@pytest.mark.parametrize("plan", ["wgmma[^,]*$", "in a cluster$", r"wgmma[^,]*, split \d+$"])
+def test_a_filter_gradients_channels_are_padded(check, monkeypatch, plan):
+    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+    net, settings = Net(np.float16), dict(stride=[2, 1], padding=[1, 0])
+    X, w = net.integers((7, 56, 19, 12), channels_last), torch.zeros((40, 56, 3, 2), dtype=torch.float64)
+    y = conv_reference(*net.exact(X), w.requires_grad_(), **settings)
+    DY = net.integers(y.shape, channels_last)
+    DW = net.wgrad(DY, X, **settings).set_dim(w.shape)
+    check(net, plan, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]), sms=132)
+
+
+@pytest.mark.parametrize(("plan", "columns"), [("in 8 slices$", 72), ("in 4 slices, split", 67)])
+def test_the_threads_of_a_block_slice_k(check, monkeypatch, plan, columns):
+    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+    net = Net(np.float32)
+    A, B, Bias = net.integers((37, 601)), net.integers((601, columns)), net.integers((1, columns))
+    a, b, bias = net.exact(A, B, Bias)
+    check(net, plan, A @ B + Bias, a @ b + bias, sms=132)
+
+
+@pytest.mark.parametrize(("dtype", "engine", "image"), [(np.float32, "fma", (2, 2)), (np.float16, "mma", (2, 4))])
+def test_threads_follow_k_through_images_of_one_vector(check, dtype, engine, image):
+    net = Net(dtype)
+    X, W = net.integers((19, 40, *image)), net.integers((24, 40, 1, 1))
+    y = conv_reference(*net.exact(X, W))
+    check(net, f"_{engine} [^,]*$", net.conv(X, W).set_stride(channels_last(y.shape)), y)
+    assert engine == "mma" or "FOLLOWS_K = 1;\n  static constexpr Side MAJOR = ROW" in net.graph.get_cuda_source(0)
+
+
+@pytest.mark.parametrize(("dtype", "image"), [(np.float16, (6, 12)), (bfloat16, (5, 6))])
+def test_a_repack_transposes_patches_in_registers(check, monkeypatch, dtype, image):
+    monkeypatch.setattr("frontend.backends.gpu.elementwise.kernel.MIN_TRANSPOSED", 0)
+    net, settings = Net(dtype), dict(padding=[1, 1])
+    check(net, "wgmma.*repacked", *fprop(net, (3, 75, *image), (16, 75, 3, 3), settings, row_major))
+    assert '"transpose.cuh"' in net.graph.get_cuda_source(0)

@@ -44,6 +44,10 @@ def conv(channels=64, filters=72, groups=1, has_statistics=False, window=3):
     return outputs
 
 
+def channels_first(net):
+    return [net.conv(net.integers((4, 64, 64, 64)), net.integers((8, 64, 1, 1)), stride=[8, 8])]
+
+
 def planar(net):
     return [net.conv(net.integers((2, 3, 9, 11)), net.integers((8, 3, 5, 5)), padding=[2, 2])]
 
@@ -204,6 +208,9 @@ SPECIMENS = {
     "wgmma gradients": Specimen(gradients, "^implicit_gemm_wgmma"),
     "wgmma sliding": Specimen(conv(), "sliding"),
     "wgmma matmul": Specimen(matmul(layout=row_major), "^implicit_gemm_wgmma"),
+    "wgmma splits in a cluster": Specimen(matmul(70, 40, 1160), "^implicit_gemm_wgmma.* in a cluster"),
+    "wgmma few channels": Specimen(conv(3, 24), "^implicit_gemm_wgmma patches"),
+    "transposing copy": Specimen(channels_first, "^implicit_gemm_wgmma.*repacked"),
     "wgmma odd rows": Specimen(conv(filters=71), "^implicit_gemm_wgmma"),
     "wgmma fp8": Specimen(matmul(), "^implicit_gemm_wgmma", ml_dtypes.float8_e4m3fn),
     "wgmma experts": Specimen(experts, "^implicit_gemm_wgmma"),
@@ -212,6 +219,7 @@ SPECIMENS = {
     "mma matmul": Specimen(matmul(33, 35, 37), "^implicit_gemm_mma(?!.*apart)"),
     "few channels": Specimen(conv(3, 24), "^implicit_gemm_mma patches"),
     "fma": Specimen(conv(5, 33), "^implicit_gemm_fma", np.float32),
+    "fma in slices": Specimen(matmul(37, 72, 601), "^implicit_gemm_fma.* slices", np.float32),
     "grouped mma": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
     "grouped simt": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
     "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups"),
