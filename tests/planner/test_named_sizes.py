@@ -67,6 +67,15 @@ def test_one_class_serves_both_of_its_ends(handle, name):
         check(net, name, size, handle)
 
 
+def test_a_short_row_leaves_some_splits_without_a_chunk(device_handle, monkeypatch):
+    favour_configs(monkeypatch, lambda config, problem: config.splits == config.chunks(problem) > 3)
+    graph, x = graph_of([2, fe.Dim("n", min=4200, max=8192)])
+    attributes = fe.Reduction_attributes().set_mode(fe.ReductionMode_t.ADD).set_axes([1])
+    total = graph.reduction(x, attributes).set_output(True)
+    for size in (8192, 4200):
+        assert_equal(graph.run({x: ones(2, size)}, device_handle)[total], size * ones(2, 1))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_class_and_boundary(real_handle, name):
     net = Sized(name, fe.Dim("n", max=300))

@@ -27,7 +27,7 @@ from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import Dims
 from frontend.ir.loops import Affine, Loop, LoopKind, Side, Walk, affine, axis_loops, count
-from frontend.ir.sizes import interval, is_fixed, minimum, typical
+from frontend.ir.sizes import interval, is_fixed, typical
 from frontend.ops.monoid import Reduce
 from frontend.ops.nested import temporary
 
@@ -202,8 +202,7 @@ class Rows:
         source.constants(
             WIDTH=config.width, RESIDENT=config.is_resident(problem), PERSISTENT=config.is_persistent(problem)
         )
-        is_backwards = bool(self.levels) and len(self.sweeps) == 1
-        source.constants(BACKWARDS=is_backwards, UNALIGNED=config.is_unaligned(problem))
+        source.constants(BACKWARDS=len(self.levels) == len(self.sweeps) == 1, UNALIGNED=config.is_unaligned(problem))
         wave = target.sms * config.resident_blocks(problem, target)
         source.constants(PREFETCHING_BLOCKS=0 if config.is_cooperative else wave)
         source.constants(
@@ -213,8 +212,6 @@ class Rows:
         source.constants(MAY_UPDATE_ROWS=bool(problem.row_operands and self.reduced.intersection(self.group.stores)))
         source.constants(BLOCKS_PER_SM=1 if config.is_cooperative else config.blocks_by_registers(problem))
         exact = problem._replace(rows=count(self.walk.sides[Side.ROW]), length=count(self.walk.sides[Side.K]))
-        if is_backwards and config.splits > 1:  # a backward sweep cannot tell that its split has no chunk
-            config = config._replace(splits=minimum(config.splits, config.chunks(exact)))
         block_groups, tiles = config.launch(exact)
         source.integer("rows", exact.rows)
         source.integer("k", exact.length)

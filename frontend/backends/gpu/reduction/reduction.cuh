@@ -179,7 +179,8 @@ struct RowGroup {
   DEVICE Index row(Index tile) const { return (tile * GROUPS + group_index) * THREAD_ROWS; }
 
   // A BACKWARDS sweep starts at the row's end, which the previous kernel left in L2, and leaves the start for the next.
-  DEVICE Index chunk_at(Index step) const { return BACKWARDS ? p.chunks - 1 - step : step; }
+  // A split of a short row may have no chunk, and then gets one beyond the end.
+  DEVICE Index chunk_at(Index step) const { return BACKWARDS && step < p.chunks ? p.chunks - 1 - step : step; }
 
   DEVICE Site site(Index tile, Index chunk, int item) const {
     const Index before = misalignment(p, row(tile));
