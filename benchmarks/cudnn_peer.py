@@ -9,7 +9,6 @@ import torch
 
 from benchmarks.memory import EPSILON, MOMENTUM
 from benchmarks.problem import Problem, Workload
-from benchmarks.timing import microseconds
 
 MAX_PLANS = 10
 TYPES = {
@@ -19,11 +18,10 @@ TYPES = {
 }
 
 
-def time_best_plan(row: Workload, problem: Problem) -> float:
-    calls = list(islice(plans(row, problem), MAX_PLANS))
-    if not calls:
+def first_plans(row: Workload, problem: Problem) -> list[Callable[..., object]]:
+    if not (calls := list(islice(plans(row, problem), MAX_PLANS))):
         raise RuntimeError("none of cuDNN's plans runs")
-    return min(microseconds(call, problem.copies) for call in calls)
+    return calls
 
 
 def plans(row: Workload, problem: Problem) -> Iterator[Callable[..., None]]:

@@ -59,7 +59,7 @@ def calls(handle: fe.Handle) -> dict[str, float]:
 
 
 def builds(handle: fe.Handle) -> list[Row]:
-    from benchmarks.__main__ import PROBLEMS
+    from benchmarks.kernels import PROBLEMS
 
     def seconds(problem: Problem) -> float:
         start = time.perf_counter()

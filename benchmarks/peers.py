@@ -1,51 +1,71 @@
-"""Times the libraries that we compare with."""
+"""Compiles and times the libraries that we compare with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from benchmarks.problem import Problem, Workload
 from benchmarks.records import print_failure
-from benchmarks.timing import microseconds
+from benchmarks.timing import microseconds, rough_microseconds
+
+Calls = list[Callable[..., object]]  # a peer's ways to run a workload; each takes all the operands
+HOPELESS_FACTOR, HOPELESS_MARGIN = 1.3, 15.0  # a way whose single call is so far behind the best is not timed
 
 
-def time_cudnn(row: Workload, problem: Problem) -> float | None:
+def cudnn(row: Workload, problem: Problem) -> Calls:
     from benchmarks import cudnn_peer  # Late, so that a missing cuDNN costs only its column.
 
-    return cudnn_peer.time_best_plan(row, problem) if row["op"] in cudnn_peer.OPERATIONS else None
+    return cudnn_peer.first_plans(row, problem) if row["op"] in cudnn_peer.OPERATIONS else []
 
 
-def time_eager(row: Workload, problem: Problem) -> float:
-    return time_pytorch(problem.pytorch, row, problem)
+def eager(row: Workload, problem: Problem) -> Calls:
+    return [lambda *operands: problem.pytorch(*operands[: problem.arity])]
 
 
-def time_compiled(row: Workload, problem: Problem) -> float | None:
-    if (
-        row.get("epilogue") == [] or row["family"] == "attention"
-    ):  # With nothing to fuse, it makes the same call as eager PyTorch.
-        return None
-    torch.compiler.reset()  # Rows share code, and after a few recompilations Dynamo falls back to eager.
-    return time_pytorch(torch.compile(problem.pytorch, dynamic=False), row, problem)
+def compiled(row: Workload, problem: Problem) -> Calls:
+    if row.get("epilogue") == [] or row["family"] == "attention":  # It would make the same call as eager PyTorch.
+        return []
+    function = torch.compile(problem.pytorch, dynamic=False)
+    function(*problem.operands[: problem.arity])
+    return [lambda *operands: function(*operands[: problem.arity])]
 
 
-def time_pytorch(function: Callable[..., torch.Tensor], row: Workload, problem: Problem) -> float:
-    allow_tf32(row["dtype"] == "tfloat32")
-    return microseconds(function, [operands[: problem.arity] for operands in problem.copies])
+PEERS = {"cuDNN": cudnn, "PyTorch": eager, "torch.compile": compiled}
 
 
 def allow_tf32(allow: bool) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allow
 
 
-PEERS = {"cuDNN": time_cudnn, "PyTorch": time_eager, "torch.compile": time_compiled}
+@contextmanager
+def untuned() -> Iterator[None]:
+    """PyTorch keeps a convolution's first algorithm, but apart for this flag. So it tunes only once the GPU is idle."""
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    yield
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
 
 
-def time_peers(row: Workload, problem: Problem) -> dict[str, float]:
-    times = {}
-    for name, time_peer in PEERS.items():
+def prepared(row: Workload, problem: Problem) -> dict[str, Calls]:
+    allow_tf32(row["dtype"] == "tfloat32")
+    found = {}
+    for name, prepare in PEERS.items():
         try:
-            if time := time_peer(row, problem):
-                times[name] = time
+            found[name] = prepare(row, problem)
+        except Exception as error:
+            print_failure(f"{row['name']} in {name}", error)
+    return {name: calls for name, calls in found.items() if calls}
+
+
+def timed(contenders: dict[str, Calls], problem: Problem) -> dict[str, float]:
+    """The time of each peer's fastest way."""
+    times = {}
+    for name, calls in contenders.items():
+        try:
+            rough = {call: rough_microseconds(partial(call, *problem.operands)) for call in calls}
+            limit = min(rough.values()) * HOPELESS_FACTOR + HOPELESS_MARGIN
+            times[name] = min(microseconds(call, problem.copies) for call in calls if rough[call] <= limit)
         except Exception as error:
             print_failure(name, error)
     return times

@@ -1,23 +1,27 @@
-"""Convolutions and matmuls of random sizes, odd ones among them. No cost model was fitted to these."""
+"""Convolutions and matmuls of random sizes, odd ones among them."""
 
 import random
 from math import prod
 
 from benchmarks.problem import Workload
 
-SEED, COUNT = 21, 20
+SEEDS, COUNT = {"odd": 21, "random": 22}, 20  # by family. The cost models were fitted to the first, but not the second
 LEAST_FLOPS, MOST_FLOPS = 1e8, 1e11
 EPILOGUES = [[], ["bias"], ["bias", "relu"], ["bias", "gelu"], ["bias", "residual", "relu"]]
 
 
-def random_workloads(seed: int = SEED, count: int = COUNT) -> list[Workload]:
+def random_workloads() -> list[Workload]:
+    return [row | {"family": family} for family, seed in SEEDS.items() for row in drawn(seed, COUNT)]
+
+
+def drawn(seed: int, count: int) -> list[Workload]:
     rng, rows = random.Random(seed), list[Workload]()
     while len(rows) < count:
         op = ["conv_fprop", "matmul", "conv_dgrad", "conv_fprop", "conv_wgrad"][len(rows) % 5]
         row, flops = matmul(rng) if op == "matmul" else convolution(rng)
         epilogue = rng.choice(EPILOGUES) if op in ("conv_fprop", "matmul") else []
         if LEAST_FLOPS < flops < MOST_FLOPS:
-            common = {"family": "random", "op": op, "dtype": rng.choice(["float16", "bfloat16"]), "epilogue": epilogue}
+            common = {"op": op, "dtype": rng.choice(["float16", "bfloat16"]), "epilogue": epilogue}
             rows.append(row | common | {"name": " ".join([op.removeprefix("conv_"), row["name"], *epilogue])})
     return rows
 

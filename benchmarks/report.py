@@ -85,7 +85,7 @@ def _cost_of_heuristics(families: dict[str, Records]) -> str:
         times = {row: record["ours"] for name in names for row, record in families[name].items()}
         return {row: ours["Heuristics"] / ours["Autotuned"] for row, ours in times.items() if "Autotuned" in ours}
 
-    listed, drawn = slowdowns(*sorted(families.keys() - {"network", "models", "random"})), slowdowns("random")
+    listed, drawn = slowdowns(*sorted(families.keys() - {"network", "models", "odd", "random"})), slowdowns("random")
     return (
         f"The heuristics' plan takes {mean(listed.values()) - 1:.0%} longer than the autotuned one over the "
         f"{len(listed)} workloads, and {mean(drawn.values()) - 1:.0%} longer on the random shapes\n"

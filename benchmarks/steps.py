@@ -11,21 +11,30 @@ import torch
 from torch import Tensor, nn
 
 SAMPLED = 2**16  # elements of a result that are compared
+MODES = {
+    "inductor": None,
+    "graphs": "reduce-overhead",
+    "tuned": "max-autotune",
+    "ours": None,
+    "ours_tuned": "max-autotune",
+}
+CUDA_GRAPH_PEERS = ("graphs", "tuned")
 entries = deque[float](maxlen=64)  # the latest times at which Dynamo called a graph of ours
 
 
 def compiled(model: nn.Module, peer: str, dynamic: bool | None = None) -> Any:
     if peer == "eager":
         return model
-    if peer == "ours":
+    settings = {"mode": MODES[peer], "dynamic": dynamic}
+    if peer.startswith("ours"):
         import frontend.torch
 
-        return torch.compile(model, backend=partial(_noting_entry, frontend.torch.backend), dynamic=dynamic)
-    return torch.compile(model, mode={"inductor": None, "graphs": "reduce-overhead"}[peer], dynamic=dynamic)
+        return torch.compile(model, backend=partial(_noting_entry, frontend.torch.backend), **settings)
+    return torch.compile(model, **settings)
 
 
-def _noting_entry(backend: Callable[..., Any], *graph: Any) -> Callable[..., Any]:
-    compiled_graph = backend(*graph)
+def _noting_entry(backend: Callable[..., Any], *graph: Any, **mode: str) -> Callable[..., Any]:
+    compiled_graph = backend(*graph, **mode)
 
     def run(*arguments: Any) -> Any:
         entries.append(time.perf_counter())

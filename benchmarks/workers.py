@@ -28,6 +28,8 @@ ALONE, DONE = "alone", "done"
 CACHES = ("FRONTEND_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR")
 PAUSED = "BENCHMARK_PAUSED"  # names the file that holds the seconds for which workers have been paused
 SETTLING_SECONDS = 0.1  # in which the kernels that paused workers have launched finish
+# The environment for a few Triton kernels, which compile in less time than Inductor's pool of processes takes to start.
+ONE_CORE = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from benchmarks import options
 from benchmarks.attention_options import tables
 from benchmarks.attention_options.rows import ROWS
 from benchmarks.records import Record, load
-from benchmarks.workers import Task, run
+from benchmarks.workers import ONE_CORE, Task, run
 
-# A row has two Triton kernels, which compile in less time than Inductor's pool of processes takes to start.
-ONE_CORE = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 GIGABYTES = 6
 
 

@@ -12,6 +12,7 @@ from benchmarks.zoo import tables
 from benchmarks.zoo.jobs import GIGABYTES
 
 PEERS = ("inductor", "graphs", "ours", "eager")
+TUNED_PEERS = ("tuned", "ours_tuned")  # max-autotune, which runs only if named
 WARM_PEERS = ("inductor", "ours")
 # With a compiling process for each core in each worker, Inductor would exhaust the host's memory.
 SHARED_CORES = {"TORCHINDUCTOR_COMPILE_THREADS": "8"}
@@ -40,7 +41,7 @@ def main(
             SHARED_CORES if workers > 2 else {},
         )
         for job in options.chosen(jobs, GIGABYTES)
-        for peer in options.chosen(peers, PEERS)
+        for peer in (options.chosen(peers, PEERS + TUNED_PEERS) if peers else PEERS)
     ]
     tasks += [
         replace(task, name=f"{task.name}/warm", arguments={**task.arguments, "is_warm": True}, after=task.name)

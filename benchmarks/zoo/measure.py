@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import records, workers
-from benchmarks.steps import compiled, compiler_notes, entries, error, sample, timed
+from benchmarks.steps import CUDA_GRAPH_PEERS, MODES, compiled, compiler_notes, entries, error, sample, timed
 from benchmarks.workers import ALONE, Measurement
 from benchmarks.zoo import jobs
 
@@ -30,7 +30,7 @@ class Step:
         self.parameters = list(self.job.model.parameters()) if self.job.training else []
 
     def __call__(self) -> Tensor:
-        if self.peer == "graphs":
+        if self.peer in CUDA_GRAPH_PEERS:
             torch.compiler.cudagraph_mark_step_begin()
         for parameter in self.parameters:
             parameter.grad = None
@@ -63,6 +63,8 @@ def measured(
     step = Step(job, peer, device, small)
     release_memory()
     torch.manual_seed(1)  # Back ends draw dropout differently. With new draws, eager's own error shows that noise.
+    if is_tuning := MODES.get(peer) == "max-autotune":  # which times kernels in the first step
+        yield ALONE
     yield {"first_step_s": timed(step, device, workers.clock)[0]}
     actual = step.samples(WARM_UP - 1)
     yield {name: error(actual[name], expected[name]) for name in expected} | compiler_notes(peer)
@@ -70,11 +72,12 @@ def measured(
         return step
     release_memory()
 
-    yield ALONE
+    if not is_tuning:
+        yield ALONE
     yield {"step_us": microseconds(step, device)}
     if peer == "ours":
         yield {"before_us": statistics.median(microseconds_before(step, device) for _ in range(MIN_STEPS))}
-    if device == "cuda" and peer != "graphs":  # whose memory is in the pools of its CUDA graphs
+    if device == "cuda" and peer not in CUDA_GRAPH_PEERS:  # whose memory is in the pools of its CUDA graphs
         yield {"peak_mb": peak_bytes(step) / 1e6, "reserved_mb": torch.cuda.memory_reserved() / 1e6}
         if peer != "eager":
             yield {"replay_us": microseconds(captured(step).replay, device)}

@@ -36,7 +36,7 @@ def blocks(records: Records) -> dict[str, str]:
         )
     means = {"Ratio": cell(mean(steps.values()), ".2f"), "Ratio: replays": cell(mean(replays.values()), ".2f")}
     times += [{"Job": MEAN} | means] if any(means.values()) else []
-    parts = [table(rows) for rows in (times, costs, _starts(records)) if rows]
+    parts = [table(rows) for rows in (times, costs, _starts(records), _tuned(records)) if rows]
     return {"zoo": with_notes("\n\n".join(parts), records)}
 
 
@@ -62,6 +62,21 @@ def _starts(records: Records) -> list[Row]:
     ]
     means = {name: cell(mean(each.values()), ".2f") for name, each in shares.items()}
     return rows + [{"Job": MEAN} | means] * any(means.values()) if any(map(any, warm.values())) else []
+
+
+def _tuned(records: Records) -> list[Row]:
+    """The jobs that ran with max-autotune."""
+    rows = []
+    for job in by_job(records):
+        sides = {"Inductor": records.get(f"{job}/tuned", {}), "Ours": records.get(f"{job}/ours_tuned", {})}
+        theirs, ours = (each.get("step_us") for each in sides.values())
+        rows += [
+            {"Job": job}
+            | {f"max-autotune: {name} (µs)": cell(r.get("step_us"), ",.0f") for name, r in sides.items()}
+            | {"Ratio": cell(ratio([theirs], ours), ".2f")}
+            | {f"First step: {name} (s)": cell(r.get("first_step_s"), ".0f") for name, r in sides.items()}
+        ] * bool(theirs or ours)
+    return rows
 
 
 def _errors(record: Record) -> str:
