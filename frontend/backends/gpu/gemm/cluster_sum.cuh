@@ -33,7 +33,7 @@ template <int WARPS, int SUMS, u32 FULL, u32 INBOX> struct ClusterSum {
           send_to_block(owner, FULL, to, reinterpret<Bits<16>>(Quad{own[0], own[1], own[2], own[3]}));
         });
       mbarrier_wait(FULL, 0);
-#pragma unroll
+#pragma unroll 1  // or the loads of all senders would be hoisted, and spill
       for (int sender = 0; sender < OTHERS; ++sender)
         each_quad(sender, [](Accumulator* own, u32 from) {
           const auto sent = read<Quad>(shared(from));
