@@ -37,6 +37,7 @@ class AddressCheck:
         self._numbers = [number for number, value in enumerate(values) if not (value.is_by_value or value.is_empty)]
         self._values, self._count = [values[number] for number in self._numbers], len(values)
         self._may_share = executable.may_share
+        self._accepted: object = None  # the last spans that met harmlessly, as those of a KV cache do at every token
 
     @cached_property
     def _spans(self) -> Callable[..., tuple[bool, list[int], list[int]]]:
@@ -58,10 +59,13 @@ class AddressCheck:
                     _check_start(value, start)
         if all(map(le, sorted(ends), ordered[1:])):  # each span ends before the next starts
             return
+        if (spans := (starts, ends, dict(sizes))) == self._accepted:
+            return
         for pair in overlapping(starts, ends):
             other, written = sorted(reversed(pair), key=lambda number: self._values[number].role is not Role.INPUT)
             if self._values[written].role is not Role.INPUT:
                 self._check_apart(self._values[other], starts[other], self._values[written], starts[written], sizes)
+        self._accepted = spans
 
     def _check_apart(self, other: Value, other_start: int, written: Value, start: int, sizes: NamedSizes) -> None:
         a, b = (value if value.is_fixed else value.at(sizes) for value in (other, written))

@@ -12,7 +12,7 @@ from frontend.ir.size_text import evaluator
 
 from .addresses import picker
 from .arrays import PYTORCH, examine, has_library, home_of, likeness
-from .binding import Pack, has_layout, size_of
+from .binding import Pack, bits_of, has_layout, size_of
 from .dispatch import MAX_SIZES, Point
 from .executable import Launch
 from .execution import Runner
@@ -34,15 +34,15 @@ class Shortcuts:
         return shortcut is not None and shortcut.execute(_arrays(pack, workspace), stream)
 
     def learn(self, index: int, pack: Pack, workspace: Any, checked: Runner, reader: SizeReader) -> None:
-        """`checked` has just run this pack. It serves if it has one array of a known library for each tensor."""
+        """`checked` has just run this pack. It serves if each tensor has a number, or a known library's array."""
         matched = checked.signature.match(pack, ())
         tensors = {checked.signature.tensors[value] for value in matched}
         if (
             len(matched) == len(pack)
             and reader.sources is not None
             and tensors.issuperset(tensor for tensor, _ in reader.sources.values())
-            and not any(value.is_by_value or value.ragged_offset for value in matched)
-            and all(map(has_library, pack.values()))
+            and not any(value.ragged_offset for value in matched)
+            and all(type(x) in (int, float) if value.is_by_value else has_library(x) for value, x in matched.items())
             and (workspace is None or has_library(workspace))
         ):
             known = self._known.get(kind := _kind(index, pack, workspace))
@@ -69,7 +69,7 @@ class _Fit(NamedTuple):
 
 
 class _Shortcut:
-    """Launches packs that differ from a checked one only in their arrays' addresses and named sizes.
+    """Launches packs that differ from a checked one only in their arrays' addresses, named sizes and by-value numbers.
 
     An array is *sized* if its tensor's layout depends on those sizes. The others, and the workspace, are *fixed*.
     """
@@ -83,25 +83,28 @@ class _Shortcut:
         runner_for: Callable[[Point], Runner | None],
     ) -> None:
         sources, arrays = reader.sources or {}, _arrays(pack, workspace)
-        examined = [examine("", array) for array in arrays]
+        values = list(checked.signature.match(pack, ()))
+        numbers = {n: partial(bits_of, value) for n, value in enumerate(values) if value.is_by_value}
+        examined = {n: examine("", array) for n, array in enumerate(arrays) if n not in numbers}
         self._names, self._runner_for = list(sources), runner_for
-        self._tensors = [checked.signature.tensors[value] for value in checked.signature.match(pack, ())]
-        self._libraries, self._home = (
-            [each.library for each in examined],
-            home_of(pack.values(), checked.executable.gpu),
-        )
-        self._address_of = [library.address for library in self._libraries]
+        self._tensors = [checked.signature.tensors[value] for value in values]
+        self._is_torch = [n in examined and examined[n].library is PYTORCH for n in range(len(arrays))]
+        self._home = home_of((arrays[n] for n in examined if n < len(values)), checked.executable.gpu)
+        self._address_of = [numbers.get(n) or examined[n].library.address for n in range(len(arrays))]
         self._allocates = workspace is None
         # A runner that needs no workspace has not checked the one that it was given.
-        self.capacity = inf if self._allocates else size_of(examined[-1].buffer) if checked.workspace_size else 0
+        self.capacity = (
+            inf if self._allocates else size_of(examined[len(values)].buffer) if checked.workspace_size else 0
+        )
 
         sized_tensors = {tensor for value, tensor in reader.signature.tensors.items() if not value.is_fixed}
         sized = [number for number, tensor in enumerate(self._tensors) if tensor in sized_tensors]
-        self._sized, self._fixed = picker(sized), picker([n for n in range(len(arrays)) if n not in sized])
+        fixed = [n for n in examined if n not in sized]
+        self._sized, self._fixed, self._without_numbers = picker(sized), picker(fixed), picker(list(examined))
         self._sources = [(sized.index(self._tensors.index(tensor)), axis) for tensor, axis in sources.values()]
-        self._layout_of = [library.layout for library in self._sized(self._libraries)]
-        self._are_alike = likeness(arrays, sized)
-        self._fixed_buffers = self._fixed([each.buffer for each in examined])
+        self._layout_of = [examined[n].library.layout for n in sized]
+        self._are_alike = likeness(self._without_numbers(arrays), [list(examined).index(n) for n in sized])
+        self._fixed_buffers = [examined[n].buffer for n in fixed]
 
         self._fit_for = lru_cache(MAX_SIZES)(self._new_fit)
         self._launch_for = lru_cache(MAX_SIZES)(self._new_launch)
@@ -109,7 +112,7 @@ class _Shortcut:
     def point_of(self, arrays: Sequence[Any]) -> tuple[Point, tuple[Any, ...]] | None:
         """The named sizes and the sized arrays' layouts; None if anything else differs from the checked pack."""
         try:
-            if not self._are_alike(*arrays):
+            if not self._are_alike(*self._without_numbers(arrays)):
                 return None
             layouts = tuple(map(call, self._layout_of, self._sized(arrays)))
             return tuple([layouts[number][0][axis] for number, axis in self._sources]), layouts
@@ -154,7 +157,7 @@ class _Shortcut:
             v.is_fixed and has_layout(v, buffer) for v, buffer in fixed if v
         ):
             return None
-        is_torch = [library is PYTORCH for library in self._libraries]
+        is_torch = self._is_torch
         # The layouts of other libraries have strides in bytes.
         units = [1 if is_torch[number] else TYPES[value.dtype].size for number, value in enumerate(values)]
         layouts = [(v.dims, tuple(step * unit for step in v.strides)) for v, unit in zip(values, units, strict=True)]

@@ -106,7 +106,7 @@ def test_calibrate_on_a_gpu(tmp_path):
 
 def test_a_table_changes_plans_and_has_its_own_records(tmp_path, monkeypatch):
     plain = fe.create_handle("sm_90")
-    monkeypatch.setenv("FRONTEND_COSTS", str(write(tmp_path / "table.json", {"tiling.PARTIAL_BYTES": 1.1, "gone": 1})))
+    monkeypatch.setenv("FRONTEND_COSTS", str(write(tmp_path / "table.json", {"tiling.PARTIAL_BYTES": 200, "gone": 1})))
     handles = plain, fe.create_handle("sm_90")
     assert fe.create_handle("sm_80").backend.target == typical_target(80)
     assert len({matmul(handle).plan().name for handle in handles}) == 2

@@ -269,6 +269,26 @@ def test_bad_sizes_are_named(cpu_handle, x_shape, y_shape, message):
         graph.run({x: ones(*x_shape), y: ones(*y_shape)}, cpu_handle)
 
 
+def test_a_new_number_takes_the_shortcut_too(handle, monkeypatch):
+    graph, x = graph_of([fe.Dim("n", min=17, max=32), 4])
+    step = graph.tensor(fe.Tensor_attributes(name="step", data_type=INT32, is_pass_by_value=True))
+    total = (x + step).set_in_place(x)
+    device = "cuda" if handle.device.startswith("cuda") else "cpu"
+    graph.build(handle).execute({step: 1, x: (array := torch.zeros(20, 4, device=device))})
+    if handle.device != "cpu":  # whose plans are for one size each
+        monkeypatch.setattr("frontend.runtime.execution.Runner.execute", None)
+    for number in (10, -100, 10):
+        graph.execute({step: number, x: array})
+    assert array.unique().tolist() == [-79]
+    with pytest.raises(fe.FrontendError, match="cannot hold"):
+        graph.execute({step: 2**31, x: array})
+    monkeypatch.undo()
+    shared = torch.zeros(21, 4, device=device)
+    graph.execute({step: 1, x: shared[1:], total: shared[1:]})
+    with pytest.raises(fe.FrontendError, match="overlaps"):
+        graph.execute({step: 1, x: shared[1:], total: shared[:20]})
+
+
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_packs_like_the_last_are_checked_as_strictly(handle, library):
     """They take a shortcut, which must hand on whatever it cannot vouch for."""
