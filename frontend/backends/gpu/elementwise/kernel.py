@@ -28,6 +28,7 @@ THREADS = 128
 MAX_INPUTS = len(ascii_uppercase)  # each input's struct is named by a letter
 FULL_UNROLL, PARTIAL_UNROLL = 64, 8
 ENOUGH_THREADS = 2**15  # to hide the latency of long sums
+LONG_GRID_THREADS = 2**19  # about two waves
 MAX_PATCH, PATCH_LANES, MIN_TRANSPOSED = 64, 8, 2**20  # a thread's elements; threads in a row; a copy's elements
 
 
@@ -172,7 +173,9 @@ class Work:
         """Threads per block. A GPU starts about one block per nanosecond, so blocks with little work are larger."""
         tensors = (*self.operands[:1], *self.group.loads, *self.group.stores)
         is_narrow = self.width * max(TYPES[value.dtype].size for value in tensors) < VECTOR_BYTES
-        return 2 * THREADS if is_narrow and self._typical_k <= 2 * PARTIAL_UNROLL and not self.owns_rows else THREADS
+        is_long = prod(map(typical, self.group.dims)) >= self.width * self.height * LONG_GRID_THREADS
+        is_light = self._typical_k <= 2 * PARTIAL_UNROLL and not self.owns_rows
+        return 2 * THREADS if is_light and (is_narrow or is_long) else THREADS
 
     @property
     def _inputs(self) -> list[Access]:
