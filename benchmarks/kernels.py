@@ -54,7 +54,7 @@ def measure(row: Workload, has_peers: bool, autotune: bool, all_plans: bool, wit
         result.ours["Autotuned"] = ours.time_current_plan(problem, handle)
     if row["family"] != "network":
         result.engine = re.split(r"\W", problem.graph.compilation.plan().name)[0]
-        result.floor = floor_microseconds(row, problem)
+        result.floor = floor_microseconds(row, problem, torch.cuda.get_device_name())
     if restricted:
         if autotune:
             restricted.graph.autotune()
