@@ -110,13 +110,14 @@ def multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Targ
 def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) -> list["WgmmaTile"]:
     """The tiles again, in each size of cluster for which the GPU has room and K is long enough."""
     batches, rows, columns, k = sizes
-    return [
-        replace(tile, k_blocks=n)
-        for tile in tiles
-        for n in K_BLOCKS
-        if batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * n <= _cluster_sms(n, target)
-        and ceil_div(k, tile.k) >= n * MIN_CLUSTER_K_TILES
-    ]
+    found = []
+    for tile in tiles:
+        count = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        most = ceil_div(k, tile.k) // MIN_CLUSTER_K_TILES
+        fitting = [n for n in K_BLOCKS if n <= most and count * n <= _cluster_sms(n, target)]
+        if tile.warpgroups > 1 or tile.mma_m == 1:  # otherwise cooperating is better, as ping-pong gets no second tile
+            found += (replace(tile, k_blocks=n) for n in fitting)
+    return found
 
 
 def _cluster_sms(size: int, target: Target) -> int:
@@ -233,10 +234,8 @@ class WgmmaTile(Tile):
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
         model = target.costs.of(Model)
         stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
-        swizzle, rounds = (
-            self.k // self.reuse.taps * work.element_bytes,
-            ceil_div(schedule.tiles, _cluster_sms(self.k_blocks, target)),
-        )
+        swizzle = self.k // self.reuse.taps * work.element_bytes
+        rounds = ceil_div(schedule.tiles, _cluster_sms(self.k_blocks, target))
         instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
         smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
         mma_cycles = instructions * self.columns / 2
