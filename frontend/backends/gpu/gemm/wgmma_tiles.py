@@ -110,7 +110,7 @@ def multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Targ
 def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) -> list["WgmmaTile"]:
     """The tiles again, in each size of cluster for which the GPU has room and K is long enough."""
     batches, rows, columns, k = sizes
-    found = []
+    found = list[WgmmaTile]()
     for tile in tiles:
         count = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         most = ceil_div(k, tile.k) // MIN_CLUSTER_K_TILES
