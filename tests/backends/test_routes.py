@@ -140,7 +140,9 @@ def test_phases_share_a_launch(check, name):
     check(net, "in one launch", *dgrad(net, *STRIDED[name]))
 
 
-@pytest.mark.parametrize("pattern", ["wgmma[^,]*, groups merged", "split.*groups merged", "_mma.*groups merged"])
+@pytest.mark.parametrize(
+    "pattern", ["wgmma[^,]*(, split . in a cluster)?, groups merged", "split.*groups merged", "_mma.*groups merged"]
+)
 @pytest.mark.parametrize(("groups", "channels", "filters"), [(16, 8, 8), (8, 2, 3), (2, 16, 4)])
 def test_wgrad_with_groups_merged(check, pattern, groups, channels, filters):
     net, settings = Net(np.float16), dict(stride=[1, 2], padding=[1, 0])
@@ -200,6 +202,15 @@ def test_a_filter_gradients_channels_are_padded(check, monkeypatch, plan):
     DY = net.integers(y.shape, channels_last)
     DW = net.wgrad(DY, X, **settings).set_dim(w.shape)
     check(net, plan, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]), sms=132)
+
+
+def test_padded_columns_never_reach_the_next_taps_patch(device_handle):
+    """An explicit dgrad's product has the taps and the channels on one axis."""
+    net = Net(np.float16)
+    DX, dx = dgrad(net, (1, 24, 6, 7), (16, 24, 2, 3), {})
+    net.graph.select_engines(["explicit_gemm"])
+    for _, results in net.each_plan(device_handle, DX):
+        assert_equal(results[DX], dx.numpy().astype(net.dtype), net.graph.explain())
 
 
 @pytest.mark.parametrize(("plan", "columns"), [("in 8 slices$", 72), ("in 4 slices, split", 67)])

@@ -124,8 +124,10 @@ def _prepare(
 def _with_columns_padded(nest: Nest, box: int) -> Nest:
     """Pads each tap's channels, so that no box straddles two taps. The added columns are out of the output's range."""
     batch, rows, (*taps, channels), _ = nest.sides
-    if nest.output.sides[: Side.K] != nest.sides[: Side.K]:
-        raise Declined("it cannot pad folded channels")
+    output = nest.output
+    shares_an_axis = any(output.axes(loop) == output.axes(channels) for loop in output.loops if loop != channels)
+    if shares_an_axis or output.sides[: Side.K] != nest.sides[: Side.K]:
+        raise Declined("it pads only channels that have an axis of the output to themselves")
     return nest.with_free_sides(batch, rows, [*taps, replace(channels, extent=round_up(channels.extent, box))])
 
 
