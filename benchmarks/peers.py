@@ -41,7 +41,7 @@ def allow_tf32(allow: bool) -> None:
 
 @contextmanager
 def untuned() -> Iterator[None]:
-    """PyTorch keeps a convolution's first algorithm, but apart for this flag. So it tunes only once the GPU is idle."""
+    """Puts off PyTorch's tuning until the GPU is idle. Its cache of algorithms is keyed by `deterministic`."""
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     yield
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True

@@ -70,12 +70,14 @@ def _tuned(records: Records) -> list[Row]:
     for job in by_job(records):
         sides = {"Inductor": records.get(f"{job}/tuned", {}), "Ours": records.get(f"{job}/ours_tuned", {})}
         theirs, ours = (each.get("step_us") for each in sides.values())
-        rows += [
+        if not (theirs or ours):
+            continue
+        rows.append(
             {"Job": job}
             | {f"max-autotune: {name} (µs)": cell(r.get("step_us"), ",.0f") for name, r in sides.items()}
             | {"Ratio": cell(ratio([theirs], ours), ".2f")}
             | {f"First step: {name} (s)": cell(r.get("first_step_s"), ".0f") for name, r in sides.items()}
-        ] * bool(theirs or ours)
+        )
     return rows
 
 

@@ -35,6 +35,12 @@ STRIDED = {
 
 
 @pytest.fixture
+def all_tiles(monkeypatch):
+    """Offers every tile, not only those that the cost model ranks first."""
+    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+
+
+@pytest.fixture
 def check(device_handle, monkeypatch):
     """Runs the best candidate whose name matches a pattern, or on a GPU many of them. Splits of K need many `sms`."""
 
@@ -140,11 +146,9 @@ def test_phases_share_a_launch(check, name):
     check(net, "in one launch", *dgrad(net, *STRIDED[name]))
 
 
-@pytest.mark.parametrize(
-    "pattern", ["wgmma[^,]*(, split . in a cluster)?, groups merged", "split.*groups merged", "_mma.*groups merged"]
-)
+@pytest.mark.parametrize("pattern", ["wgmma[^,]*, groups merged", "split.*groups merged", "_mma.*groups merged"])
 @pytest.mark.parametrize(("groups", "channels", "filters"), [(16, 8, 8), (8, 2, 3), (2, 16, 4)])
-def test_wgrad_with_groups_merged(check, pattern, groups, channels, filters):
+def test_wgrad_with_groups_merged(check, all_tiles, pattern, groups, channels, filters):
     net, settings = Net(np.float16), dict(stride=[1, 2], padding=[1, 0])
     w = torch.zeros((groups * filters, channels, 3, 2), dtype=torch.float64, requires_grad=True)
     X = net.integers((11, groups * channels, 13, 18), channels_last)
@@ -185,8 +189,7 @@ def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout,
         ("split 2 in a cluster, split", 4096),
     ],
 )
-def test_a_cluster_adds_up_its_splits(check, monkeypatch, plan, k):
-    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+def test_a_cluster_adds_up_its_splits(check, all_tiles, plan, k):
     net = Net(np.float16)
     A, B, Residual = net.integers((2, 75, k)), net.integers((k, 24), column_major), net.integers((2, 75, 24))
     a, b, residual = net.exact(A, B, Residual)
@@ -194,8 +197,7 @@ def test_a_cluster_adds_up_its_splits(check, monkeypatch, plan, k):
 
 
 @pytest.mark.parametrize("plan", ["wgmma[^,]*$", "in a cluster$", r"wgmma[^,]*, split \d+$"])
-def test_a_filter_gradients_channels_are_padded(check, monkeypatch, plan):
-    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+def test_a_filter_gradients_channels_are_padded(check, all_tiles, plan):
     net, settings = Net(np.float16), dict(stride=[2, 1], padding=[1, 0])
     X, w = net.integers((7, 56, 19, 12), channels_last), torch.zeros((40, 56, 3, 2), dtype=torch.float64)
     y = conv_reference(*net.exact(X), w.requires_grad_(), **settings)
@@ -214,8 +216,7 @@ def test_padded_columns_never_reach_the_next_taps_patch(device_handle):
 
 
 @pytest.mark.parametrize(("plan", "columns"), [("in 8 slices$", 72), ("in 4 slices, split", 67)])
-def test_the_threads_of_a_block_slice_k(check, monkeypatch, plan, columns):
-    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
+def test_the_threads_of_a_block_slice_k(check, all_tiles, plan, columns):
     net = Net(np.float32)
     A, B, Bias = net.integers((37, 601)), net.integers((601, columns)), net.integers((1, columns))
     a, b, bias = net.exact(A, B, Bias)
