@@ -21,6 +21,7 @@ from .pieces import pieces_of
 from .planning import Planner
 from .running import Run
 from .simplifying import simplify
+from .sole_views import shorten_sole_views
 from .support import device_of, is_mutation
 from .translation import dependencies
 
@@ -58,11 +59,13 @@ class Partition:
             for each in dependencies(node, inlined, copies):
                 arguments: Any = fx.node.map_aggregate((each.args, each.kwargs), for_pytorch)
                 copies[each] = self.graph.create_node(each.op, each.target, *arguments, name=each.name)
+                copies[each].meta = each.meta
             return copies[node]
 
         runs = list[list[fx.Node]]()
         for run in _runs(graph, supported, inlined):
             runs += pieces_of(run, inlined) if run[0] in supported else [run]
+        calls, results = set[fx.Node](), list[fx.Node]()
         shared = _read_by_other_runs(graph, runs, inlined)
         for run in runs:
             if run[0] in supported:
@@ -77,10 +80,15 @@ class Partition:
                 else:
                     inputs = tuple(copy_of(nodes[name]) for name in planned.interface.inputs)
                     call = self.graph.call_function(self.runs[-1].function, (ready, point, inputs))
-                    copies |= {node: self.graph.call_function(getitem, (call, n)) for n, node in enumerate(outputs)}
+                    calls.add(call)
+                    for position, node in enumerate(outputs):
+                        copies[node] = self.graph.call_function(getitem, (call, position))
+                        copies[node].meta = node.meta
+                        results += [] if is_mutation(node) else [copies[node]]
                     continue
             for node in run:
                 copy_of(node)
+        shorten_sole_views(results, calls, point)
 
 
 def _operators(nodes: Iterable[fx.Node]) -> set[str]:

@@ -238,3 +238,27 @@ def test_a_saved_tensor_dies_at_its_last_use():
         y = compiled(lambda x: probe(x).sin())(x)
     y.sum().backward()
     assert alive[-1] == [False]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_only_view_of_a_result_is_a_plain_tensor(device, dynamic):
+    def function(x):
+        y, z = x.exp(), x.sin()
+        return y.t().unsqueeze(0), x.cos()[1:], z, z.t()
+
+    x = torch.randn(5, 7, device=device)
+    results, expected = compiled(function, dynamic=dynamic)(x), function(x)
+    torch.testing.assert_close(results, expected)
+    assert [each.stride() for each in results] == [each.stride() for each in expected]
+    assert not results[0]._is_view() and results[3]._base is results[2]
+
+
+def test_autograd_sees_an_update_of_a_result_whose_view_is_saved():
+    def function(x, w):
+        y = x @ w
+        return y, y.t() @ x
+
+    y, z = compiled(function)(*(torch.randn(4, 4, requires_grad=True) for _ in range(2)))
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        z.sum().backward()
