@@ -284,3 +284,12 @@ def test_a_count_that_ends_inside_a_vector(handle, dtype):
     X, Row, Column = (net.integers(shape) for shape in [(3, 7, 13), (1, 1, 13), (3, 7, 1)])
     x, row, column = net.exact(X, Row, Column)
     assert_equal(net.run(handle, X * Row + Column), x * row + column)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+def test_padded_rows_that_end_inside_a_vector(device_handle, dtype):
+    net = Net(dtype)
+    X, Row, Column = (net.integers(shape) for shape in [(3, 2, 301), (1, 1, 301), (3, 2, 1)])
+    x, row, column = net.exact(X, Row, Column)
+    assert_equal(net.run(device_handle, (X * Row + Column).set_stride([640, 320, 1])), x * row + column)
+    assert f"WIDEST = {16 // np.dtype(dtype).itemsize};" in net.graph.get_cuda_source(0)

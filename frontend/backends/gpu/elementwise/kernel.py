@@ -29,6 +29,7 @@ MAX_INPUTS = len(ascii_uppercase)  # each input's struct is named by a letter
 FULL_UNROLL, PARTIAL_UNROLL = 64, 8
 ENOUGH_THREADS = 2**15  # to hide the latency of long sums
 LONG_GRID_THREADS = 2**19  # about two waves
+NARROW_BYTES = 4  # of one thread
 MAX_PATCH, PATCH_LANES, MIN_TRANSPOSED = 64, 8, 2**20  # a thread's elements; threads in a row; a copy's elements
 
 
@@ -145,7 +146,18 @@ class Work:
         free.sort(key=lambda loop: -store.stride(loop))
         cut = 0 if self.owns_rows else self._input_loop(free)
         nest = self.nest.with_free_sides((), row if self.owns_rows else free[:cut], free[cut:])
-        return nest.with_tail() if nest.sizes[Side.ROW] == 1 and typical(nest.sizes[Side.COLUMN]) > THREADS else nest
+        if nest.sizes[Side.ROW] != 1 or typical(nest.sizes[Side.COLUMN]) <= THREADS:
+            return nest
+        return nest.with_tail() if self.owns_rows else self._by_padded_rows(nest.with_tail())
+
+    def _by_padded_rows(self, nest: Nest) -> Nest:
+        """If the result's long rows end inside a vector but each starts on one, then each row has a tail."""
+        store, columns = Access(self.group.stores[0], nest.output), nest.output.sides[Side.COLUMN]
+        inner, *outer = store.merged_loops[Side.COLUMN]
+        if not outer or not is_fixed(length := count(inner.loops)) or length <= THREADS:
+            return nest
+        by_rows = nest.with_free_sides((), columns[: -len(inner.loops)], inner.loops)
+        return by_rows if replace(store, walk=by_rows.output).vector(Side.COLUMN) > store.vector(Side.COLUMN) else nest
 
     def _input_loop(self, free: list[Loop]) -> int:
         """The number of loops up to and including the input's contiguous one; 0 if the result's is the same."""
@@ -172,10 +184,12 @@ class Work:
     def _block(self) -> int:
         """Threads per block. A GPU starts about one block per nanosecond, so blocks with little work are larger."""
         tensors = (*self.operands[:1], *self.group.loads, *self.group.stores)
-        is_narrow = self.width * max(TYPES[value.dtype].size for value in tensors) < VECTOR_BYTES
+        thread_bytes = self.width * max(TYPES[value.dtype].size for value in tensors)
         is_long = prod(map(typical, self.group.dims)) >= self.width * self.height * LONG_GRID_THREADS
         is_light = self._typical_k <= 2 * PARTIAL_UNROLL and not self.owns_rows
-        return 2 * THREADS if is_light and (is_narrow or is_long) else THREADS
+        if not is_light or (thread_bytes >= VECTOR_BYTES and not is_long):
+            return THREADS
+        return (4 if is_long and thread_bytes * self.height <= NARROW_BYTES and not self.k_loops else 2) * THREADS
 
     @property
     def _inputs(self) -> list[Access]:
@@ -210,6 +224,7 @@ class Work:
         vectors, block = whole + tail, self._block
         sector = max(1, SECTOR_BYTES // (width * TYPES[self.group.stores[0].dtype].size))
         lanes = min(typical(vectors), PATCH_LANES if self.height > 1 else sector) if rows else 1
+        lanes = vectors if rows and nest.output.has_tail else lanes
         total = count(rows) // self.height * round_up(vectors, lanes)
         is_short = is_fixed(k) and 0 < k <= FULL_UNROLL // (4 if len(self.operands) > 1 else 1)
         source.constants(
