@@ -26,13 +26,19 @@ class Layer:
         """Evenly spread on a logarithmic scale."""
         return multiple * max(1, round(least * (most / least) ** self.random.random() / multiple))
 
+    def channels(self, least: int, most: int, usual: int) -> int:
+        """Mostly a multiple of the usual number. Otherwise rows start inside cache lines, and load more slowly."""
+        return self.size(least, most, self.random.choice((usual, usual, 8)))
+
     def tensor(self, *dims: int, is_image: bool = False) -> Tensor:
         self.largest = max(self.largest, prod(dims))
         return self.graph.tensor(Tensor(dim=dims, stride=packed(dims, channels_last(4) if is_image else None)))
 
     def matmul(self, rows: tuple[int, int] = (64, 16384)) -> Declared:
-        m, n, k = self.size(*rows), self.size(128, 16384, 64), self.size(512 if rows[0] < 64 else 64, 8192, 64)
-        y = self.tensor(m, k) @ self.tensor(n, k).mT
+        m, n, k = self.size(*rows), self.channels(128, 16384, 64), self.channels(512 if rows[0] < 64 else 64, 8192, 64)
+        y = self.tensor(m, k) @ (
+            self.tensor(n, k).mT if rows[0] < 64 or self.random.random() < 0.6 else self.tensor(k, n)
+        )
         return [self.graph.gelu(y + self.tensor(1, n)) if self.random.random() < 0.5 else y], m * n * k
 
     def vector(self) -> Declared:
@@ -56,8 +62,8 @@ class Layer:
 
     def convolution(self) -> Declared:
         window, stride = self.random.choice((1, 3, 3)), self.random.choice((1, 1, 2))
-        kind = self.random.choice(("fprop", "fprop", "dgrad", "wgrad"))
-        return self._convolution(self.size(32, 1024, 32), self.size(32, 1024, 32), 1, window, stride, kind)
+        kind = self.random.choice(("fprop", "dgrad", "wgrad"))
+        return self._convolution(self.channels(16, 1024, 32), self.channels(16, 1024, 32), 1, window, stride, kind)
 
     def three_by_three(self) -> Declared:
         return self._convolution(self.size(16, 512, 16), self.size(32, 512, 32), 1, 3, 1, "fprop")
@@ -99,7 +105,15 @@ class Layer:
         return outputs, 2 * batch * heads * queries * keys * size
 
 
-_SIXTEEN_BIT = (Layer.matmul, Layer.convolution, Layer.rows, Layer.attention, Layer.convolution, Layer.depthwise)
+_SIXTEEN_BIT = (
+    Layer.matmul,
+    Layer.convolution,
+    Layer.rows,
+    Layer.attention,
+    Layer.convolution,
+    Layer.depthwise,
+    Layer.matmul,
+)
 _RARER = (Layer.vector, Layer.few_rows, Layer.stem, Layer.large_filter, Layer.rows_backward, Layer.batch_norm)
 KINDS: list[tuple[Callable[[Layer], Declared], Type]] = [
     *((kind, Type.BFLOAT16) for kind in (*_SIXTEEN_BIT, *_RARER)),

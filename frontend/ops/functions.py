@@ -131,7 +131,7 @@ FUNCTIONS = {
     Mode.POW: Function(2, _power, "power({0}, {1})", integers=True, instructions=14),
     Mode.RECIPROCAL: Function(1, np.reciprocal, "1 / {0}"),
     Mode.SQRT: Function(1, np.sqrt, "sqrt({0})"),
-    Mode.RSQRT: Function(1, lambda x: 1 / np.sqrt(x), "1 / sqrt({0})"),
+    Mode.RSQRT: Function(1, lambda x: 1 / np.sqrt(x), "rsqrt({0})"),
     Mode.EXP: Function(1, np.exp, "exp({0})"),
     Mode.EXP2: Function(1, np.exp2, "exp2({0})"),
     Mode.LOG: Function(1, np.log, "log({0})"),

@@ -104,6 +104,7 @@ def test_a_few_rows_need_no_second_kernel(device_handle, rows, k):
 @pytest.mark.parametrize("model", [projections, mlp, batched_projections])
 def test_half_a_layer_is_one_launch_that_stays_in_registers(model):
     net = Net(bfloat16)
+    net.graph.deselect_engines(["implicit_gemm_wgmma"])  # which ties on matrices this small
     plan = planned(net, *model(net))
     (kernel,) = plan.kernels
     assert " 0 bytes stack frame" in compile_source(kernel.source, plan.target)[1]

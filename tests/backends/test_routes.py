@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import frontend as fe
+from frontend.backends.gpu.gemm import wgmma
+from frontend.backends.gpu.gemm.tiling import Cluster
 from frontend.planner.selection import Selection
 from tests.helpers import Net, assert_equal, bfloat16, channels_last, column_major, conv_reference, gapped, row_major
 
@@ -159,23 +161,38 @@ def test_wgrad_with_groups_merged(check, all_tiles, pattern, groups, channels, f
     check(net, pattern, *with_epilogue(net, DW, torch.autograd.grad(y, w, net.exact(DY))[0]))
 
 
+@pytest.fixture(params=[Cluster(rows=2), Cluster(columns=2), Cluster(2, 2)], ids=["B", "A", "both"])
+def multicast(request, monkeypatch, all_tiles):
+    """Offers every tile in this cluster."""
+    monkeypatch.setattr(wgmma, "multicasting", lambda tiles, *_: [replace(t, multicast=request.param) for t in tiles])
+
+
+@pytest.mark.parametrize("pattern", ["128x.*multicast[^,]*$", "128x.*multicast.*sliding"])
+@pytest.mark.parametrize("images", [(1, 64, 27, 11), (3, 64, 9, 11)], ids=["one image", "three"])
+def test_multicast_of_pixels(check, multicast, pattern, images):
+    """One block of the last cluster has no pixels."""
+    net = Net(np.float16)
+    check(net, pattern, *fprop(net, images, (96, 64, 3, 3), dict(padding=[1, 1])), sms=4)
+
+
+def test_multicast_in_a_filter_gradient(check, multicast):
+    net, w = Net(np.float16), torch.zeros((136, 128, 2, 1), dtype=torch.float64, requires_grad=True)
+    X, DY = net.integers((2, 128, 9, 11), channels_last), net.integers((2, 136, 8, 11), channels_last)
+    x, dy = net.exact(X, DY)
+    check(net, "multicast", net.wgrad(DY, X), torch.autograd.grad(conv_reference(x, w), w, dy)[0], sms=4)
+
+
 @pytest.mark.parametrize(
     ("tile", "layout", "rows"), [("128x128x64 ping", column_major, (280,)), ("128x192x64 coop", row_major, (4, 70))]
 )
-def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, tile, layout, rows):
+def test_multicast_and_a_ring_of_staged_inputs(check, monkeypatch, multicast, tile, layout, rows):
     """One block of the last cluster has no rows, and the last tile of columns is cut short."""
-
-    def multicasting(tiles, *_):
-        return [replace(each, multicasts=True) for each in tiles if each.name.startswith(tile)]
-
-    monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma.multicasting", multicasting)
     monkeypatch.setattr("frontend.backends.gpu.gemm.wgmma_tiles.MIN_RING_K", 0)
-    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
     net, columns = Net(np.float16), 248 if layout is column_major else 376
     A, B = net.integers((*rows, 120)), net.integers((120, columns), layout)
     Residual, Mask = (net.integers((*rows, columns)) for _ in range(2))
     a, b, residual, mask = net.exact(A, B, Residual, Mask)
-    check(net, f"{tile}.*multicast$", (A @ B + Residual) * Mask, (a @ b + residual) * mask)
+    check(net, f"{tile}.*multicast[^,]*$", (A @ B + Residual) * Mask, (a @ b + residual) * mask, sms=4)
     assert ("INPUT_BUFFERS = 2" in net.graph.get_cuda_source(0)) is ("ping" in tile)
 
 

@@ -67,13 +67,12 @@ inline void mbarrier_arrive_at(u32 rank, u32 barrier) { in_block(rank, [&] { mba
 inline void send_to_block(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
   in_block(rank, [&] { write(shared(to), bits), update(barrier, 0, -16); });
 }
-template <int BLOCKS, int RANK> void tma_multicast(u32 to, const TensorMap& map, u32 barrier, Vec<int, RANK> at) {
-  for (int rank = 0; rank < BLOCKS; ++rank) in_block(rank, [&] { tma_load(to, map, barrier, at); });
-}
 
 template <int RANK>
 void tma_load_im2col(u32 to, const TensorMap& opaque, u32 barrier, Vec<int, RANK> at, const Vec<u16, RANK - 2>& tap) {
   const Map& map = (const Map&)opaque;
+  for (int axis = 0; axis < RANK - 2; ++axis)  // as the GPU does
+    if (at[axis + 1] < map.lower[axis] || at[axis + 1] >= map.dims[axis + 1] + map.upper[axis]) __builtin_trap();
   for (int row = 0; row < map.rows; ++row) {
     Vec<int, RANK> shifted = at;
     for (int axis = 0; axis < RANK - 2; ++axis) shifted[axis + 1] += tap[axis];
@@ -84,6 +83,18 @@ void tma_load_im2col(u32 to, const TensorMap& opaque, u32 barrier, Vec<int, RANK
     if (axis == RANK - 2) ++at[RANK - 1];
   }
   update(barrier, 0, -map.rows * map.length * map.size);
+}
+
+template <class Load> void in_blocks(u16 mask, Load load) {
+  for (int rank = 0; mask >> rank; ++rank)
+    if (mask >> rank & 1) in_block(rank, load);
+}
+template <int RANK> void tma_multicast(u32 to, const TensorMap& map, u32 barrier, u16 mask, Vec<int, RANK> at) {
+  in_blocks(mask, [&] { tma_load(to, map, barrier, at); });
+}
+template <int RANK>
+void tma_multicast_im2col(u32 to, const TensorMap& map, u32 barrier, u16 mask, Vec<int, RANK> at, const Vec<u16, RANK - 2>& tap) {
+  in_blocks(mask, [&] { tma_load_im2col(to, map, barrier, at, tap); });
 }
 
 inline void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {

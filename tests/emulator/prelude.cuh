@@ -110,6 +110,7 @@ inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, 
 inline float maximum(float a, float b) { return a > b || a != a ? a : b; }
 inline float minimum(float a, float b) { return a < b || a != a ? a : b; }
 inline float rough_reciprocal(float x) { return 1 / x; }
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline float rough_exp2(float x) { return __builtin_exp2f(x); }
 inline float rough_tanh(float x) { return tanh(x); }
 

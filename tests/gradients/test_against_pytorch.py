@@ -111,6 +111,6 @@ def test_the_backward_pass_takes_the_fused_engines(block, products):
     for twin in [y := block(twins), *twins.gradients([y])]:
         twin.tensor.set_output(True)
     picks = twins.graph.build_operation_graph(fe.create_handle("sm_90")).compilation.plan().picks
-    engines = [pick.candidate.engines[0] for pick in picks if pick.group.anchor]
+    engines = [pick.candidate.engines[-1] for pick in picks if pick.group.anchor]
     assert len(engines) == products and all(engine.endswith("mma") for engine in engines)
     assert not [pick.group.label for pick in picks if set(pick.group.label.split(" + ")) == {"copy"}]

@@ -85,3 +85,16 @@ def test_results_whose_rows_start_anywhere(device_handle, engine, columns):
     wide, y = net.run(device_handle, Wide, net.graph.relu(Wide + Residual))
     assert_equal(wide, a @ b + bias)
     assert_equal(y, (a @ b + bias + residual).relu())
+
+
+@pytest.mark.parametrize("engine", ["implicit_gemm_wgmma", "implicit_gemm_mma"])
+@pytest.mark.parametrize("columns", [70, 131])
+def test_inputs_of_the_epilogue_that_are_not_staged(device_handle, engine, columns):
+    net, shape = Net(np.float16), (2, 37, columns)
+    net.graph.select_engines([engine])
+    A, B = net.integers((2, 37, 16)), net.integers((2, 16, columns), column_major)
+    inputs = [net.integers(shape, *each) for each in [(row_major, "f4"), (column_major, "f2"), (gapped, "i1")]]
+    a, b, residual, factor, offset = net.exact(A, B, *inputs)
+    Y = ((net.matmul(A, B) + inputs[0]) * inputs[1] - inputs[2]).set_data_type(fe.DataType_t.FLOAT)
+    assert_equal(net.run(device_handle, Y.set_stride(row_major(shape))), (a @ b + residual) * factor - offset)
+    assert "HOISTED_WORDS = 4;" in net.graph.get_cuda_source(0)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import frontend as fe
-from frontend.backends.gpu.reduction.config import all_configs
+from frontend.backends.gpu.reduction.config import RowConfig, _waves, all_configs
 from tests.helpers import (
     Net,
     assert_close,
@@ -194,11 +194,16 @@ def test_rows_of_any_length(gpu_handle, name, length):
         ("layernorm", (2, 9001), (1, 9001), row_major),
     ],
 )
-@pytest.mark.parametrize("is_cooperative", [False, True])
-def test_rows_staged_in_shared_memory(device_handle, monkeypatch, name, shape, parameters, layout, is_cooperative):
-    favour_configs(monkeypatch, lambda config, problem: config.is_staged and config.is_cooperative == is_cooperative)
-    net, shape = Net(np.float16), shape if device_handle.device == "emulator" else (*shape[:-1], 41 * shape[-1])
-    parameters = (1, shape[-1]) if name == "layernorm" else parameters
+@pytest.mark.parametrize("kind", [r"each, staged, \d", "each, staged, spread", "partly staged, spread"])
+def test_rows_staged_in_shared_memory(device_handle, monkeypatch, name, shape, parameters, layout, kind):
+    favour_configs(monkeypatch, lambda config, problem: re.search(kind, config.name))
+    if kind.startswith("partly"):
+        shape = (*shape[:-1], 3 * shape[-1])
+        monkeypatch.setattr(RowConfig, "fitted", lambda config, *_: [config._replace(ring=config.items // 2 + 1)])
+        monkeypatch.setattr("frontend.backends.gpu.reduction.config._waves", _waves.__wrapped__)
+    if "spread" in kind and device_handle.device != "emulator":  # a GPU has more SMs to spread over
+        shape = (*shape[:-1], 41 * shape[-1])
+    net, parameters = Net(np.float16), (1, shape[-1]) if name == "layernorm" else parameters
     Dy, X, Scale, Bias = (net.random(*each) for each in [(shape, layout), (shape, layout), [parameters], [parameters]])
     outputs = [forward(net.graph, name, X, Scale, Bias)[0], backward(net.graph, name, Dy, X, Scale)[0]]
 
@@ -207,7 +212,7 @@ def test_rows_staged_in_shared_memory(device_handle, monkeypatch, name, shape, p
     for index, results in net.each_plan(device_handle, *outputs):
         for T, expected in zip(outputs, [y.detach(), *torch.autograd.grad(y, x, dy, retain_graph=True)], strict=True):
             assert_close(results[T], expected, label=f"plan {index}")
-        assert index or ("staged, spread" if is_cooperative else "staged, ") in net.graph.explain()
+        assert index or re.search(kind, net.graph.explain())
 
 
 def test_clusters_merge_again_and_again(device_handle, monkeypatch):

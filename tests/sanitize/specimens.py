@@ -209,6 +209,7 @@ SPECIMENS = {
     "wgmma sliding": Specimen(conv(), "sliding"),
     "wgmma matmul": Specimen(matmul(layout=row_major), "^implicit_gemm_wgmma"),
     "wgmma splits in a cluster": Specimen(matmul(70, 40, 1160), "^implicit_gemm_wgmma.* in a cluster"),
+    "wgmma multicast": Specimen(matmul(130, 136, 200), "^implicit_gemm_wgmma.*multicast"),
     "wgmma few channels": Specimen(conv(3, 24), "^implicit_gemm_wgmma patches"),
     "transposing copy": Specimen(channels_first, "^implicit_gemm_wgmma.*repacked"),
     "wgmma odd rows": Specimen(conv(filters=71), "^implicit_gemm_wgmma"),

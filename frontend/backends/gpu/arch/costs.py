@@ -21,6 +21,6 @@ def memory_microseconds(values: Sequence[Value], target: Target) -> float:
     return sum(map(stored_bytes, values)) / target.bytes_per_microsecond
 
 
-def soft_maximum(a: float, b: float) -> float:
+def soft_maximum(a: float, b: float, sharpness: float = 4) -> float:
     """A smooth maximum of two times: two bottlenecks of similar size cost more than either does alone."""
-    return float((a**4 + b**4) ** 0.25)
+    return float((a**sharpness + b**sharpness) ** (1 / sharpness))

@@ -12,6 +12,7 @@
 // SHARED_BYTES, TAKES_TURNS, each_staged(), and the instructions behind `wgmma` and `wgmma_from_registers`.
 #include "attention.cuh"
 #include "attention_tma.cuh"
+#include "matrix_descriptor.cuh"
 
 constexpr int CONSUMERS = 2;
 constexpr bool FEEDS_SCORES = IS_TRANSPOSED || STAGED_BYTES;  // whether the last producer warp has work
@@ -194,10 +195,9 @@ template <Side ALONG> struct SharedOperand {
   static constexpr Side MAJOR = ALONG;
 
   template <int ROWS> static DEVICE u64 descriptor(u32 tile, int row, int column) {
-    constexpr u64 NEXT_SLAB = ALONG == K ? 16 : ROWS * 128, NEXT_8_ROWS = 1024, SWIZZLE_128 = 1;
+    constexpr u64 NEXT_SLAB = ALONG == K ? 16 : ROWS * 128, NEXT_8_ROWS = 1024;
     const u32 start = (column / SLAB * ROWS + row) * 128 + column % SLAB * ELEMENT;
-    const u32 low = (shared_address(tile) >> 4 & 0x3FFF) + (start >> 4) + u32(NEXT_SLAB >> 4 << 16);
-    return low | NEXT_8_ROWS >> 4 << 32 | SWIZZLE_128 << 62;
+    return matrix_descriptor<128>(tile, start, NEXT_SLAB, NEXT_8_ROWS);
   }
 };
 

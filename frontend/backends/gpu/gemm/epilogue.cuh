@@ -11,9 +11,12 @@
 //   STAGED      is 16 bits wide, and passes through shared memory, so that global accesses coalesce. An input has
 //               buffers of its SLOT. An output waits in the registers of its SLOT, and they take turns in those of slot 0.
 //   DIRECT      is accessed in global memory, in the accumulators' layout.
+//   HOISTED     is a DIRECT input that comes from DRAM. It is prefetched into L2, and a batch of its loads goes before the
+//               stores, into registers from word WORD on. The compiler cannot do that, as the outputs may alias it.
 //
 // Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
-//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, ROW_WORDS, STAGED_INPUTS, STAGED_OUTPUTS
+//   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, ROW_WORDS, HOISTED_WORDS, STAGED_INPUTS,
+//   STAGED_OUTPUTS
 //   PARTS, PART_RUN                   each element has so many sums, such as a gate's two. The accumulators hold runs of
 //                                     so many columns of each part in turn.
 //   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
@@ -36,6 +39,8 @@ static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs")
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
 using RowWords = Vec<u32, ROW_WORDS ? ROW_WORDS : 1>;
+using HoistedWords = Vec<u32, HOISTED_WORDS ? HOISTED_WORDS : 1>;
+constexpr int HOISTED_FRAGMENTS = smaller(8, ceil_div(8, sizeof(HoistedWords) / 4));  // in a batch
 // A lane's part of a 16x16 tile of each staged input, and then of each staged output.
 constexpr int SLOTS = STAGED_INPUTS > STAGED_OUTPUTS ? STAGED_INPUTS : STAGED_OUTPUTS;
 using StagedFragment = Vec<Vec<u32, 4>, SLOTS ? SLOTS : 1>;
@@ -45,6 +50,7 @@ struct Fragment : Memory<2> {
   Memory<1> second;
   const ColumnWords& columns;
   const RowWords& row;
+  HoistedWords& hoisted;
   StagedFragment& staged;
   int pair;
   Vec<Totals, 2>& totals;
@@ -67,11 +73,27 @@ struct Fragment : Memory<2> {
       return Values{value, value};
     } else if constexpr (T::KIND == STAGED) {
       return reinterpret<Values>(staged[T::SLOT][pair]);
-    } else if constexpr (IS_ODD) {
-      return Values{load<T, 1>(p, at, is_wanted)[0], second.get<T>()[0]};
+    } else if constexpr (T::KIND == HOISTED) {
+      Values values;
+      memcpy(&values, &hoisted[T::WORD], sizeof(values));
+      return values;
     } else {
-      return Memory::get<T>();
+      return loaded<T>();
     }
+  }
+
+  template <class T> DEVICE Vec<typename T::Type, 2> loaded() const {
+    if constexpr (IS_ODD) return {load<T, 1>(p, at, is_wanted)[0], second.get<T>()[0]};
+    else return Memory::get<T>();
+  }
+
+  DEVICE void hoist() const {
+    each_input([&]<class T>(T) {
+      if constexpr (T::KIND == HOISTED) {
+        const auto values = loaded<T>();
+        memcpy(&hoisted[T::WORD], &values, sizeof(values));
+      }
+    });
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, 2>& values) const {
@@ -130,6 +152,19 @@ struct WarpEpilogue {
     else return load<T, 2>(p, at(column, 2));
   }
 
+  // Touches every 64 bytes of an input, which is contiguous either along the columns or along the rows.
+  template <class T> DEVICE void prefetch() const {
+    constexpr int RUN = 64 / sizeof(typename T::Type), DOWN = T::FOLLOWS_ROWS ? ceil_div(16, RUN) : 16;
+    constexpr int ROW_STEP = T::FOLLOWS_ROWS ? RUN : 1, COLUMN_STEP = T::FOLLOWS_ROWS ? 1 : RUN;
+    constexpr int ACROSS = ceil_div(WARP_COLUMNS, COLUMN_STEP);
+#pragma unroll 1
+    for (u32 i = lane; i < MMA_M * DOWN * ACROSS; i += 32) {
+      const Index row = i / ACROSS / DOWN * MMA_M_STRIDE + i / ACROSS % DOWN * ROW_STEP;
+      const Point at{batch, first_row + row, first_column + Index(i % ACROSS * COLUMN_STEP), 0};
+      if (contains(at)) prefetch_to_l2(T::address(p, locate<T>(p, at)));
+    }
+  }
+
   DEVICE void fetch() {
     each_input([&]<class T>(T) {
 #pragma unroll
@@ -139,6 +174,7 @@ struct WarpEpilogue {
           memcpy(&columns[subtile][T::WORD], &pair, sizeof(pair));
         }
       }
+      if constexpr (T::KIND == HOISTED) prefetch<T>();
       if constexpr (T::KIND == PER_ROW) {
 #pragma unroll
         for (int i = 0; i < 2 * MMA_M; ++i) {
@@ -198,9 +234,33 @@ struct WarpEpilogue {
       for (int slot = 0; slot < STAGED_INPUTS; ++slot)
         staged[n][slot] = load_matrices<false>(address + slot * INPUT_BYTES);
     });
+    HoistedWords hoisted[8][2];
+    ColumnWords own;
+    const int fragments = smaller(8, WARP_COLUMNS / 8 - 8 * subtile);
+    const auto site = [&](int n8, int half) {
+      const int row = lane / 4 + half * 8, column = subtile * 64 + n8 * 8 + lane % 4 * 2;
+      const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
+      const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
+      return Fragment{{p, at, contains(at)}, {p, next, contains(next)}, own, rows[m][half], hoisted[n8][half],
+                      staged[n8 / 2], n8 % 2 * 2 + half, totals[n8]};
+    };
 #pragma unroll
-    for (int n8 = 0; n8 < smaller(8, WARP_COLUMNS / 8 - 8 * subtile); ++n8)
-      finish_fragment(m, subtile, n8, acc, staged[n8 / 2], totals[n8]);
+    for (int n8 = 0; n8 < fragments; ++n8) {
+#pragma unroll
+      for (int ahead = 0; HOISTED_WORDS && ahead < HOISTED_FRAGMENTS; ++ahead)
+        if (n8 % HOISTED_FRAGMENTS == 0 && n8 + ahead < fragments) site(n8 + ahead, 0).hoist(), site(n8 + ahead, 1).hoist();
+#pragma unroll
+      for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[subtile][word], n8 * 4 + lane % 4);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto sums = [&](int part) {
+          const int first = subtile * 64 + n8 * 8, run = first / PART_RUN * PARTS + part % PARTS;
+          const Accumulator* pair = acc + (run * PART_RUN + first % PART_RUN) / 2 + 2 * half;
+          return Vec<Accumulator, 2>{pair[0], pair[1]};
+        };
+        epilogue(site(n8, half), sums(0), sums(1), sums(2));
+      }
+    }
     each_output([&]<class T>(T) {
       if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
     });
@@ -222,27 +282,6 @@ struct WarpEpilogue {
     const int column = subtile * 64 + 2 * lane;
     const Point at{batch, part, first_column + column, 0};
     put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < column_end}, totals[0]);
-  }
-
-  DEVICE void finish_fragment(int m, int subtile, int n8, const Accumulator* acc, StagedFragment& staged,
-                              Vec<Totals, 2>& totals) const {
-    ColumnWords own;
-#pragma unroll
-    for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[subtile][word], n8 * 4 + lane % 4);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane / 4 + half * 8, column = subtile * 64 + n8 * 8 + lane % 4 * 2;
-      const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
-      const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
-      const Fragment site{{p, at, contains(at)}, {p, next, contains(next)}, own, rows[m][half], staged, n8 % 2 * 2 + half,
-                          totals};
-      const auto sums = [&](int part) {
-        const int first = subtile * 64 + n8 * 8, run = first / PART_RUN * PARTS + part % PARTS;
-        const Accumulator* pair = acc + (run * PART_RUN + first % PART_RUN) / 2 + 2 * half;
-        return Vec<Accumulator, 2>{pair[0], pair[1]};
-      };
-      epilogue(site, sums(0), sums(1), sums(2));
-    }
   }
 
   template <class T> DEVICE void store_staged(int m, int subtile, const StagedFragment (&staged)[4]) const {

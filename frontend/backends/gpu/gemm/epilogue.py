@@ -21,6 +21,7 @@ from frontend.passes.fuse.windows import Window
 
 SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
 COLUMN_REGISTERS, ROW_REGISTERS, MAX_STAGED = 16, 4, 3  # the last of inputs, and of outputs
+MAX_HOISTED_WORDS = 8  # of a pair of columns
 DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-used sectors
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 TABLE_INSTRUCTIONS = 6  # more, as measured, for each table that two parts of a matrix meet, such as RoPE's
@@ -122,6 +123,13 @@ class Epilogue:
         return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED]
 
     @cached_property
+    def streamed_inputs(self) -> list[Access]:
+        """Those as large as the result, which are not staged."""
+        whole = (access for access in self.loads if access.value.dims == self.group.dims)
+        held = [*self.staged_inputs, *self.per_column, *self.per_row]
+        return [access for access in whole if access not in held and access.value.counts_from is None]
+
+    @cached_property
     def staged_outputs(self) -> list[Access]:
         return _stageable(self.stores)[:MAX_STAGED]
 
@@ -147,7 +155,15 @@ class Epilogue:
         per_row = self.per_row[: ROW_REGISTERS // (2 * mma_m)]
         for word, access in enumerate(per_row):
             kinds[access.value] = f"{_kind('PER_ROW')} static constexpr int WORD = {word};"
-        source.constants(MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd)
+        hoisted = 0
+        for access in self.streamed_inputs:
+            if hoisted + (needed := ceil_div(2 * access.size, 4)) <= MAX_HOISTED_WORDS:
+                follows_rows = int(access.adjacent(Side.ROW) > 1)
+                members = f"static constexpr int WORD = {hoisted}, FOLLOWS_ROWS = {follows_rows};"
+                kinds[access.value], hoisted = f"{_kind('HOISTED')} {members}", hoisted + needed
+        source.constants(
+            HOISTED_WORDS=hoisted, MMA_M=mma_m, MMA_M_STRIDE=mma_m_stride, WARP_COLUMNS=columns, IS_ODD=self.is_odd
+        )
         source.constants(COLUMN_WORDS=words, ROW_WORDS=len(per_row), STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
         source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), PARTS=self.parts)

@@ -124,6 +124,7 @@ DEVICE Vec<Vec<u32, 4>, MMA_M> fragments(u32 patch, u32 thread, int step) {
 
 #ifdef WGMMAS_FROM_REGISTERS
 #include "hopper_prelude.cuh"
+#include "matrix_descriptor.cuh"
 
 struct Weights {
   using Type = B::Type;
@@ -142,7 +143,7 @@ DEVICE void multiply(Accumulators& acc, u32 patch) {
   Vec<Vec<u32, 4>, MMA_M> a[K_STEPS];
 #pragma unroll
   for (int step = 0; step < K_STEPS; ++step) a[step] = fragments(patch, thread, step);
-  const u64 descriptor = (shared_address(FILTER) >> 4 & 0x3FFF) | 1024ull >> 4 << 32 | 1ull << 62;
+  const u64 descriptor = matrix_descriptor<128>(FILTER, 0, 0, 1024);
   fence_accumulators(), wgmma_fence();
 #pragma unroll
   for (int step = 0; step < K_STEPS; ++step)

@@ -29,6 +29,7 @@ class Model(multistage.Model, name="fma"):
     """Fitted to the times of many candidates on Hopper."""
 
     FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 19.9, 700.0, 167.0, 3890.0, 1.0
+    GAP, LINE = 0.1, 0.5
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:

@@ -38,7 +38,8 @@ _SHAPES = [
 class Model(multistage.Model, name="mma"):
     """Fitted to the times of many candidates on Hopper."""
 
-    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 47.7, 600.0, 152.0, 4880.0, 1.19
+    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 42.5, 600.0, 138.0, 1900.0, 1.12
+    GAP, LINE = 1.72, 4.24
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:

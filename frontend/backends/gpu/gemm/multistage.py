@@ -14,7 +14,7 @@ from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Side
 from frontend.ir.sizes import typical
 
-from .operand_layouts import OUTER_SIDES, SWIZZLE_BYTES
+from .operand_layouts import LINE_BYTES, OUTER_SIDES
 from .tiling import Gemm, Schedule, Tile, Work
 
 # Blocks that start while another kernel runs take the first free places, so some SM has about so many beyond its share.
@@ -30,6 +30,8 @@ class Model(Coefficients):
     LATENCY: float
     K_TILE: float  # a thread's fixed instructions for each K tile
     PROLOGUE_AND_EPILOGUE: float
+    GAP: float  # what each element that a load skips adds to the time of fetching one
+    LINE: float  # for each cache line that it stores
     MEMORY: float  # the time of moving the operands, relative to a copy's
 
 
@@ -87,18 +89,21 @@ class MultistageTile(Tile):
         issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + model.K_TILE * self.threads
         # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
         rate = 128 * min(0.9, (together * self.threads / 512) ** 0.5)
-        sides = zip((self.rows, self.columns), work.runs, strict=True)
-        lines = sum(count * (1 + STRADDLING * run.straddling(SWIZZLE_BYTES[0])) for count, run in sides)
+        lines = sum(
+            count * (1 + STRADDLING * run.straddling(LINE_BYTES) + model.GAP * (step - 1))
+            for count, run, step in zip((self.rows, self.columns), work.runs, work.steps, strict=True)
+        )
         fetched = lines * self.k * work.element_bytes / model.FETCHED_BYTES
         fetched *= max(0.5, min(1, schedule.tiles / target.sms))
         k_tile = max(
             soft_maximum(soft_maximum(busy, issued / rate), fetched), model.LATENCY / (self.stages - 1) / together
         )
         ends = self.rows * self.columns * (work.epilogue + 1) / rate + model.PROLOGUE_AND_EPILOGUE / together
+        ends += self.rows * self.stored_lines(work) * model.LINE
         cycles = per_sm * (schedule.k_tiles_per_split * k_tile + ends)
         if Feature.DEPENDENT_LAUNCH in target.features and per_sm < resident:
             cycles += CROWDING * min(1, schedule.tiles / target.sms) * schedule.k_tiles_per_split * busy
-        memory = model.MEMORY * work.memory_microseconds
+        memory = model.MEMORY * self.memory_microseconds(work, target)
         return target.launch_microseconds + soft_maximum(cycles / target.megahertz, memory)
 
     def define_operands(self, source: Source, gemm: Gemm, majors: tuple[Side, ...]) -> int:

@@ -26,7 +26,8 @@ from frontend.planner.candidate import Candidate, Declined
 
 MAX_PHASES = 64  # of a strided dgrad; each phase is a launch
 FEW_CHANNEL_BYTES = 32
-SWIZZLE_BYTES = (128, 64, 32)  # TMA's swizzle widths. The first is also the size of a cache line
+LINE_BYTES = 128  # of a cache line
+SWIZZLE_BYTES = (128, 64, 32)  # TMA's swizzle widths
 OUTER_SIDES = (Side.ROW, Side.COLUMN)
 
 
@@ -77,13 +78,13 @@ class ContiguousRun(NamedTuple):
         *outer, inner = [axis for axis in value.order if value.dims[axis] > 1] or [0]
         size = TYPES[value.dtype].size
         return ContiguousRun(
-            typical(value.dims[inner]) * size, gcd(SWIZZLE_BYTES[0], *(value.strides[axis] * size for axis in outer))
+            typical(value.dims[inner]) * size, gcd(LINE_BYTES, *(value.strides[axis] * size for axis in outer))
         )
 
     def straddling(self, length: int) -> float:
         """The share of loads of so many bytes that touch two cache lines."""
         length = min(length, self.length)
-        return (length - gcd(length, self.alignment)) / SWIZZLE_BYTES[0]
+        return (length - gcd(length, self.alignment)) / LINE_BYTES
 
 
 def swizzle_bytes(length: int, options: Sequence[int] = SWIZZLE_BYTES) -> int:

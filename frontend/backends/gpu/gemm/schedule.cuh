@@ -1,7 +1,7 @@
 // The tile scheduler: maps a tile's number to its place in the GEMM.
 //
-// Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP, CLUSTER and CLUSTER_SPLITS, and in
-// Params: row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
+// Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP, CLUSTER_ROWS, CLUSTER_COLUMNS
+// and CLUSTER_SPLITS, and in Params: row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
 //
 // In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
 //   ROW  a band of one expert's rows has an entry for each of its tiles. The expert is B's batch. Rows in no group have
@@ -20,19 +20,21 @@ struct WorkTile {
   int product = 0;     // see wgmma.cuh
 };
 
-// The operand that a cluster's blocks have in common. Tiles that lie one below the other may have different experts.
-constexpr Side MULTICAST = SEGMENTED == ROW ? ROW : COLUMN;
+// The blocks of a cluster take so many neighbouring tiles.
+constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLUMNS;
+static_assert(SEGMENTED != ROW || CLUSTER_ROWS == 1, "tiles that lie one below the other may have different experts");
+static_assert(SEGMENTED == ROW || RASTER_GROUP % CLUSTER_COLUMNS == 0);
 
 DEVICE Index tile_count(const auto& p) {
   if constexpr (SEGMENTED == ROW) return Index(p.segments[0]) * p.raster_groups * RASTER_GROUP;
   else return p.tiles;
 }
 
-// Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2. The
-// CLUSTER blocks of a cluster take tiles that lie one below the other. CLUSTER_SPLITS blocks divide a split of one tile.
+// Tiles run down groups of RASTER_GROUP column tiles, so that concurrent tiles share their operands in L2.
+// CLUSTER_SPLITS blocks divide a split of one tile.
 DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
-  const Index rank = take(tile, CLUSTER), part = take(tile, CLUSTER_SPLITS);
-  if constexpr (SEGMENTED == ROW) {  // Here they run down a band of one expert's rows, and a cluster's lie side by side.
+  const Index rank = take(tile, SEGMENTED == ROW ? CLUSTER_COLUMNS : CLUSTER_ROWS), part = take(tile, CLUSTER_SPLITS);
+  if constexpr (SEGMENTED == ROW) {  // Here they run down a band of one expert's rows.
     const Index across = p.raster_groups * RASTER_GROUP / CLUSTER;
     const Segment band = entry(p.segments, quotient(tile, across));
     tile -= band.first * across;
@@ -41,7 +43,7 @@ DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
     return {origin, 0, band.expert < 0 ? 0 : int(p.k_tiles), Index(band.end)};
   }
   const Index in_group = take(tile, RASTER_GROUP);
-  const Index row = take(tile, p.row_clusters) * CLUSTER + rank, group = take(tile, p.raster_groups);
+  const Index row = take(tile, p.row_clusters) * CLUSTER_ROWS + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches);
   const Index first = (tile * CLUSTER_SPLITS + part) * p.k_tiles_per_split;
   Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};

@@ -10,6 +10,7 @@
 //   Partials           indexed by (split, filter, channel, tap)
 //   Params::channel_tiles, filter_tiles, splits, steps, strips, row_pairs, top and left (the padding)
 #include "hopper_prelude.cuh"
+#include "matrix_descriptor.cuh"
 
 constexpr u32 PIXEL_BYTES = 128, DY_PITCH = STRIP * PIXEL_BYTES, X_PITCH = DY_PITCH + 8 * PIXEL_BYTES;
 constexpr u32 FIRST_X = 2 * DY_PITCH, STAGE_BYTES = FIRST_X + 4 * X_PITCH, FULL = STAGES * STAGE_BYTES, EMPTY = FULL + 8 * STAGES;
@@ -23,9 +24,7 @@ struct Operand {
 };
 
 // The leading offset leads to the next tap, and the stride to the next image row.
-DEVICE u64 descriptor(u32 start, u64 pitch) {
-  return (shared_address(start) >> 4 & 0x3FFF) | PIXEL_BYTES >> 4 << 16 | pitch >> 4 << 32 | 1ull << 62;
-}
+DEVICE u64 descriptor(u32 start, u64 pitch) { return matrix_descriptor<128>(start, 0, PIXEL_BYTES, pitch); }
 
 // Visits the block's steps, with the stage of each and the parity of its mbarriers' phase.
 template <class Visit> DEVICE void each_step(const Params& p, Index split, Visit visit) {

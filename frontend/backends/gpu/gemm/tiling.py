@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 from statistics import fmean
 from typing import NamedTuple
 
 from frontend.backends.gpu.arch.coefficients import Coefficients
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES, stored_bytes
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.codegen.access import Access
 from frontend.backends.gpu.codegen.expressions import total_words
@@ -21,7 +23,7 @@ from frontend.enums import DataType_t, NumericalNote_t
 from frontend.ir import Node, Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
-from frontend.ir.layout import ceil_div, resized
+from frontend.ir.layout import ceil_div, resized, round_up
 from frontend.ir.loops import Loop, LoopKind, Nest, Side, flat
 from frontend.ir.sizes import gcd, interval, is_fixed, typical
 from frontend.ops.nested import Remap, temporary
@@ -30,7 +32,7 @@ from frontend.planner.candidate import Candidate, Declined
 
 from .block_scales import BlockScaled
 from .epilogue import Epilogue
-from .operand_layouts import ContiguousRun, Route, as_given
+from .operand_layouts import LINE_BYTES, ContiguousRun, Route, as_given
 from .segments import Segmented, Segments
 
 RASTER_GROUP_COLUMNS = 2048
@@ -39,13 +41,14 @@ CANDIDATES = 16  # the most that one engine offers for one route
 
 
 class Model(Coefficients, name="tiling"):
-    """The cost of partial results, from split-K or a fused reduction, and of merging them. Fitted on Hopper."""
+    """The costs of results, and of merging partial ones from split-K or a fused reduction. Fitted on Hopper."""
 
-    PARTIAL_BYTES = 19.0  # that an SM moves in a cycle, each way
-    SUMMING_MICROSECONDS = 0.52
-    SPLIT_MICROSECONDS = 0.025
-    MERGE = 9.26  # instructions for each word of a partial reduction's state
-    MERGING_MICROSECONDS = 4.09
+    PARTIAL_BYTES = 18.7  # that an SM moves in a cycle, each way
+    SUMMING_MICROSECONDS = 0.795
+    SPLIT_MICROSECONDS = 0.0182
+    MERGE = 8.7  # instructions for each word of a partial reduction's state
+    MERGING_MICROSECONDS = 5.05
+    HALF_SECTORS = 0.52  # what stores that start inside a sector add to the result's time in memory
 
 
 class Work(NamedTuple):
@@ -61,6 +64,9 @@ class Work(NamedTuple):
     total_words: int  # 32-bit words in the state of the fused reductions
     density: float  # the fraction of K tiles that are not skipped
     runs: tuple[ContiguousRun, ...]  # of each operand
+    steps: tuple[int, ...]  # the elements between two that are loaded in a row, of each operand
+    result_bytes: int  # of an element
+    result_alignment: int  # of each row's start, up to a cache line
     is_b_fixed: bool = True  # B has the same size at every launch, and K is a compile-time constant
     segments: Segments | None = None
     scaled_columns: int | None = None  # `BlockScaled.columns`, if the mainloop applies scales
@@ -139,6 +145,7 @@ class Gemm:
         epilogue = fmean([each.instructions for each in self.epilogues], widths)
         is_plain = len(self.matrices) == 1 and not self.group.followers
         batches, rows, columns, _ = self.nest.sizes
+        result = max(self.epilogue.group.stores, key=stored_bytes)
         work = Work(
             tuple(map(typical, self.sizes)),
             interval(rows)[0],
@@ -150,12 +157,21 @@ class Gemm:
             total_words(self.group.reductions),
             self.density,
             tuple(map(ContiguousRun.of, self.anchor.inputs)),
+            tuple(map(_step, self.operands, self.along)),
+            TYPES[result.dtype].size,
+            ContiguousRun.of(result).alignment,
             is_fixed(batches, columns) and not any(loop.is_dynamic for loop in self.nest.sides[Side.K]),
             scaled_columns=self.scaled.columns if self.scaled else None,
             parts=min((each.parts for each in self.epilogues if each.staged_inputs), default=1),
             widths=() if is_plain else widths,
         )
         return work._replace(is_b_fixed=False, segments=self.segmented.segments) if self.segmented else work
+
+
+def _step(operand: Access, along: Side) -> int:
+    """Up to a sector, as a longer step wastes no more."""
+    loops = operand.merged_loops[along]
+    return min(abs(typical(loops[0].moves[0])) or 1, SECTOR_BYTES // operand.size) if loops else 1
 
 
 class Schedule(NamedTuple):
@@ -174,6 +190,17 @@ class Schedule(NamedTuple):
         return self.splits * self.cluster_splits * self.batches * self.row_tiles * self.column_tiles
 
 
+class Cluster(NamedTuple):
+    """The neighbouring tiles whose thread blocks run in step."""
+
+    rows: int = 1
+    columns: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return self.rows * self.columns
+
+
 @dataclass(frozen=True)
 class Tile(ABC):
     """One configuration of a tiled kernel."""
@@ -187,9 +214,8 @@ class Tile(ABC):
         return f"{self.rows}x{self.columns}x{self.k}"
 
     @property
-    def cluster(self) -> int:
-        """How many thread blocks run in step, on tiles that lie one below the other."""
-        return 1
+    def cluster(self) -> Cluster:
+        return Cluster()
 
     @property
     def cluster_splits(self) -> int:
@@ -202,8 +228,24 @@ class Tile(ABC):
 
     def raster_group(self, schedule: Schedule) -> int:
         """How many column tiles are rasterized together; see schedule.cuh."""
-        divisible = gcd(schedule.column_tiles)
-        return next(n for n in range(ceil_div(RASTER_GROUP_COLUMNS, self.columns), 0, -1) if divisible % n == 0)
+        divisible, step = gcd(schedule.column_tiles), self.cluster.columns
+        most = round_up(ceil_div(RASTER_GROUP_COLUMNS, self.columns), step)
+        return next(n for n in range(most, 0, -step) if divisible % n == 0)
+
+    def stored_lines(self, work: Work) -> float:
+        """The cache lines that the stores of one of its rows touch, on average."""
+        whole = ceil_div(self.columns * work.result_bytes, LINE_BYTES)
+        return whole * (2 - self._store_alignment(work) / LINE_BYTES)
+
+    def memory_microseconds(self, work: Work, target: Target) -> float:
+        if self._store_alignment(work) >= SECTOR_BYTES:
+            return work.memory_microseconds
+        stored = prod(work.sizes[: Side.K]) * work.result_bytes / target.bytes_per_microsecond
+        return work.memory_microseconds + target.costs.of(Model).HALF_SECTORS * stored
+
+    def _store_alignment(self, work: Work) -> int:
+        is_whole = self.columns >= work.sizes[Side.COLUMN]
+        return work.result_alignment if is_whole else gcd(work.result_alignment, self.columns * work.result_bytes)
 
     @abstractmethod
     def resident(self, work: Work, target: Target) -> int:
@@ -277,7 +319,7 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], widths: tuple[int, ...], split
     k_tiles = ceil_div(k, tile.k)
     each = ceil_div(k_tiles, splits * tile.cluster_splits)
     splits = 1 if splits == 1 else ceil_div(k_tiles, each * tile.cluster_splits)  # so that none is empty
-    row_tiles = ceil_div(rows, tile.rows * tile.cluster) * tile.cluster
+    row_tiles = ceil_div(rows, tile.rows * tile.cluster.rows) * tile.cluster.rows
     column_tiles = sum(ceil_div(width, tile.columns) for width in widths or [columns])
     return Schedule(batches, row_tiles, column_tiles, k_tiles, each, splits, tile.cluster_splits)
 
@@ -310,7 +352,8 @@ def _microseconds(tile: Tile, work: Work, schedule: Schedule, target: Target) ->
     partial_bytes = schedule.splits * batches * rows * columns * max(4, work.element_bytes)
     passing = partial_bytes / (model.PARTIAL_BYTES * target.sms * target.megahertz)
     summing = model.SUMMING_MICROSECONDS + model.SPLIT_MICROSECONDS * schedule.splits + passing
-    return tile.microseconds(work._replace(epilogue=2, staged_inputs=0), schedule, target) + passing + summing
+    partial = work._replace(epilogue=2, staged_inputs=0, result_alignment=gcd(LINE_BYTES, 4 * columns))
+    return tile.microseconds(partial, schedule, target) + passing + summing
 
 
 def sum_of_splits(group: Group, partials: Value, adding: Nest, target: Target) -> Candidate:
@@ -335,12 +378,12 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.pointer("claimed", table.viewed((1,), (1,), 1), is_written=True)
     raster_group = tile.raster_group(schedule)
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
-    source.constants(CLUSTER=tile.cluster, CLUSTER_SPLITS=tile.cluster_splits)
-    source.constants(COLUMN_STEP=tile.columns // gemm.side_by_side)
+    source.constants(CLUSTER_ROWS=tile.cluster.rows, CLUSTER_COLUMNS=tile.cluster.columns)
+    source.constants(CLUSTER_SPLITS=tile.cluster_splits, COLUMN_STEP=tile.columns // gemm.side_by_side)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])
-    source.divisor("row_clusters", schedule.row_tiles // tile.cluster)
+    source.divisor("row_clusters", schedule.row_tiles // tile.cluster.rows)
     for name, size in (("raster_groups", schedule.column_tiles // raster_group), ("batches", schedule.batches)):
         source.divisor(name, size, is_dynamic=typical(size) > 1)
     for name in ("tiles", "k_tiles", "k_tiles_per_split"):

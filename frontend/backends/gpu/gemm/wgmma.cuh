@@ -17,8 +17,9 @@
 //   TAPS, TAP_STEP          a K tile spans TAPS horizontal filter taps. They share one tile of A, each starting TAP_STEP
 //                           rows further down. The swizzle depends only on the address, so any row can be the first.
 //   RESIDENT_B_TILES        if not 0, all of a thread block's tiles have the same B, which is loaded only once
-//   CLUSTER                 the blocks of a cluster have one operand in common. Each loads a share of its boxes, and
-//                           multicasts them. So a stage is empty once the consumers of all these blocks have released it.
+//   CLUSTER                 a cluster's blocks that lie side by side have A in common, and those one below the other B.
+//                           Each loads a share of the boxes, and multicasts them. So a stage is empty once the consumers
+//                           of all the cluster's blocks have released it.
 //   CLUSTER_SPLITS          or else they split one tile's K among them, and each has only that work; see cluster_sum.cuh
 //   PROMOTE, WGMMA_COLUMNS  each K tile's accumulators are added to the total on the CUDA cores, so many columns at a time
 //   BLOCK_SCALED            they are first multiplied by the K tile's scales
@@ -26,6 +27,7 @@
 #include "block_scales.cuh"
 #include "cluster_sum.cuh"
 #include "hopper_prelude.cuh"
+#include "matrix_descriptor.cuh"
 #include "tile_queue.cuh"
 
 constexpr int TAP_K = TILE_K / TAPS, ROW_BYTES = TAP_K * sizeof(A::Type), MMA_K = 32 / sizeof(A::Type);
@@ -59,7 +61,7 @@ static_assert(CONSUMERS == 2 || (CONSUMERS == 3 && !PING_PONG), "the register bu
 static_assert(TILE_ROWS == 64 * MMA_M * (PING_PONG ? 1 : CONSUMERS) && TILE_COLUMNS == MATRICES / PRODUCTS * COLUMN_STEP);
 static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_BYTES == 128), "TMA's swizzle widths");
 static_assert(TILE_COLUMNS <= 256 && COLUMN_STEP % B::BOX == 0);
-static_assert(CLUSTER == 1 || (same<B::Taps, void> && !RESIDENT_B_TILES && !SKIPS_TAPS));
+static_assert(CLUSTER == 1 || (!RESIDENT_B_TILES && !SKIPS_TAPS));
 static_assert(CLUSTER_SPLITS == 1 || (CLUSTER == 1 && !SEGMENTED && !SKIPS_TAPS));
 static_assert(PROMOTE || (WGMMA_COLUMNS == TILE_COLUMNS && !BLOCK_SCALED));
 static_assert(!(SKIPS_ROWS && A::BOX != 64) && !(BLOCK_SCALED && (SEGMENTED || MATRICES > 1)));
@@ -99,7 +101,8 @@ DEVICE void each_box(const Params& p, const Point& origin, int product, Visit vi
   for (int outer = 0; outer < SIZE; outer += T::BOX) {
     const int shift = outer % PART;
     Point at = origin;
-    // A box beyond the operand's edge repeats the first one, to keep its coordinates in range.
+    // A box beyond the operand's edge repeats an earlier one, as im2col mode traps on pixels that are out of range.
+    if (OUTER == ROW && CLUSTER_ROWS > 1 && at[ROW] >= p.rows) at[ROW] = 0;
     if (shift && at[OUTER] + shift < (OUTER == ROW ? p.rows + HALO : p.columns)) at[OUTER] += shift;
     const auto place = locate<T>(p, at);
     Vec<int, T::RANK> coordinates;
@@ -121,11 +124,17 @@ template <class T> DEVICE Vec<u16, T::RANK - 2> tap_at(const Params& p, const Po
 // Starts the TMA loads of one operand's tile.
 template <class T, Side OUTER, int SIZE>
 DEVICE void load_tile(const Params& p, u32 to, u32 barrier, const Point& origin, int product, int wanted = SIZE) {
+  // The blocks that have this tile in common, whose ranks lie SPACING apart.
+  constexpr int SHARERS = OUTER == ROW ? CLUSTER_COLUMNS : CLUSTER_ROWS, SPACING = OUTER == ROW ? CLUSTER_ROWS : 1;
+  static_assert(SHARERS <= 2);
+  const u32 rank = u32(block_index()) % CLUSTER, sharer = rank / SPACING % SHARERS;
+  const u16 mask = (1 | 1 << SPACING) << (rank - sharer * SPACING);
   each_box<T, OUTER, SIZE>(p, origin, product, [&](int outer, const Point& at, const TensorMap& map, const auto& coordinates) {
     if (outer >= wanted) return;
-    if constexpr (CLUSTER > 1 && OUTER == MULTICAST) {
-      if (outer / T::BOX % CLUSTER == block_index() % CLUSTER)
-        tma_multicast<CLUSTER>(to + outer * ROW_BYTES, map, barrier, coordinates);
+    if constexpr (SHARERS > 1) {
+      if (outer / T::BOX % SHARERS != sharer) return;
+      if constexpr (same<typename T::Taps, void>) tma_multicast(to + outer * ROW_BYTES, map, barrier, mask, coordinates);
+      else tma_multicast_im2col(to + outer * ROW_BYTES, map, barrier, mask, coordinates, tap_at<T>(p, at));
     } else if constexpr (same<typename T::Taps, void>) {
       tma_load(to + outer * ROW_BYTES, map, barrier, coordinates);
     } else {
@@ -208,11 +217,9 @@ DEVICE void produce(const Params& p, int warp) {
 // The wgmma matrix descriptor of one instruction's part of a swizzled tile in shared memory.
 template <class T> DEVICE u64 descriptor(u32 tile, int outer, int k) {
   constexpr u64 SWIZZLE = T::MAJOR == K ? ROW_BYTES : T::BOX * sizeof(typename T::Type);
-  constexpr u64 MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
   constexpr u64 LEADING_BYTE_OFFSET = T::MAJOR == K ? 16 : SWIZZLE * TAP_K, STRIDE_BYTE_OFFSET = 8 * SWIZZLE;
   const u32 start = outer * ROW_BYTES + k * (T::MAJOR == K ? sizeof(typename T::Type) : SWIZZLE);
-  const u32 low = (shared_address(tile) >> 4 & 0x3FFF) + (start >> 4) + u32(LEADING_BYTE_OFFSET >> 4 << 16);
-  return low | STRIDE_BYTE_OFFSET >> 4 << 32 | MODE << 62;
+  return matrix_descriptor<SWIZZLE>(tile, start, LEADING_BYTE_OFFSET, STRIDE_BYTE_OFFSET);
 }
 
 // Multiplies the first BLOCKS of a warpgroup's MMA_M blocks of 64 rows.

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import lcm
 
+from frontend.backends.gpu.arch.costs import SECTOR_BYTES
 from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.enums import DataType_t
-from frontend.ir import Node
 from frontend.ir.dtypes import FP8, TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import round_up
@@ -21,7 +21,9 @@ from frontend.planner.candidate import Candidate, Declined
 from . import few_channels, tensor_cores, tiling
 from .block_scales import BlockScaled
 from .operand_layouts import (
+    LINE_BYTES,
     SWIZZLE_BYTES,
+    ContiguousRun,
     Route,
     Variant,
     aligned_routes,
@@ -32,7 +34,7 @@ from .operand_layouts import (
 )
 from .segments import Segmented
 from .tap_reuse import TapReuse, with_channel_blocks_outermost, with_tap_reuse
-from .tiling import Gemm
+from .tiling import Cluster, Gemm
 from .wgmma_tiles import WIDTHS, WgmmaTile, multicasting, splitting, tiles_for, tma_operands
 
 NAME = "implicit_gemm_wgmma"
@@ -49,10 +51,11 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
         raise Declined("it does not take the followers of a thin product, whose parts may lie anywhere")
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
     found, reasons = few_channels.candidates(NAME, group, target, uses_wgmma=True), []
+    is_matmul = group.is_anchored_by(Matmul | BlockScaled)
     routes = [*aligned_routes(group, target), *whole_line_routes(group, target)]
     for route in (variant for each in routes for variant in _with_joined_phases(each)):
         try:
-            for variants, gemms, tiles in _prepare(route, accumulator, _may_multicast(group.anchor), target):
+            for variants, gemms, tiles in _prepare(route, accumulator, is_matmul, target):
                 named = replace(route, variants=(*route.variants, *variants))
                 found += tiling.candidates(NAME, named, gemms, tiles, target, notes=notes)
         except Declined as reason:
@@ -62,9 +65,20 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
     return found
 
 
-def _may_multicast(node: Node) -> bool:
-    """In a grouped matmul a cluster's tiles may lie side by side, and then their count must be known to be even."""
-    return is_fixed(node.op.dims[-1]) if isinstance(node.op, Segmented) else isinstance(node.op, Matmul | BlockScaled)
+def _is_misaligned(route: Route, is_matmul: bool) -> bool:
+    """Whether multicast may ease the loads. A convolution's gain only if rows start inside sectors."""
+    alignment = min(ContiguousRun.of(value).alignment for value in route.anchor.inputs)
+    return alignment < (LINE_BYTES if is_matmul else SECTOR_BYTES)
+
+
+def _clusters(gemm: Gemm, is_matmul: bool, is_misaligned: bool) -> list[Cluster]:
+    """Those that may multicast. The count of tiles that lie side by side must be known to be even."""
+    across = [Cluster(columns=2)] if is_fixed(*gemm.widths) else []
+    if gemm.segmented:
+        return across if gemm.segmented.side is Side.ROW else [Cluster(rows=2)]
+    if is_misaligned:
+        return [Cluster(rows=2), *across, *(each._replace(rows=2) for each in across)]
+    return [Cluster(rows=2)] if is_matmul else []
 
 
 def _with_joined_phases(route: Route) -> list[Route]:
@@ -75,7 +89,7 @@ def _with_joined_phases(route: Route) -> list[Route]:
 
 
 def _prepare(
-    route: Route, accumulator: DataType_t, may_multicast: bool, target: Target
+    route: Route, accumulator: DataType_t, is_matmul: bool, target: Target
 ) -> Iterator[tuple[tuple[Variant, ...], list[Gemm], list[WgmmaTile]]]:
     """The ways to run a route: for each, its further variants, the GEMM of each launch, and the tiles to rank."""
     op, x = route.anchor.op, route.anchor.inputs[0]
@@ -100,13 +114,13 @@ def _prepare(
         for gemm in gemms:
             for operand in tma_operands(gemm) if gemm.nest.sizes[Side.K] else ():
                 operand.check()
-        batches, rows, width, _ = map(typical, gemms[0].sizes)
+        sizes = tuple(map(typical, gemms[0].sizes))
         step = lcm(*(each.parts * lcm(each.run or box or 1, WIDTHS.step) for each in gemms[0].epilogues), box or 1)
         widths = tuple(map(typical, gemms[0].widths))
-        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(rows, 512), widths, step)
-        width *= batches if isinstance(op, Segmented) else 1
-        clustered = splitting(tiles, tuple(map(typical, gemms[0].sizes)), target)
-        return gemms, [*tiles, *clustered, *(multicasting(tiles, rows, width, target) if may_multicast else ())]
+        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(sizes[Side.ROW], 512), widths, step)
+        is_misaligned = not isinstance(op, Segmented) and _is_misaligned(route, is_matmul)
+        shared = multicasting(tiles, _clusters(gemms[0], is_matmul, is_misaligned), sizes, is_misaligned, target)
+        return gemms, [*tiles, *splitting(tiles, sizes, target), *shared]
 
     if isinstance(op, Dgrad) and len(batch) > 1:
         yield (

@@ -1,5 +1,6 @@
 """The tiles of wgmma.cuh: which there are, their shared memory, their modelled time and their source."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
@@ -18,19 +19,23 @@ from frontend.ir.sizes import minimum
 from . import tensor_cores
 from .epilogue import staging_bytes
 from .operand_layouts import (
+    LINE_BYTES,
     OUTER_SIDES,
     SWIZZLE_BYTES,
     ContiguousRun,
 )
 from .tap_reuse import TapReuse
-from .tiling import Gemm, Schedule, Tile, Work
+from .tiling import Cluster, Gemm, Schedule, Tile, Work
 from .tma import MAX_BOX, TmaOperand
 
 WIDTHS = range(16, 257, 16)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
 MIN_MULTICAST_TILE, MATH_BOUND = 128 * 128, 1.5
-K_BLOCKS, MIN_CLUSTER_K_TILES, GPCS = (2, 3, 4, 6, 8), 2, 8
+K_BLOCKS, MIN_CLUSTER_K_TILES = (2, 3, 4, 6, 8), 2
+# The SMs that clusters of each size may leave idle: for four as measured, and else the most that eight GPCs can.
+IDLE_IN_CLUSTERS = {1: 0, 2: 0, 3: 16, 4: 12, 6: 40, 8: 56}
+CACHED_INSTRUCTIONS = 6800  # of a thread's unrolled epilogue, as modelled; more overflow the instruction cache
 MAX_PROMOTED_COLUMNS = 192  # for which registers hold both the totals and a K tile's sums
 
 
@@ -38,27 +43,31 @@ class Model(Coefficients, name="wgmma"):
     """In cycles, fitted to the times of all candidates on Hopper."""
 
     # What TMA spends on one row of a box:
-    BOX_ROW = 0.531
-    CUT_SECTOR = 2.7  # more, if the tensor ends inside one of the row's sectors
+    BOX_ROW = 1.25
+    CUT_SECTOR = 3.68  # more, if the tensor ends inside one of the row's sectors
     # What L2 spends on that row, while all SMs load:
-    REQUEST = 1.2
-    BYTE = 0.0103
-    STRADDLE = 1.8  # more, if the row straddles two cache lines
-    HALF_SECTOR = 1.56  # more, if rows start on odd multiples of 16 bytes
-    SHARED_BANDWIDTH = 165.0  # bytes of shared memory in a cycle
-    LATENCY = 1100.0
-    CLUSTER = 200.0  # more, as a stage waits for both blocks
-    K_TILE = 10.5
-    EXCHANGE, EXCHANGE_BYTES = 380.0, 18.6  # to add up a cluster's splits; and the bytes that an SM sends in a cycle
+    REQUEST = 1.4
+    BYTE = 0.00529
+    STRADDLE = 2.11  # more, if the row straddles two cache lines
+    HALF_SECTOR = 0.886  # more, if rows start on odd multiples of 16 bytes
+    SHARED_BANDWIDTH = 150.0  # bytes of shared memory in a cycle
+    LATENCY = 1710.0
+    CLUSTER = 166.0  # more, as a stage waits for both blocks
+    K_TILE = 10.4
+    EXCHANGE, EXCHANGE_BYTES = 572.0, 12.7  # to add up a cluster's splits; and the bytes that an SM sends in a cycle
     PROMOTION = 160.0  # between a warpgroup's FP8 wgmmas
     PROMOTED, COLUMN_SCALE = 2.0, 4.5  # more for each of a thread's sums; and again, if each column has a scale
     EARLY_CLAIMS = 1.05  # In ping-pong a block claims its tiles further ahead, which shares them out less evenly.
-    TILE = 74.4
-    INSTRUCTION = 1.03  # of the epilogue, for 64 rows of one column
-    REDUCTION = 3.31  # further instructions for each word of a fused reduction's state
-    SHARED_EPILOGUE = 0.555  # how much of the warpgroups' epilogues adds up when they run side by side
-    START = 2820.0
-    EARLY_START = 420.0  # less, if half of the SMs stay free, so that the next kernel's blocks can set up meanwhile
+    TILE = 82.3
+    INSTRUCTION = 0.689  # of the epilogue, for 64 rows of one column
+    LONG_CODE = 1.86  # how much slower an epilogue runs that exceeds CACHED_INSTRUCTIONS
+    LINE = 9.4  # for each cache line that a row of a warp's stores touches
+    REDUCTION = 2.83  # further instructions for each word of a fused reduction's state
+    SHARED_EPILOGUE = 0.773  # how much of the warpgroups' epilogues adds up when they run side by side
+    START = 2000.0
+    EARLY_START = 558.0  # less, if half of the SMs stay free, so that the next kernel's blocks can set up meanwhile
+    OVERLAP = 3.2  # the higher, the better memory and the SMs hide each other
+    IDLE_SMS = 0.192  # what memory's time would gain if no SM loaded
     L2_BYTES = 30e6  # a larger A is read from memory again for each raster group
 
 
@@ -71,7 +80,7 @@ def _tma_row_cycles(length: int, run: ContiguousRun, active_share: float, target
     model = target.costs.of(Model)
     cut = bool(run.length % SECTOR_BYTES) / ceil_div(run.length, length)
     request = model.REQUEST + model.BYTE * length + model.HALF_SECTOR * (run.alignment < SECTOR_BYTES)
-    request += model.STRADDLE * (length - gcd(length, run.alignment)) / SWIZZLE_BYTES[0]
+    request += model.STRADDLE * (length - gcd(length, run.alignment)) / LINE_BYTES
     return soft_maximum(model.BOX_ROW + model.CUT_SECTOR * cut, active_share * request)
 
 
@@ -99,12 +108,24 @@ def tiles_for(
     return [tile for tile in tiles if tile.rows < rows + 64 and tile.rows <= 2 * MAX_BOX]
 
 
-def multicasting(tiles: list["WgmmaTile"], rows: int, columns: int, target: Target) -> list["WgmmaTile"]:
-    """The large tiles again, in clusters of two. That pays only over several waves, or for FP8's narrower tiles."""
-    large = (tile for tile in tiles if tile.rows * tile.columns >= MIN_MULTICAST_TILE and tile.rows < rows)
-    return [
-        replace(t, multicasts=True) for t in large if t.promotes or rows * columns > target.sms * t.rows * t.columns
-    ]
+def multicasting(
+    tiles: list["WgmmaTile"], clusters: Sequence[Cluster], sizes: tuple[int, ...], is_misaligned: bool, target: Target
+) -> list["WgmmaTile"]:
+    """The tiles again, in those of the clusters where multicast may pay.
+
+    Misaligned rows take L2 several requests each. Otherwise it pays only over several waves, or for FP8.
+    """
+    batches, rows, columns, _ = sizes
+
+    def may_pay(tile: WgmmaTile, cluster: Cluster) -> bool:
+        down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+        if not is_misaligned:
+            is_long = tile.promotes or batches * rows * columns > target.sms * tile.rows * tile.columns
+            return tile.rows * tile.columns >= MIN_MULTICAST_TILE and down > 1 and is_long
+        fits = cluster.blocks == 2 or batches * round_up(down, 2) * across <= _cluster_sms(cluster.blocks, target)
+        return fits and down >= cluster.rows and across % cluster.columns == 0
+
+    return [replace(tile, multicast=each) for each in clusters for tile in tiles if may_pay(tile, each)]
 
 
 def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) -> list["WgmmaTile"]:
@@ -121,8 +142,8 @@ def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) 
 
 
 def _cluster_sms(size: int, target: Target) -> int:
-    """The SMs that clusters of this size are sure to get. Each lies in one GPC, which has an even number of SMs."""
-    return target.sms if size <= 2 else target.sms - GPCS * (size - 1)
+    """The SMs that clusters of this size can count on. Each lies in one GPC, and cards differ in their GPCs' sizes."""
+    return max(size, (target.sms - IDLE_IN_CLUSTERS[size]) // size * size)
 
 
 class _SharedLayout(NamedTuple):
@@ -138,13 +159,15 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
-    multicasts: bool = False  # two blocks form a cluster, and each loads half of their common operand
+    multicast: Cluster = Cluster()  # its blocks each load a share of the operand that they have in common
     k_blocks: int = 1  # or so many form one, and split K
 
     @property
     def name(self) -> str:
         consumers = "ping-pong" if self.warpgroups == 1 else f"cooperative by {self.warpgroups}"
-        cluster = ", multicast" * self.multicasts + f", split {self.k_blocks} in a cluster" * (self.k_blocks > 1)
+        shared = " and ".join(name for name, blocks in zip("AB", self.cluster[::-1], strict=True) if blocks > 1)
+        cluster = f", multicast {shared}" * self.multicasts
+        cluster += f", split {self.k_blocks} in a cluster" * (self.k_blocks > 1)
         return f"{super().name} {consumers}{cluster}"
 
     @property
@@ -157,8 +180,15 @@ class WgmmaTile(Tile):
         return ceil_div(4 * self.warpgroups, self.k_blocks) * (self.k_blocks - 1) * self.part_rows() * self.columns * 4
 
     @property
-    def cluster(self) -> int:
-        return 1 + self.multicasts
+    def cluster(self) -> Cluster:
+        return self.multicast
+
+    @property
+    def multicasts(self) -> bool:
+        return self.cluster.blocks > 1
+
+    def _sms(self, target: Target) -> int:
+        return _cluster_sms(self.cluster.blocks * self.k_blocks, target)
 
     @property
     def consumers(self) -> int:
@@ -181,7 +211,7 @@ class WgmmaTile(Tile):
     @property
     def _row_box(self) -> int:
         smem_rows = self.rows + self.reuse.halo
-        return round_up(ceil_div(smem_rows, ceil_div(smem_rows, MAX_BOX)), 8)
+        return round_up(ceil_div(smem_rows, round_up(ceil_div(smem_rows, MAX_BOX), self.cluster.columns)), 8)
 
     @cached_property
     def _smem_rows(self) -> tuple[int, int]:
@@ -223,11 +253,11 @@ class WgmmaTile(Tile):
         return 16 * self.mma_m
 
     def resident(self, work: Work, target: Target) -> int:
-        if self.k_blocks > 1 and (work.segments or work.density < 1):
+        if (self.k_blocks > 1 and work.segments) or (self.cluster.blocks * self.k_blocks > 1 and work.density < 1):
             return 0
         if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
             return 0
-        if self.multicasts and work.cuts_rows and ceil_div(work.sizes[Side.COLUMN], self.columns) % self.cluster:
+        if sum(ceil_div(n, self.columns) for n in work.widths or [work.sizes[Side.COLUMN]]) % self.cluster.columns:
             return 0
         return int(self._layout(work, target).stages >= MIN_STAGES)
 
@@ -235,7 +265,7 @@ class WgmmaTile(Tile):
         model = target.costs.of(Model)
         stages, resident_b_tiles, *_ = self._best_layout(work, schedule, target)
         swizzle = self.k // self.reuse.taps * work.element_bytes
-        rounds = ceil_div(schedule.tiles, _cluster_sms(self.k_blocks, target))
+        rounds = ceil_div(schedule.tiles, self._sms(target))
         instructions = self.rows // 64 * self.reuse.taps * swizzle / tensor_cores.MMA_K_BYTES
         smem_rows = self._smem_rows[0], self._smem_rows[1] / (rounds if resident_b_tiles else 1)
         mma_cycles = instructions * self.columns / 2
@@ -243,7 +273,7 @@ class WgmmaTile(Tile):
         traffic = (operand_bytes + sum(smem_rows) * swizzle) / model.SHARED_BANDWIDTH
         lengths = swizzle, self.column_box * work.element_bytes or swizzle
         active_share = min(1, schedule.tiles / target.sms)
-        a_blocks, b_blocks = (self.cluster, 1) if work.cuts_rows else (1, self.cluster)
+        b_blocks, a_blocks = self.cluster
         operands = zip((smem_rows[0] / a_blocks, smem_rows[1] / b_blocks), lengths, work.runs, strict=True)
         copies = sum(
             n * swizzle / length * _tma_row_cycles(length, run, active_share, target) for n, length, run in operands
@@ -254,7 +284,9 @@ class WgmmaTile(Tile):
         k_tile += self.multicasts * model.CLUSTER / (stages - 1)
         main = schedule.k_tiles_per_split * work.density * k_tile
         each = work.epilogue + 2 + model.REDUCTION * work.total_words
-        epilogue = self.mma_m * self.columns * each * model.INSTRUCTION + model.TILE
+        each *= model.LONG_CODE if self.mma_m * self.columns // 2 * each > CACHED_INSTRUCTIONS else 1
+        storing = self.part_rows() * self.stored_lines(work) * model.LINE
+        epilogue = self.mma_m * self.columns * each * model.INSTRUCTION + storing + model.TILE
         if self.warpgroups == 1:
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
@@ -263,8 +295,9 @@ class WgmmaTile(Tile):
             cycles += rounds * (model.EXCHANGE + self._inbox_bytes / model.EXCHANGE_BYTES)
         a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
         passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > model.L2_BYTES else 1
-        memory = work.memory_microseconds + (passes - 1) * a_bytes / target.bytes_per_microsecond
-        busy = soft_maximum(cycles / target.megahertz, memory)
+        memory = self.memory_microseconds(work, target) + (passes - 1) * a_bytes / target.bytes_per_microsecond
+        memory *= 1 + model.IDLE_SMS * (1 - active_share)
+        busy = soft_maximum(cycles / target.megahertz, memory, model.OVERLAP)
         busy *= model.EARLY_CLAIMS if work.segments and self.warpgroups == 1 else 1
         start = model.START - model.EARLY_START * (2 * schedule.tiles <= target.sms)
         return target.launch_microseconds + start / target.megahertz + busy
@@ -293,7 +326,7 @@ class WgmmaTile(Tile):
         types = tensor_cores.spell(source, gemm.anchor.inputs, gemm.accumulator)
         tensor_cores.define_wgmma(source, self._wgmma_columns, size, types, gemm.along)
         (a, b), part = tma_operands(gemm), self.columns // gemm.side_by_side
-        row_box, column_box = (64, part) if work.cuts_rows else (self._row_box, part // self.cluster)
+        row_box, column_box = (64, part) if work.cuts_rows else (self._row_box, part // self.cluster.rows)
         a.define(source, "A", row_box if a.along is Side.K else SWIZZLE_BYTES[0] // size, swizzle)
         b.define(source, "B", self.column_box or column_box, swizzle, gemm.matrices[1:])
         source.constants(MATRICES=len(gemm.matrices), PRODUCTS=len(gemm.epilogues))
@@ -302,7 +335,7 @@ class WgmmaTile(Tile):
         starts = accumulate((round_up(width, self.columns) for width in gemm.widths), initial=0)
         for number, (epilogue, start) in enumerate(zip(gemm.epilogues, starts, strict=False)):
             epilogue.define_product(source, number, start, self.mma_m, self.columns, ring)
-        if (cluster := self.cluster * self.k_blocks) > 1:
+        if (cluster := self.cluster.blocks * self.k_blocks) > 1:
             source.macro("CLUSTER_SIZE", str(cluster))
-        blocks = schedule.tiles if self.k_blocks > 1 else minimum(schedule.tiles, target.sms - target.sms % cluster)
+        blocks = schedule.tiles if self.k_blocks > 1 else minimum(schedule.tiles, self._sms(target))
         return source.kernel("wgmma.cuh", blocks, 128 * (1 + self.consumers), shared_bytes)

@@ -36,7 +36,7 @@ template <class Size> DEVICE Index take(Index& i, Size extent) {
 
 DEVICE bool within(Index position, Index limit) { return Unsigned(position) < Unsigned(limit); }
 
-enum Kind { DIRECT, PER_COLUMN, PER_ROW, STAGED };  // how an epilogue accesses a tensor; see gemm/epilogue.cuh
+enum Kind { DIRECT, PER_COLUMN, PER_ROW, STAGED, HOISTED };  // how an epilogue accesses a tensor; see gemm/epilogue.cuh
 enum Side { BATCH, ROW, COLUMN, K };
 using Point = Vec<Index, 4>;  // by Side
 
@@ -86,7 +86,11 @@ template <class Type, int BYTES> DEVICE auto kept_packed(Bits<BYTES>& bits) {
   if constexpr (BYTES >= 4 && sizeof(Type) < 4)
 #pragma unroll
     for (u32& word : bits.words) word = opaque(word);
-  return reinterpret<Vec<Type, BYTES / sizeof(Type)>>(bits);
+  auto elements = reinterpret<Vec<Type, BYTES / sizeof(Type)>>(bits);
+  if constexpr (BYTES >= 4 && same<Type, bf16>)  // Seen as a shift, the high half widens in one instruction, not two.
+#pragma unroll
+    for (int i = 0; i < BYTES / 2; ++i) elements[i].bits = u16(bits.words[i / 2] >> i % 2 * 16);
+  return elements;
 }
 
 // One predicated vector load, which gives zeros if it is not wanted.

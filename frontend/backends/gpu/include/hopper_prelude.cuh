@@ -94,20 +94,28 @@ DEVICE void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, const Vec
 
 #undef COPY
 
-#define MULTICAST(rank, coordinates, ...)                                                                        \
-  if constexpr (RANK == rank)                                                                                    \
-  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"             \
-               ".multicast::cluster [%0], [%1, {" coordinates "}], [%2], %3;"                                    \
-               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(u16((1 << BLOCKS) - 1)),  \
-               __VA_ARGS__ : "memory")
+#define MULTICAST(rank, mode, coordinates, ...)                                                               \
+  if constexpr (RANK == rank)                                                                                 \
+  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global" mode ".mbarrier::complete_tx::bytes"  \
+               ".multicast::cluster [%0], [%1, " coordinates ", %3;"                                          \
+               ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "h"(mask), __VA_ARGS__ : "memory")
 
-// Loads a box into each of a cluster's BLOCKS, at the same offset, and counts it on each one's mbarrier.
-template <int BLOCKS, int RANK>
-DEVICE void tma_multicast(u32 to, const TensorMap& map, u32 barrier, const Vec<int, RANK>& at) {
-  MULTICAST(2, "%4, %5", "r"(at[0]), "r"(at[1]));
-  MULTICAST(3, "%4, %5, %6", "r"(at[0]), "r"(at[1]), "r"(at[2]));
-  MULTICAST(4, "%4, %5, %6, %7", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
-  MULTICAST(5, "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+// These load a box into each of the cluster's blocks in `mask`, at the same offset, and count it on each one's mbarrier.
+template <int RANK> DEVICE void tma_multicast(u32 to, const TensorMap& map, u32 barrier, u16 mask, const Vec<int, RANK>& at) {
+  MULTICAST(2, "", "{%4, %5}], [%2]", "r"(at[0]), "r"(at[1]));
+  MULTICAST(3, "", "{%4, %5, %6}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]));
+  MULTICAST(4, "", "{%4, %5, %6, %7}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+  MULTICAST(5, "", "{%4, %5, %6, %7, %8}], [%2]", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
+template <int RANK>
+DEVICE void tma_multicast_im2col(u32 to, const TensorMap& map, u32 barrier, u16 mask, const Vec<int, RANK>& at,
+                                 const Vec<u16, RANK - 2>& tap) {
+  MULTICAST(3, ".im2col", "{%4, %5, %6}], [%2], {%7}", "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(tap[0]));
+  MULTICAST(4, ".im2col", "{%4, %5, %6, %7}], [%2], {%8, %9}",
+            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(tap[0]), "h"(tap[1]));
+  MULTICAST(5, ".im2col", "{%4, %5, %6, %7, %8}], [%2], {%9, %10, %11}",
+            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(tap[0]), "h"(tap[1]), "h"(tap[2]));
 }
 
 #undef MULTICAST

@@ -24,9 +24,18 @@ template <int WIDTH> DEVICE Vec<Accumulator, WIDTH> look_up(const Params& p, Poi
   return sum;
 }
 
+// A thread waits for its position, and then for its data. With the tables in L2 a wave earlier, only one wait is long.
+DEVICE void prefetch_tables(const Params& p, Point at) {
+  constexpr int WAVE = 1 << 18;  // roughly, in threads
+  if (at[COLUMN] / WIDEST >= p.whole - WAVE) return;
+  at[COLUMN] += WAVE * WIDEST;
+  each_table(p, [&]<class Table>(Table, Index) { prefetch_to_l2(Table::address(p, locate<Table>(p, at))); });
+}
+
 template <int WIDTH> DEVICE void compute(const Params& p, Point at) {
   constexpr int RUN = smaller(WIDTH, SHARING);
   const Memory<WIDTH> memory{p, at};
+  if (WIDTH == WIDEST && thread_index() == 0) prefetch_tables(p, at);
   Vec<Vec<Accumulator, RUN>, WIDTH / RUN> runs;
 #pragma unroll
   for (int i = 0; i < WIDTH / RUN; ++i, at[COLUMN] += RUN) runs[i] = look_up<RUN>(p, at);

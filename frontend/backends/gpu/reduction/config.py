@@ -18,7 +18,7 @@ COOPERATIVE_GROUPS, COOPERATIVE_ITEMS, COOPERATIVE_THREADS = (
     (2, 4),
     256,
 )  # more threads only lengthen the merges
-MAX_REGISTERS = 240
+MAX_REGISTERS, MAX_RECOMPUTED = 240, 8
 LINE_VECTORS, LONG_ROW_LINES = 8, 128
 
 
@@ -33,8 +33,10 @@ class Model(Coefficients, name="reduction"):
     SHUFFLE = 6.4
     START = 100.0
     SERIAL = 2.57  # between two instructions of one thread
+    COOPERATIVE_SERIAL = 2.0  # likewise, in the long loops of a cooperative grid
     ISSUE_RATE = 128.0  # instructions of threads that an SM issues in a cycle
     SM_BYTES = 16.5  # that reach a block in a cycle while memory is busy
+    NARROW_BYTES = 32.0  # a shorter segment of a warp's load takes as long
     # Costs in instructions:
     ACCESS = 6.45
     EDGE = 12.4
@@ -42,6 +44,7 @@ class Model(Coefficients, name="reduction"):
     SETUP = 14.0
     # Costs relative to streaming the bytes once:
     REREAD = 1.3  # reading a row again that L2 may have evicted
+    RESTAGING = 0.8  # reading again what a ring has dropped
     REFETCH = 0.02  # reading again from L2
     TAIL = 0.027  # the last wave's blocks do not end together
     CLUSTERING = 0.0049  # for each block of a cluster
@@ -73,11 +76,17 @@ class RowProblem(NamedTuple):
     stored: int  # bytes per element that are stored
     sweeps: int  # passes over a row
     instructions: int  # for each element
+    recomputed: int  # those of them that later sweeps repeat, unless the row stays in registers
     row_instructions: int
     row_operands: int  # inputs with one value per row
     state_words: tuple[int, ...]  # the size of the partial result of each sweep that reduces
     column_words: int  # the size of the partial result of the reductions across rows
     may_split: bool
+
+    @property
+    def run_bytes(self) -> int:
+        """The length of the contiguous side."""
+        return (self.length if self.is_k_contiguous else self.rows) * min(self.streamed, default=4)
 
     def start_alignment(self, width: int) -> int:
         """The multiple of elements on which a sweep starts. Long rows can afford to start on a cache line."""
@@ -110,11 +119,13 @@ class RowConfig(NamedTuple):
     splits: int = 1  # row groups that share a row's chunks, as in split-K
     block_groups: int = 0  # the grid has this many groups of `row_blocks` blocks
     is_cooperative: bool = False  # a row group's blocks merge through global memory, not as a cluster
+    ring: int = 0  # if not 0, shared memory holds only so many staged chunks, and later sweeps read the others again
 
     @property
     def name(self) -> str:
         size = f"{self.row_threads}{f'x{self.row_blocks}' if self.row_blocks > 1 else ''} of {self.threads} threads"
-        share = f"{self.items}x{self.width} each{', staged' * self.is_staged}{', spread' * self.is_cooperative}"
+        staging = ", partly staged" if self.ring else ", staged" * self.is_staged
+        share = f"{self.items}x{self.width} each{staging}{', spread' * self.is_cooperative}"
         return f"{size}, {share}, {self.block_groups * self.row_blocks} blocks"
 
     @property
@@ -136,8 +147,11 @@ class RowConfig(NamedTuple):
     def most_chunks(self, problem: RowProblem) -> int:
         return ceil_div(problem.longest + problem.slack(self.width), self.chunk(problem))
 
+    def tile_rows(self, problem: RowProblem) -> int:
+        return self.threads // self.row_threads * self.thread_rows(problem)
+
     def tiles(self, problem: RowProblem) -> int:
-        return ceil_div(problem.rows, self.threads // self.row_threads * self.thread_rows(problem))
+        return ceil_div(problem.rows, self.tile_rows(problem))
 
     def is_resident(self, problem: RowProblem) -> bool:
         return self.most_chunks(problem) == 1
@@ -174,7 +188,18 @@ class RowConfig(NamedTuple):
 
     def shared_bytes(self, problem: RowProblem) -> int:
         memory = self.shared_memory(problem)
-        return memory.fixed + memory.chunk * self.most_chunks(problem)
+        return memory.fixed + memory.chunk * (self.ring or self.most_chunks(problem))
+
+    def fitted(self, problem: RowProblem, target: Target) -> list["RowConfig"]:
+        """This config, with a ring if shared memory is too small for its rows.
+
+        Where later sweeps repeat arithmetic, its few warps are slower than a kernel for each sweep.
+        """
+        memory = self.shared_memory(problem)
+        room = (target.shared_bytes - memory.fixed) // memory.chunk
+        if room >= self.most_chunks(problem):
+            return [self]
+        return [self._replace(ring=room)] if room > 1 and problem.recomputed < MAX_RECOMPUTED else []
 
     def registers(self, problem: RowProblem) -> float:
         """An estimate of the registers per thread."""
@@ -205,29 +230,21 @@ class RowConfig(NamedTuple):
             * (1 + model.TAIL / waves)
             / target.bytes_per_microsecond
         )
+        instructions, latency = self._tile_cost(problem, target)
+        busy = (
+            ceil_div(blocks, target.sms) * self.threads * (block_tiles * instructions + model.SETUP) / model.ISSUE_RATE
+        )
+        waiting = waves * (block_tiles * latency + model.START)
+        if self.is_cooperative:  # A tile takes as long however few rows it has.
+            memory *= self.tiles(problem) * self.tile_rows(problem) / problem.rows
+            waiting = block_tiles * instructions * model.COOPERATIVE_SERIAL
+        limits = memory, busy / target.megahertz, waiting / target.megahertz
+        main = float(sum(limit**model.OVERLAP for limit in limits) ** (1 / model.OVERLAP))
         if self.is_cooperative:
-            scratch_words = (
-                self.row_blocks
-                * self.threads
-                // self.row_threads
-                * self.thread_rows(problem)
-                * sum(problem.state_words)
-            )
-            exchanging = (
-                len(problem.state_words) * model.EXCHANGE_MICROSECONDS + scratch_words * model.SCRATCH_MICROSECONDS
-            )
-            main = memory + model.COOPERATIVE_MICROSECONDS + block_tiles * exchanging
-        else:
-            instructions, latency = self._tile_cost(problem, target)
-            busy = (
-                ceil_div(blocks, target.sms)
-                * self.threads
-                * (block_tiles * instructions + model.SETUP)
-                / model.ISSUE_RATE
-            )
-            waiting = waves * (block_tiles * latency + model.START)
-            limits = memory, busy / target.megahertz, waiting / target.megahertz
-            main = float(sum(limit**model.OVERLAP for limit in limits) ** (1 / model.OVERLAP))
+            scratch_words = self.row_blocks * self.tile_rows(problem) * sum(problem.state_words)
+            exchanging = len(problem.state_words) * model.EXCHANGE_MICROSECONDS
+            exchanging += scratch_words * model.SCRATCH_MICROSECONDS
+            main += model.COOPERATIVE_MICROSECONDS + block_tiles * exchanging
 
         partial_words = problem.column_words * self.block_groups * problem.length
         partial_words += sum(problem.state_words) * self.splits * problem.rows if self.splits > 1 else 0
@@ -243,9 +260,8 @@ class RowConfig(NamedTuple):
         lanes, warps = self._lanes(problem), self.row_threads * self.cluster // self._lanes(problem)
         steps = (lanes * min(lanes, warps)).bit_length() + max(1, warps // lanes) if lanes * warps > 1 else 0
         accesses = (reads + self.is_staged) * len(problem.streamed) + len(problem.cached) + bool(problem.stored)
-        instructions: float = (
-            rounds * self.items * (self.width * (problem.instructions + accesses) + model.ACCESS * accesses)
-        )
+        each = problem.instructions + self.is_cooperative * problem.recomputed  # more warps hide those
+        instructions: float = rounds * self.items * (self.width * (each + accesses) + model.ACCESS * accesses)
         instructions += self.thread_rows(problem) * (
             steps * sum(problem.state_words) * model.MERGE + problem.row_instructions
         )
@@ -255,33 +271,37 @@ class RowConfig(NamedTuple):
         working = len(problem.state_words) * (steps * model.SHUFFLE + barrier) + instructions * model.SERIAL
         working += (bool(problem.cached) * model.CACHE + self.is_staged * reads * model.SHARED) * rounds
         fetching = (1 if self.is_staged else reads * rounds) * model.MEMORY
-        fetching += self.threads * rounds * self.items * self.width * sum(problem.streamed) / model.SM_BYTES
+        sectors = (
+            max(1, model.NARROW_BYTES / self._line_bytes(problem))
+            if self._line_bytes(problem) < problem.run_bytes
+            else 1
+        )
+        fetching += self.threads * rounds * self.items * self.width * sum(problem.streamed) * sectors / model.SM_BYTES
         return instructions, max(working, fetching) if self.is_persistent(problem) else working + fetching
 
     def _traffic(self, problem: RowProblem, running_blocks: int, target: Target) -> float:
         """The cost of all memory accesses, as the bytes that would take as long to stream."""
         model = target.costs.of(Model)
-        size, streamed = min(problem.streamed, default=4), sum(problem.streamed)
-        line = (
-            min(32, self.row_threads if problem.is_k_contiguous else self.threads // self.row_threads)
-            * self.width
-            * size
-        )
-        whole = (problem.length if problem.is_k_contiguous else problem.rows) * size
+        line, whole, streamed = self._line_bytes(problem), problem.run_bytes, sum(problem.streamed)
         waste = (line < whole and bool(problem.stored)) * min(1, model.SECTOR_BYTES / line) ** 3
         line *= self.items if problem.is_k_contiguous and not self.is_staged else 1  # L1 merges the loads of one chunk
         waste += (line < whole) * (model.LINE_BYTES if problem.is_k_contiguous else model.STRIDED_BYTES) / line
         # DRAM is read in 128-byte lines. The rest of a line is wasted unless other blocks read it at the same time.
         waste += self.is_cooperative * max(0, min(128, whole) / (line * self.block_groups) - 1)
-        open_bytes = (
-            running_blocks * self.threads // self.row_threads * self.thread_rows(problem) * problem.length * streamed
-        )
+        open_bytes = running_blocks * self.tile_rows(problem) * problem.length * streamed
         again = 0 if self.is_resident(problem) or self.is_staged else (problem.sweeps - 1) * streamed
         shared_bytes = sum(problem.cached) * problem.length * (self.width if self.is_unaligned(problem) else 1)
         extra = again * model.REREAD * min(1, open_bytes / model.L2_BYTES)
         extra += (again + sum(problem.cached) * min(1, shared_bytes / model.L1_BYTES)) * model.REFETCH
+        if self.ring:
+            extra += (problem.sweeps - 1) * streamed * max(0, 1 - self.ring / self.chunks(problem)) * model.RESTAGING
         slowdown = 1 + waste + model.CLUSTERING * (self.cluster - 1)
         return (streamed + problem.stored + extra) * problem.rows * problem.length * slowdown
+
+    def _line_bytes(self, problem: RowProblem) -> int:
+        """The adjacent bytes that a warp's load may take."""
+        lanes = self.row_threads if problem.is_k_contiguous else self.threads // self.row_threads
+        return min(32, lanes) * self.width * min(problem.streamed, default=4)
 
     def _lanes(self, problem: RowProblem) -> int:
         """How many threads of a row group are in one warp."""
@@ -341,16 +361,8 @@ def _shapes(problem: RowProblem, target: Target) -> Iterator[RowConfig]:
                         and items * row_threads * blocks < steps
                         and (problem.is_k_contiguous or row_threads >= width)
                     ):
-                        yield RowConfig(
-                            threads,
-                            row_threads,
-                            blocks,
-                            width,
-                            items,
-                            is_staged=True,
-                            block_groups=block_groups,
-                            is_cooperative=True,
-                        )
+                        spread = RowConfig(threads, row_threads, blocks, width, items, True, 1, block_groups, True)
+                        yield from spread.fitted(problem, target)
                 for items in LOOPED_ITEMS if not problem.column_words else ():
                     if items * row_threads < steps and items * width <= MAX_ELEMENTS:
                         yield RowConfig(threads, row_threads, 1, width, items)

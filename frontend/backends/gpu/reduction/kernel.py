@@ -179,6 +179,7 @@ class Rows:
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
             sweeps=len(sweeps),
             instructions=instructions({*(node for nodes in sweeps for node in nodes), *self.group.reductions}),
+            recomputed=sum(map(instructions, sweeps)) - instructions({node for nodes in sweeps for node in nodes}),
             row_instructions=instructions(merged),
             row_operands=len(self.group.loads) - len(self.k_loads),
             state_words=tuple(total_words(reductions) for reductions, _ in self.sweeps[: len(self.levels)]),
@@ -203,12 +204,11 @@ class Rows:
             WIDTH=config.width, RESIDENT=config.is_resident(problem), PERSISTENT=config.is_persistent(problem)
         )
         source.constants(BACKWARDS=len(self.levels) == len(self.sweeps) == 1, UNALIGNED=config.is_unaligned(problem))
-        wave = target.sms * config.resident_blocks(problem, target)
-        source.constants(PREFETCHING_BLOCKS=0 if config.is_cooperative else wave)
+        source.constants(WAVE=target.sms * config.resident_blocks(problem, target))
         source.constants(
             STAGED_BYTES=problem.stageable, COOPERATIVE=config.is_cooperative, SCRATCH_WORDS=config.state_words(problem)
         )
-        source.constants(START_ALIGNMENT=problem.start_alignment(config.width))
+        source.constants(RING=config.ring, START_ALIGNMENT=problem.start_alignment(config.width))
         source.constants(MAY_UPDATE_ROWS=bool(problem.row_operands and self.reduced.intersection(self.group.stores)))
         source.constants(BLOCKS_PER_SM=1 if config.is_cooperative else config.blocks_by_registers(problem))
         exact = problem._replace(rows=count(self.walk.sides[Side.ROW]), length=count(self.walk.sides[Side.K]))
@@ -344,7 +344,7 @@ class _Generator:
         read = {value for node in (*nodes, *reductions) for value in node.inputs}
         fresh = [value for value in self._fragments if value in read and value not in self._resident]
         body = indented([*before, *statements.loop("WIDTH"), *after])
-        staging = ", ".join(self._fragments[access.value] for access in self._staged if number == 0)
+        staging = ", ".join([str(number), *(self._fragments[access.value] for access in self._staged)])
         return [f"group.template sweep<{staging}>([&](const auto& site) {{", *body, f"}}{self._listed(fresh)});"]
 
     def _listed(self, values: Sequence[Value]) -> str:

@@ -6,13 +6,14 @@
 //
 // Phases, for each tile (a PERSISTENT block takes several):
 //   1. Sweep along the row in chunks of ITEMS vectors per thread, folding the elements into per-thread partial results.
-//      The row is read once if it is RESIDENT in registers or staged in shared memory, and else once per sweep.
+//      The row is read once if it is RESIDENT in registers or staged in shared memory, and else once per sweep. If only
+//      a RING of so many chunks is staged, later sweeps read the others again.
 //   2. All-reduce the partial results: by shuffles, through shared memory, then across the blocks.
 //   3. Compute the per-row values, and repeat from 1 for reductions that depend on them. The last sweep stores.
 // Column reductions, across the rows, accumulate over all tiles and are stored at the end for another kernel to finish.
 //
 // Shared memory: two merge buffers of BUFFER_BYTES, then either the space for merging column reductions (up to
-// FIXED_BYTES), or CHUNK_BYTES for each of the p.chunks staged chunks.
+// FIXED_BYTES), or CHUNK_BYTES for each staged chunk.
 //
 // Expects from kernel.py, besides the constants above:
 //   THREADS, BLOCKS_PER_SM, WIDTH    the launch bounds, and the elements in a vector
@@ -20,7 +21,7 @@
 //   misalignment(), is_near_end()    likewise
 //   STAGED_BYTES, SCRATCH_WORDS      bytes staged per element; words of global scratch per row group and block
 //   BACKWARDS, MAY_UPDATE_ROWS       whether the chunks go last to first; whether a per-row output may alias an input
-//   STREAMED, PREFETCHING_BLOCKS     the full-size operands, and the blocks that may start before the previous kernel ends
+//   STREAMED, WAVE                   the full-size operands, and the blocks that the GPU holds at once
 //   p.rows, p.k, p.tiles, p.chunks, p.splits
 //   compute(group), put_totals()     the sweeps, and the store of column reductions
 //   a struct for each operand (see access.cuh), with PER_ROW, IS_REALIGNED and STAGED_AFTER
@@ -29,7 +30,8 @@
 constexpr int GROUPS = THREADS / ROW_THREADS, GROUP_SIZE = ROW_THREADS * ROW_BLOCKS;
 constexpr int CLUSTER = COOPERATIVE ? 1 : ROW_BLOCKS;
 constexpr int THREAD_ROWS = K_CONTIGUOUS ? 1 : WIDTH, STEP = WIDTH / THREAD_ROWS, CHUNK = GROUP_SIZE * ITEMS * STEP;
-constexpr int CHUNKS_IN_FLIGHT = ceil_div(COOPERATIVE ? 12 : 16, ITEMS);  // the cp.async groups that may be pending
+// The cp.async groups that may be pending in the first sweep.
+constexpr int CHUNKS_IN_FLIGHT = smaller(ceil_div(COOPERATIVE ? 12 : 16, ITEMS), RING ? RING - 1 : 16);
 constexpr int MBARRIER = BUFFER_BYTES - 8;  // its offset in each merge buffer
 
 static_assert(THREADS % 32 == 0 && THREADS % ROW_THREADS == 0 && (ROW_THREADS & (ROW_THREADS - 1)) == 0);
@@ -82,6 +84,16 @@ DEVICE void merge(Vec<State, N>& states, u32 buffer, u32 earlier_uses = 0) {
   }
 }
 
+// Nonzero for each word of a state that holds a count. The compiler folds it.
+template <class State> DEVICE auto counting_words() {
+  Vec<u32, sizeof(State) / 4> none{}, all;
+#pragma unroll
+  for (u32& word : all.items) word = 0x3F800000;
+  auto marked = reinterpret<State>(none);
+  marked.count_like(reinterpret<State>(all));
+  return reinterpret<decltype(none)>(marked);
+}
+
 // A thread's registers for one chunk of an operand, or for its rows' values of a PER_ROW operand.
 template <class T> struct Fragment {
   using Tensor = T;
@@ -118,7 +130,7 @@ struct Site : Memory<WIDTH> {
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-    if constexpr (!UNALIGNED && COOPERATIVE && PERSISTENT && sizeof(values) == 16 && T::VECTOR >= WIDTH) {
+        if constexpr (!UNALIGNED && COOPERATIVE && (PERSISTENT || RING) && sizeof(values) == 16 && T::VECTOR >= WIDTH) {
       // The result exceeds L2 anyway. If it stayed there, it would be written back while the next tile loads.
       if (is_wanted) write_once(T::address(p, locate<T>(p, at)), reinterpret<Bits<16>>(values));
     } else if constexpr (!UNALIGNED) {
@@ -196,6 +208,7 @@ struct RowGroup {
     static_assert(T::STAGED_AFTER + int(sizeof(typename T::Type)) <= STAGED_BYTES);
     static_assert(T::STAGED_AFTER < 0 || ITEMS * STAGED_BYTES * THREADS * WIDTH <= CHUNK_BYTES,
                   "a chunk overruns its stage");
+    if constexpr (RING > 0) chunk = u32(chunk) % RING;
     const u32 before = (u32(chunk) * ITEMS + item) * STAGED_BYTES + T::STAGED_AFTER;
     return 2 * BUFFER_BYTES + (before * THREADS + thread_index() * sizeof(typename T::Type)) * WIDTH;
   }
@@ -214,16 +227,21 @@ struct RowGroup {
     commit_copies();
   }
 
-  // Prefetches a chunk of one of this block's tiles into L2.
-  template <class T> DEVICE void prefetch(int tiles_ahead, Index chunk) const {
+  // Prefetches a chunk of a later tile into L2.
+  template <class T> DEVICE void prefetch(Index tiles_ahead, Index chunk) const {
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item)
-      if (const Site later = site(tile + tiles_ahead * block_groups(), chunk, item); later.is_wanted && !T::PER_ROW)
+      if (const Site later = site(tile + tiles_ahead, chunk, item); later.is_wanted && !T::PER_ROW)
         prefetch_to_l2(T::address(p, locate<T>(p, later.at)));
   }
 
   // Memory would idle while the previous kernel ends. L2 is coherent, so a prefetch is safe even if that kernel writes.
-  template <class... T> DEVICE void prefetch_start() const { (prefetch<T>(0, chunk_at(RESIDENT ? 0 : split)), ...); }
+  template <class... T> DEVICE void prefetch_start() const {
+    if (block_index() < WAVE) (prefetch<T>(0, chunk_at(RESIDENT ? 0 : split)), ...);
+    // A RESIDENT row's block loads nothing while it computes, so it also asks for the rows of one half a wave later.
+    constexpr int AHEAD = ceil_div(WAVE, 2 * ROW_BLOCKS);
+    if (RESIDENT && !PERSISTENT && tile + AHEAD < p.tiles) (prefetch<T>(AHEAD, 0), ...);
+  }
 
   template <class T> DEVICE void fetch(auto& items, Index tile, Index chunk) const {
     if constexpr (T::PER_ROW) {
@@ -247,14 +265,30 @@ struct RowGroup {
     do {
       ((resident.items = resident.next), ...);
       if (PERSISTENT) (fetch<typename Resident::Tensor>(resident.next, tile + block_groups(), 0), ...);
-      if (PERSISTENT) (prefetch<typename Resident::Tensor>(2, 0), ...);
+      if (PERSISTENT) (prefetch<typename Resident::Tensor>(2 * block_groups(), 0), ...);
       work();
     } while (PERSISTENT && (tile += block_groups()) < p.tiles);
   }
 
-  // Visits each of the thread's vectors in a row, staging the operands `Staging` ahead of their use.
-  template <class... Staging, class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
-    constexpr bool STAGES = sizeof...(Staging);
+  // A later sweep through a RING turns round, to start with the chunks that are still staged. As each is used, the chunk
+  // that it once replaced takes its place again; the first of those are still in L2.
+  template <bool IS_BACKWARDS, class... Staging, class Visit, class... Fresh>
+  DEVICE void sweep_again(Visit visit, Fresh&... fresh) const {
+#pragma unroll 1
+    for (Index step = 0; step < p.chunks; ++step) {
+      const Index chunk = IS_BACKWARDS ? p.chunks - 1 - step : step;
+      await_copies<RING - 1>();
+      (fetch<typename Fresh::Tensor>(fresh.items, tile, chunk), ...);
+#pragma unroll
+      for (int item = 0; item < ITEMS; ++item) visit(site(tile, chunk, item));
+      stage<Staging...>(step + RING >= p.chunks ? p.chunks : IS_BACKWARDS ? chunk - RING : chunk + RING);
+    }
+  }
+
+  // Visits each of the thread's vectors in a row. The first sweep stages the operands `Staging` ahead of their use.
+  template <int SWEEP, class... Staging, class Visit, class... Fresh> DEVICE void sweep(Visit visit, Fresh&... fresh) const {
+    if constexpr (RING && SWEEP > 0) return sweep_again<SWEEP % 2, Staging...>(visit, fresh...);
+    constexpr bool STAGES = sizeof...(Staging) && SWEEP == 0;
 #pragma unroll 1
     for (int chunk = 0; STAGES && chunk < CHUNKS_IN_FLIGHT; ++chunk) stage<Staging...>(chunk);
     Index step = RESIDENT ? 0 : split;
@@ -269,7 +303,8 @@ struct RowGroup {
     } while (!RESIDENT && (step += p.splits) < p.chunks);
     // Prefetching the next tile's first chunks keeps DRAM busy during the merge. Prefetching more was slower.
 #pragma unroll 1
-    for (int chunk = 0; STAGES && PERSISTENT && chunk < CHUNKS_IN_FLIGHT; ++chunk) (prefetch<Staging>(1, chunk), ...);
+    for (int chunk = 0; STAGES && PERSISTENT && chunk < CHUNKS_IN_FLIGHT; ++chunk)
+      (prefetch<Staging>(block_groups(), chunk), ...);
   }
 
   template <class State> DEVICE void all_reduce(Vec<State, THREAD_ROWS>& partials) {
@@ -307,8 +342,10 @@ struct RowGroup {
     static_assert(WORDS * THREAD_ROWS <= SCRATCH_WORDS, "the partial results overrun the scratch");
     const u32 block_group = u32(block_index()) / ROW_BLOCKS;
     const u32 rank = u32(group_rank) % ROW_THREADS, peer = rank / THREAD_ROWS;
-    u32* const cells = scratch + (2 * block_group + scratch_half) * SCRATCH_WORDS * ROW_BLOCKS * GROUPS +
-                       rank % THREAD_ROWS * GROUPS + group_index;
+    u32* const first_cells = scratch + (2 * block_group + scratch_half) * SCRATCH_WORDS * ROW_BLOCKS * GROUPS;
+    u32* const cells = first_cells + rank % THREAD_ROWS * GROUPS + group_index;
+    // Every block reads all the cells, so L2 bounds the exchange. Adjacent rows have equal counts, and read the first's.
+    const auto is_count = K_CONTIGUOUS ? Vec<u32, WORDS>{} : counting_words<State>();
     const auto with_peers = [&](Vec<State, 1> partial) {
       merge<K_CONTIGUOUS ? 1 : ROWS, PEERS, 1>(partial, buffer);
       buffer ^= BUFFER_BYTES;
@@ -330,7 +367,7 @@ struct RowGroup {
     for (int first = 0; first < ROW_BLOCKS; first += PEERS)
       if (first + peer < ROW_BLOCKS) {
 #pragma unroll
-        for (int word = 0; word < WORDS; ++word) words[word] = cells[word * CELLS + (first + peer) * ROWS];
+        for (int word = 0; word < WORDS; ++word) words[word] = (is_count[word] ? first_cells : cells)[word * CELLS + (first + peer) * ROWS];
         partial = partial.with(reinterpret<State>(words));
       }
     partial = with_peers({partial});
@@ -361,7 +398,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
   if (!PERSISTENT && group.split >= p.splits) return;  // a spare block of a shared launch
   if (CLUSTER > 1 && thread_index() == 0) init_dsmem_barrier(MBARRIER), init_dsmem_barrier(BUFFER_BYTES + MBARRIER);
   if (CLUSTER > 1) join_cluster();
-  if (block_index() < PREFETCHING_BLOCKS) group.prefetch_start<STREAMED>();
+  if (!COOPERATIVE) group.prefetch_start<STREAMED>();
   await_previous_kernel();
   compute<Fragment, ColumnPartials, THREAD_ROWS>(group);
 }
