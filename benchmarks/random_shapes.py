@@ -5,7 +5,7 @@ from math import prod
 
 from benchmarks.problem import Workload
 
-SEEDS, COUNT = {"odd": 21, "random": 22}, 20  # by family. The cost models were fitted to the first, but not the second
+SEEDS, COUNT = {"odd": 22, "random": 25}, 20  # by family. The kernels were tuned on the first, but not the second
 LEAST_FLOPS, MOST_FLOPS = 1e8, 1e11
 EPILOGUES = [[], ["bias"], ["bias", "relu"], ["bias", "gelu"], ["bias", "residual", "relu"]]
 

@@ -164,7 +164,7 @@ def test_wgrad_with_groups_merged(check, all_tiles, pattern, groups, channels, f
 @pytest.fixture(params=[Cluster(rows=2), Cluster(columns=2), Cluster(2, 2)], ids=["B", "A", "both"])
 def multicast(request, monkeypatch, all_tiles):
     """Offers every tile in this cluster."""
-    monkeypatch.setattr(wgmma, "multicasting", lambda tiles, *_: [replace(t, multicast=request.param) for t in tiles])
+    monkeypatch.setattr(wgmma, "multicasting", lambda tiles, *_: [replace(t, cluster=request.param) for t in tiles])
 
 
 @pytest.mark.parametrize("pattern", ["128x.*multicast[^,]*$", "128x.*multicast.*sliding"])

@@ -133,3 +133,10 @@ def test_a_damaged_table_is_named(damage):
         path.write_text(damage)
     with pytest.raises(fe.FrontendError, match=re.escape(str(path))):
         opened()
+
+
+@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
+def test_a_shipped_table_has_every_coefficient(card):
+    table = tables.Table.model_validate_json(tables.table_path(card).read_bytes())
+    assert table.device == card and table.coefficients == tables.with_table(typical_target(90), card).coefficients
+    assert table.coefficients != typical_target(90).coefficients

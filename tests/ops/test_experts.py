@@ -160,10 +160,10 @@ def test_mistakes_are_named(shapes, settings, message):
 def test_clusters_claim_their_tiles(device_handle, monkeypatch):
     """The largest group spans two bands, and the others end in different blocks of 64 rows."""
     monkeypatch.setattr(segments, "BAND_ROWS", 256)
-    tile = wgmma.WgmmaTile(256, 32, 64, 2, 0, False, TapReuse(), multicast=Cluster(columns=2))
+    tile = wgmma.WgmmaTile(256, 32, 64, 2, 0, False, TapReuse(), cluster=Cluster(columns=2))
     tiles = {
         0: tile,
-        64: replace(tile, rows=64, columns=64, warpgroups=1, column_box=64, multicast=Cluster(rows=2)),
+        64: replace(tile, rows=64, columns=64, warpgroups=1, column_box=64, cluster=Cluster(rows=2)),
     }  # by B's layout
     monkeypatch.setattr(wgmma, "tiles_for", lambda k, box, *_: [tiles[box]])
     net, bounds, kind = Net(np.float16), [3, 3, 70, 200, 470], attributes(offsets="bounds")

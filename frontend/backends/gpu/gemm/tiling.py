@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 from statistics import fmean
@@ -208,19 +208,13 @@ class Tile(ABC):
     rows: int
     columns: int
     k: int
+    _: KW_ONLY
+    cluster: Cluster = Cluster()  # its blocks each load a share of the operands that they have in common
+    cluster_splits: int = 1  # or so many blocks split one tile's K, and add up their sums without another kernel
 
     @property
     def name(self) -> str:
         return f"{self.rows}x{self.columns}x{self.k}"
-
-    @property
-    def cluster(self) -> Cluster:
-        return Cluster()
-
-    @property
-    def cluster_splits(self) -> int:
-        """How many thread blocks split one tile's K, and add up their sums without another kernel."""
-        return 1
 
     def part_rows(self) -> int:
         """The rows that a fused reduction combines into one partial result."""

@@ -32,7 +32,7 @@ WIDTHS = range(16, 257, 16)
 MIN_STAGES, MAX_STAGES, BARRIER_BYTES = 3, 12, 256
 RING, MIN_RING_K, ENOUGH_STAGES = 2, 768, 5  # see `WgmmaTile._layout`
 MIN_MULTICAST_TILE, MATH_BOUND = 128 * 128, 1.5
-K_BLOCKS, MIN_CLUSTER_K_TILES = (2, 3, 4, 6, 8), 2
+CLUSTER_SPLITS, MIN_CLUSTER_K_TILES = (2, 3, 4, 6, 8), 2
 # The SMs that clusters of each size may leave idle: for four as measured, and else the most that eight GPCs can.
 IDLE_IN_CLUSTERS = {1: 0, 2: 0, 3: 16, 4: 12, 6: 40, 8: 56}
 CACHED_INSTRUCTIONS = 6800  # of a thread's unrolled epilogue, as modelled; more overflow the instruction cache
@@ -125,7 +125,7 @@ def multicasting(
         fits = cluster.blocks == 2 or batches * round_up(down, 2) * across <= _cluster_sms(cluster.blocks, target)
         return fits and down >= cluster.rows and across % cluster.columns == 0
 
-    return [replace(tile, multicast=each) for each in clusters for tile in tiles if may_pay(tile, each)]
+    return [replace(tile, cluster=each) for each in clusters for tile in tiles if may_pay(tile, each)]
 
 
 def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) -> list["WgmmaTile"]:
@@ -135,9 +135,9 @@ def splitting(tiles: list["WgmmaTile"], sizes: tuple[int, ...], target: Target) 
     for tile in tiles:
         count = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         most = ceil_div(k, tile.k) // MIN_CLUSTER_K_TILES
-        fitting = [n for n in K_BLOCKS if n <= most and count * n <= _cluster_sms(n, target)]
+        fitting = [n for n in CLUSTER_SPLITS if n <= most and count * n <= _cluster_sms(n, target)]
         if tile.warpgroups > 1 or tile.mma_m == 1:  # otherwise cooperating is better, as ping-pong gets no second tile
-            found += (replace(tile, k_blocks=n) for n in fitting)
+            found += (replace(tile, cluster_splits=n) for n in fitting)
     return found
 
 
@@ -159,36 +159,36 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
-    multicast: Cluster = Cluster()  # its blocks each load a share of the operand that they have in common
-    k_blocks: int = 1  # or so many form one, and split K
 
     @property
     def name(self) -> str:
         consumers = "ping-pong" if self.warpgroups == 1 else f"cooperative by {self.warpgroups}"
         shared = " and ".join(name for name, blocks in zip("AB", self.cluster[::-1], strict=True) if blocks > 1)
         cluster = f", multicast {shared}" * self.multicasts
-        cluster += f", split {self.k_blocks} in a cluster" * (self.k_blocks > 1)
+        cluster += f", split {self.cluster_splits} in a cluster" * (self.cluster_splits > 1)
         return f"{super().name} {consumers}{cluster}"
-
-    @property
-    def cluster_splits(self) -> int:
-        return self.k_blocks
 
     @property
     def _inbox_bytes(self) -> int:
         """See cluster_sum.cuh."""
-        return ceil_div(4 * self.warpgroups, self.k_blocks) * (self.k_blocks - 1) * self.part_rows() * self.columns * 4
-
-    @property
-    def cluster(self) -> Cluster:
-        return self.multicast
+        return (
+            ceil_div(4 * self.warpgroups, self.cluster_splits)
+            * (self.cluster_splits - 1)
+            * self.part_rows()
+            * self.columns
+            * 4
+        )
 
     @property
     def multicasts(self) -> bool:
         return self.cluster.blocks > 1
 
+    @property
+    def _cluster_size(self) -> int:
+        return self.cluster.blocks * self.cluster_splits
+
     def _sms(self, target: Target) -> int:
-        return _cluster_sms(self.cluster.blocks * self.k_blocks, target)
+        return _cluster_sms(self._cluster_size, target)
 
     @property
     def consumers(self) -> int:
@@ -242,7 +242,7 @@ class WgmmaTile(Tile):
     def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
         """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""
         streamed = self._layout(work, target)
-        if self.multicasts or self.k_blocks > 1 or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
+        if self._cluster_size > 1 or not (work.is_b_fixed and schedule.splits == schedule.batches == 1):
             return streamed
         if target.sms % schedule.column_tiles or self.raster_group(schedule) != schedule.column_tiles:
             return streamed
@@ -253,7 +253,7 @@ class WgmmaTile(Tile):
         return 16 * self.mma_m
 
     def resident(self, work: Work, target: Target) -> int:
-        if (self.k_blocks > 1 and work.segments) or (self.cluster.blocks * self.k_blocks > 1 and work.density < 1):
+        if (self.cluster_splits > 1 and work.segments) or (self._cluster_size > 1 and work.density < 1):
             return 0
         if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
             return 0
@@ -291,7 +291,7 @@ class WgmmaTile(Tile):
             cycles = (rounds - 1) * max(main, (main + epilogue * 2 * model.SHARED_EPILOGUE) / 2) + main + epilogue
         else:
             cycles = rounds * (main + epilogue * self.warpgroups * model.SHARED_EPILOGUE)
-        if self.k_blocks > 1:
+        if self.cluster_splits > 1:
             cycles += rounds * (model.EXCHANGE + self._inbox_bytes / model.EXCHANGE_BYTES)
         a_bytes = work.sizes[Side.ROW] * work.sizes[Side.K] * work.element_bytes
         passes = schedule.column_tiles // self.raster_group(schedule) if a_bytes > model.L2_BYTES else 1
@@ -335,7 +335,7 @@ class WgmmaTile(Tile):
         starts = accumulate((round_up(width, self.columns) for width in gemm.widths), initial=0)
         for number, (epilogue, start) in enumerate(zip(gemm.epilogues, starts, strict=False)):
             epilogue.define_product(source, number, start, self.mma_m, self.columns, ring)
-        if (cluster := self.cluster.blocks * self.k_blocks) > 1:
-            source.macro("CLUSTER_SIZE", str(cluster))
-        blocks = schedule.tiles if self.k_blocks > 1 else minimum(schedule.tiles, self._sms(target))
+        if self._cluster_size > 1:
+            source.macro("CLUSTER_SIZE", str(self._cluster_size))
+        blocks = schedule.tiles if self.cluster_splits > 1 else minimum(schedule.tiles, self._sms(target))
         return source.kernel("wgmma.cuh", blocks, 128 * (1 + self.consumers), shared_bytes)

@@ -47,6 +47,7 @@ class Model(Coefficients, name="reduction"):
     RESTAGING = 0.8  # reading again what a ring has dropped
     REFETCH = 0.02  # reading again from L2
     TAIL = 0.027  # the last wave's blocks do not end together
+    SHORT_TILES = 0.13  # a persistent thread with one vector keeps too few loads in flight
     CLUSTERING = 0.0049  # for each block of a cluster
     LINE_BYTES = 3.1  # wasted for each contiguous segment that a warp reads
     SECTOR_BYTES = 10.6  # stores of shorter segments cost double
@@ -238,6 +239,8 @@ class RowConfig(NamedTuple):
         if self.is_cooperative:  # A tile takes as long however few rows it has.
             memory *= self.tiles(problem) * self.tile_rows(problem) / problem.rows
             waiting = block_tiles * instructions * model.COOPERATIVE_SERIAL
+        elif problem.column_words and self.items == 1:
+            memory *= 1 + model.SHORT_TILES
         limits = memory, busy / target.megahertz, waiting / target.megahertz
         main = float(sum(limit**model.OVERLAP for limit in limits) ** (1 / model.OVERLAP))
         if self.is_cooperative:
