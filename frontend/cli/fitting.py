@@ -23,8 +23,8 @@ NUDGE = 0.05  # of a coefficient's logarithm, to find its effect
 LARGEST_STEP, LARGEST_CHANGE = log(1.5), log(8)  # of that logarithm
 STEEPEST = 1.5  # a steeper slope is a jump, such as from one inner choice to another
 # A coefficient stays where it was unless the times speak against that. Cards differ most in the shared ones.
-# The more of the times the models leave unexplained, the less those say, and the stiffer the others are.
-CARD_STIFFNESS, LEAST_STIFFNESS, MOST_STIFFNESS, STIFFNESS_PER_ERROR = 0.1, 0.3, 2.0, 40
+# The others are stiffer the more a loose fit leaves unexplained, or they would follow that noise.
+CARD_STIFFNESS, LEAST_STIFFNESS, MOST_STIFFNESS, STIFFNESS_PER_NOISE = 0.1, 0.3, 2.0, 40
 OUTLIER = 0.15  # a larger error of a time's logarithm counts linearly, as Huber's loss has it
 LEVEL_WEIGHT = 0.4  # of an error that all of a group's candidates share, which does not change their order
 
@@ -109,13 +109,19 @@ def improved(trials: Sequence[Trial], start: Target, current: Target) -> Target:
     names, first = list(start.coefficients), np.array(list(start.coefficients.values()))
     equations = np.array([row for trial in trials for row in trial.equations(current)])
     errors, slopes, moved = equations[:, 0], equations[:, 1:], np.log(list(current.coefficients.values()) / first)
-    step = np.zeros(len(names))
-    for _ in range(5):  # reweighted least squares
-        remaining = np.abs(errors + slopes @ step)
-        weights = np.sqrt(OUTLIER / np.maximum(OUTLIER, remaining))
-        own = np.clip(STIFFNESS_PER_ERROR * remaining.mean(), LEAST_STIFFNESS, MOST_STIFFNESS)
-        stiffness = np.where(np.isin(names, CARD_COEFFICIENTS), CARD_STIFFNESS, own)
-        matrix = np.vstack([slopes * weights[:, None], np.diag(stiffness)])
-        step = np.linalg.lstsq(matrix, -np.concatenate([errors * weights, stiffness * moved]), rcond=None)[0]
+
+    def solved(own_stiffness: float) -> Array:
+        step, stiffness = (
+            np.zeros(len(names)),
+            np.where(np.isin(names, CARD_COEFFICIENTS), CARD_STIFFNESS, own_stiffness),
+        )
+        for _ in range(5):  # reweighted least squares
+            weights = np.sqrt(OUTLIER / np.maximum(OUTLIER, np.abs(errors + slopes @ step)))
+            matrix = np.vstack([slopes * weights[:, None], np.diag(stiffness)])
+            step = np.linalg.lstsq(matrix, -np.concatenate([errors * weights, stiffness * moved]), rcond=None)[0]
+        return step
+
+    noise = np.abs(errors + slopes @ solved(LEAST_STIFFNESS)).mean()
+    step = solved(np.clip(STIFFNESS_PER_NOISE * noise, LEAST_STIFFNESS, MOST_STIFFNESS))
     factors = np.exp((moved + step.clip(-LARGEST_STEP, LARGEST_STEP)).clip(-LARGEST_CHANGE, LARGEST_CHANGE))
     return start.with_coefficients({name: float(f"{x:.4g}") for name, x in zip(names, first * factors, strict=True)})

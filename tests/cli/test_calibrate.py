@@ -22,7 +22,7 @@ from frontend.planner.autotune import record_names
 
 COMMAND = import_module("frontend.cli.calibrate")  # whose name its function hides
 CARD = "A Card 80GB"
-OTHER_CARD = {"bytes_per_microsecond": 1e6, "wgmma.LATENCY": 4000.0, "wgmma.REQUEST": 4.0, "tiling.PARTIAL_BYTES": 60.0}
+OTHER_CARD = {"bytes_per_microsecond": 1e6, "wgmma.LATENCY": 4000.0, "wgmma.START": 12e3, "tiling.PARTIAL_BYTES": 60.0}
 
 
 @pytest.fixture(autouse=True)
