@@ -208,7 +208,7 @@ struct RowGroup {
     static_assert(T::STAGED_AFTER + int(sizeof(typename T::Type)) <= STAGED_BYTES);
     static_assert(T::STAGED_AFTER < 0 || ITEMS * STAGED_BYTES * THREADS * WIDTH <= CHUNK_BYTES,
                   "a chunk overruns its stage");
-    if constexpr (RING > 0) chunk = u32(chunk) % RING;
+    if constexpr (RING > 0) chunk = u32(chunk) % (RING ? RING : 1);  // NVRTC would warn of a zero even here
     const u32 before = (u32(chunk) * ITEMS + item) * STAGED_BYTES + T::STAGED_AFTER;
     return 2 * BUFFER_BYTES + (before * THREADS + thread_index() * sizeof(typename T::Type)) * WIDTH;
   }
