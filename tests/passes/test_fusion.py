@@ -92,7 +92,7 @@ KERNELS = {
     views: 1,
     constant_batchnorm: 1,
     concatenated_convolutions: 2,
-    convolution_with_statistics: 2,  # the second merges the tiles' sums
+    convolution_with_statistics: 3,  # two merge the tiles' sums, as so few columns would give one too few blocks
 }
 
 

@@ -47,7 +47,7 @@ class Model(Coefficients, name="tiling"):
     SUMMING_MICROSECONDS = 0.795
     SPLIT_MICROSECONDS = 0.0182
     MERGE = 8.7  # instructions for each word of a partial reduction's state
-    MERGING_MICROSECONDS = 5.05
+    MERGING_MICROSECONDS = 4.09
     HALF_SECTORS = 0.52  # what stores that start inside a sector add to the result's time in memory
 
 
