@@ -1,7 +1,7 @@
 """Makes a view of one of our results without PyTorch's operators, if PyTorch sees that result in no other way.
 
-A forward pass saves hundreds of such views, and autograd detaches each again. A plain tensor on the same memory costs
-the host a fifth of that. It has its own version counter, which is safe only as no other tensor can change it.
+A forward pass saves hundreds of such views, and autograd detaches each again. A plain tensor on the same memory spares
+the host both. It has its own version counter, which is safe only as no other tensor can change it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence

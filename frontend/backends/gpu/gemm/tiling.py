@@ -220,6 +220,10 @@ class Tile(ABC):
         """The rows that a fused reduction combines into one partial result."""
         return self.rows
 
+    def column_tiles(self, widths: Sequence[int]) -> int:
+        """For products of these widths, each of which has whole tiles."""
+        return sum(ceil_div(width, self.columns) for width in widths)
+
     def raster_group(self, schedule: Schedule) -> int:
         """How many column tiles are rasterized together; see schedule.cuh."""
         divisible, step = gcd(schedule.column_tiles), self.cluster.columns
@@ -232,6 +236,7 @@ class Tile(ABC):
         return whole * (2 - self._store_alignment(work) / LINE_BYTES)
 
     def memory_microseconds(self, work: Work, target: Target) -> float:
+        """The work's time in memory, with what this tile's stores of half sectors add."""
         if self._store_alignment(work) >= SECTOR_BYTES:
             return work.memory_microseconds
         stored = prod(work.sizes[: Side.K]) * work.result_bytes / target.bytes_per_microsecond
@@ -314,7 +319,7 @@ def _schedule(tile: Tile, sizes: tuple[int, ...], widths: tuple[int, ...], split
     each = ceil_div(k_tiles, splits * tile.cluster_splits)
     splits = 1 if splits == 1 else ceil_div(k_tiles, each * tile.cluster_splits)  # so that none is empty
     row_tiles = ceil_div(rows, tile.rows * tile.cluster.rows) * tile.cluster.rows
-    column_tiles = sum(ceil_div(width, tile.columns) for width in widths or [columns])
+    column_tiles = tile.column_tiles(widths or [columns])
     return Schedule(batches, row_tiles, column_tiles, k_tiles, each, splits, tile.cluster_splits)
 
 

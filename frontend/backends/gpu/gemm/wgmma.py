@@ -66,7 +66,7 @@ def candidates(group: Group, target: Target) -> list[Candidate]:
 
 
 def _is_misaligned(route: Route, is_matmul: bool) -> bool:
-    """Whether multicast may ease the loads. A convolution's gain only if rows start inside sectors."""
+    """Whether multicast may ease the loads. It helps a convolution only if rows start inside sectors."""
     alignment = min(ContiguousRun.of(value).alignment for value in route.anchor.inputs)
     return alignment < (LINE_BYTES if is_matmul else SECTOR_BYTES)
 

@@ -171,13 +171,8 @@ class WgmmaTile(Tile):
     @property
     def _inbox_bytes(self) -> int:
         """See cluster_sum.cuh."""
-        return (
-            ceil_div(4 * self.warpgroups, self.cluster_splits)
-            * (self.cluster_splits - 1)
-            * self.part_rows()
-            * self.columns
-            * 4
-        )
+        own_warps, warp_bytes = ceil_div(4 * self.warpgroups, self.cluster_splits), 4 * self.part_rows() * self.columns
+        return own_warps * (self.cluster_splits - 1) * warp_bytes
 
     @property
     def multicasts(self) -> bool:
@@ -257,7 +252,7 @@ class WgmmaTile(Tile):
             return 0
         if self.mma_m * self.columns // 2 + 20 * work.total_words > (96 if self.warpgroups == 3 else 168):
             return 0
-        if sum(ceil_div(n, self.columns) for n in work.widths or [work.sizes[Side.COLUMN]]) % self.cluster.columns:
+        if self.column_tiles(work.widths or [work.sizes[Side.COLUMN]]) % self.cluster.columns:
             return 0
         return int(self._layout(work, target).stages >= MIN_STAGES)
 

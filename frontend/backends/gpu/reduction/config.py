@@ -274,11 +274,8 @@ class RowConfig(NamedTuple):
         working = len(problem.state_words) * (steps * model.SHUFFLE + barrier) + instructions * model.SERIAL
         working += (bool(problem.cached) * model.CACHE + self.is_staged * reads * model.SHARED) * rounds
         fetching = (1 if self.is_staged else reads * rounds) * model.MEMORY
-        sectors = (
-            max(1, model.NARROW_BYTES / self._line_bytes(problem))
-            if self._line_bytes(problem) < problem.run_bytes
-            else 1
-        )
+        line = self._line_bytes(problem)
+        sectors = max(1, model.NARROW_BYTES / line) if line < problem.run_bytes else 1
         fetching += self.threads * rounds * self.items * self.width * sum(problem.streamed) * sectors / model.SM_BYTES
         return instructions, max(working, fetching) if self.is_persistent(problem) else working + fetching
 

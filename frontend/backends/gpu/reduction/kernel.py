@@ -163,6 +163,7 @@ class Rows:
     @cached_property
     def problem(self) -> RowProblem:
         sweeps = [self.swept_nodes(*sweep) for sweep in self.sweeps]
+        swept = {node for nodes in sweeps for node in nodes}
         merged = [node for nodes in self.levels for node in nodes]
         rows, length = count(self.walk.sides[Side.ROW]), count(self.walk.sides[Side.K])
         return RowProblem(
@@ -178,8 +179,8 @@ class Rows:
             stageable=sum(access.size for access in self.stageable),
             stored=sum(TYPES[value.dtype].size for value in self.element_stores),
             sweeps=len(sweeps),
-            instructions=instructions({*(node for nodes in sweeps for node in nodes), *self.group.reductions}),
-            recomputed=sum(map(instructions, sweeps)) - instructions({node for nodes in sweeps for node in nodes}),
+            instructions=instructions({*swept, *self.group.reductions}),
+            recomputed=sum(map(instructions, sweeps)) - instructions(swept),
             row_instructions=instructions(merged),
             row_operands=len(self.group.loads) - len(self.k_loads),
             state_words=tuple(total_words(reductions) for reductions, _ in self.sweeps[: len(self.levels)]),

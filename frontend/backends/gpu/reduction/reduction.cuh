@@ -130,7 +130,7 @@ struct Site : Memory<WIDTH> {
   }
 
   template <class T> DEVICE void put(const Vec<typename T::Type, WIDTH>& values) const {
-        if constexpr (!UNALIGNED && COOPERATIVE && (PERSISTENT || RING) && sizeof(values) == 16 && T::VECTOR >= WIDTH) {
+    if constexpr (!UNALIGNED && COOPERATIVE && (PERSISTENT || RING) && sizeof(values) == 16 && T::VECTOR >= WIDTH) {
       // The result exceeds L2 anyway. If it stayed there, it would be written back while the next tile loads.
       if (is_wanted) write_once(T::address(p, locate<T>(p, at)), reinterpret<Bits<16>>(values));
     } else if constexpr (!UNALIGNED) {
