@@ -8,6 +8,7 @@ from frontend.errors import FrontendError
 from frontend.ir.sizes import is_fixed
 
 from .aten import MAX_FOLDED
+from .bundles import BUNDLE, PART
 from .dropout import SEEDS
 from .graph_function import RUN_PASS
 from .settings import Settings
@@ -15,8 +16,8 @@ from .support import does_no_work, is_mutation, is_sized_on_cpu, is_view, name_o
 from .symbols import has_meta, meta_of
 from .translation import Translation
 
-# Only PyTorch can use its generator, and a pass of a user's graph runs our kernels by itself.
-_NO_FALLBACKS = (getitem, SEEDS, RUN_PASS)
+# Only PyTorch can use its generator, a pass of a user's graph runs our kernels by itself, and bundles take no work.
+_NO_FALLBACKS = (getitem, SEEDS, RUN_PASS, BUNDLE, PART)
 _WOULD_PIN = "it runs on the CPU at sizes that change, and the GPU's plans would be made again for each"
 
 

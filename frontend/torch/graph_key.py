@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
+from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._ops import OpOverload, OpOverloadPacket
 
@@ -64,6 +65,7 @@ def tag_for(inputs: Sequence[Any], settings: Settings) -> str:
         torch._C._get_sdp_priority_order(),
         torch.get_default_dtype(),
         torch.is_inference_mode_enabled(),
+        bool(top_saved_tensors_hooks()),
         torch.backends.cudnn.enabled,
         torch.backends.mkldnn.enabled,
         # The architecture decides which attention PyTorch takes, and "cuda" means the current GPU.

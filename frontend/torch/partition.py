@@ -6,24 +6,19 @@ PyTorch's CapabilityBasedPartitioner does not serve. Its time is at least quadra
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache
 from operator import getitem
-from typing import Any
 
 import torch
 from torch import fx
 
-from frontend.ir.size_text import evaluator
-from frontend.ir.sizes import Size
-
+from .assembly import Assembly
+from .bundles import PART
 from .classification import reason_of
 from .pieces import pieces_of
 from .planning import Planner
 from .running import Run
 from .simplifying import simplify
-from .sole_views import shorten_sole_views
 from .support import device_of, is_mutation
-from .translation import dependencies
 
 _fallbacks: dict[str, str] = {}
 
@@ -42,53 +37,27 @@ class Partition:
 
     def __init__(self, graph: fx.Graph, planner: Planner) -> None:
         simplify(graph)
-        names, nodes = planner.names, {node.name: node for node in graph.nodes}
-        self.graph, self.runs, self.fallbacks = fx.Graph(), list[Run](), dict[str, str]()
-        ready, point = self.graph.placeholder("ready"), tuple(map(self.graph.placeholder, names))
+        self.runs, self.fallbacks = list[Run](), dict[str, str]()
         supported, inlined = planner.classified(graph, self.fallbacks)
-        copies = dict[fx.Node, fx.Node]()
-
-        @cache
-        def number(size: Size) -> fx.Node:
-            return self.graph.call_function(getitem, (self.graph.call_function(evaluator([size], names), point), 0))
-
-        def for_pytorch(given: Any) -> Any:
-            return number(given) if isinstance(given, Size) else copies[given] if isinstance(given, fx.Node) else given
-
-        def copy_of(node: fx.Node) -> fx.Node:
-            for each in dependencies(node, inlined, copies):
-                arguments: Any = fx.node.map_aggregate((each.args, each.kwargs), for_pytorch)
-                copies[each] = self.graph.create_node(each.op, each.target, *arguments, name=each.name)
-                copies[each].meta = each.meta
-            return copies[node]
-
-        runs = list[list[fx.Node]]()
+        runs, views = list[list[fx.Node]](), {*inlined, *graph.find_nodes(op="call_function", target=PART)}
         for run in _runs(graph, supported, inlined):
-            runs += pieces_of(run, inlined) if run[0] in supported else [run]
-        calls, results = set[fx.Node](), list[fx.Node]()
-        shared = _read_by_other_runs(graph, runs, inlined)
+            runs += pieces_of(run, views) if run[0] in supported else [run]
+        shared, assembly = _read_by_other_runs(graph, runs, inlined), Assembly(graph, inlined, planner.names)
         for run in runs:
             if run[0] in supported:
                 outputs = [node for node in run if node in shared]
                 try:
                     planned = planner.planned(run, outputs, inlined)
-                    self.runs.append(Run(planned, names))
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # PyTorch can run whatever we fail to plan
                     self.fallbacks |= dict.fromkeys(_operators(run), reason_of(error))
                 else:
-                    inputs = tuple(copy_of(nodes[name]) for name in planned.interface.inputs)
-                    call = self.graph.call_function(self.runs[-1].function, (ready, point, inputs))
-                    calls.add(call)
-                    for position, node in enumerate(outputs):
-                        copies[node] = self.graph.call_function(getitem, (call, position))
-                        copies[node].meta = node.meta
-                        results += [] if is_mutation(node) else [copies[node]]
+                    self.runs.append(assembly.add_run(planned, outputs))
                     continue
             for node in run:
-                copy_of(node)
-        shorten_sole_views(results, calls, point)
+                assembly.add_for_pytorch(node)
+        self.graph = assembly.finished()
 
 
 def _operators(nodes: Iterable[fx.Node]) -> set[str]:

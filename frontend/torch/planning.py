@@ -20,7 +20,7 @@ from .symbols import TensorMeta
 from .translation import Port, Translation
 
 handle_for = cache(create_handle)
-Binding = tuple[int | None, TensorMeta]  # a tensor's uid in the plan, or None if it is empty, and its layout in PyTorch
+Binding = tuple[int | None, TensorMeta]  # a tensor's uid in the plan, if it has one, and its layout in PyTorch
 
 
 class Interface(NamedTuple):

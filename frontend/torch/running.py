@@ -1,10 +1,10 @@
 """Runs a plan on PyTorch's tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import starmap
 from math import gcd
-from operator import is_
+from operator import add, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from frontend.ir import Value
 from frontend.ir.layout import Dims
 from frontend.ir.size_text import evaluator
+from frontend.planner.compilation import Compilation
 from frontend.runtime.addresses import picker
 from frontend.runtime.arrays import PYTORCH
 from frontend.runtime.binding import bits_of
@@ -19,9 +20,10 @@ from frontend.runtime.dispatch import Point
 from frontend.runtime.executable import Launch, NamedSizes
 from frontend.runtime.execution import MAX_CALLS, Runner
 
-from .planning import PlannedRun
+from .planning import Interface
 
 ALIGNMENT = 16  # bytes; what a graph assumes of its tensors by default
+Inside = Mapping[int, tuple[int, int]]  # for a uid: the position of the tensor that it lies in, and its offset in bytes
 _Tensors = Sequence[torch.Tensor]
 _Function = Callable[[_Tensors], _Tensors]
 _Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
@@ -36,6 +38,7 @@ class _Stage(NamedTuple):
     inputs: _Picker  # those that no earlier stage needs
     outputs: _Picker  # likewise. The workspace counts as the last output
     bound: _Picker  # from that list, the runner's tensors and then the workspace
+    offsets: list[int]  # of those within them, in bytes
     by_value: list[tuple[int, Value]]  # by their places in that list
 
 
@@ -54,8 +57,8 @@ class Run:
     and most of them are readied while the head of the plan runs.
     """
 
-    def __init__(self, planned: PlannedRun, names: Sequence[str]) -> None:
-        interface, self.compilation = planned
+    def __init__(self, interface: Interface, compilation: Compilation, inside: Inside, names: Sequence[str]) -> None:
+        self.compilation, self._inside = compilation, inside
         self._names, self._device = names, interface.device
         self._read = list(interface.inputs.values())
         self._written = interface.outputs + [port for port, _ in interface.checks]
@@ -87,11 +90,13 @@ class Run:
     def _scheduled(self, inputs: _Tensors) -> _Schedule:
         """Positions count through the inputs, the outputs and the workspace."""
         ports, runners = self._read + self._written, self._runners
-        positions = {uid: position for position, (uid, _) in enumerate(ports)} | dict(self._updates)
+        whole = [*((uid, position) for position, (uid, _) in enumerate(ports)), *self._updates]
+        homes = {uid: (position, 0) for uid, position in whole} | dict(self._inside)
         updated, first_output, workspace = [position for _, position in self._updates], len(inputs), len(ports)
         stages, places = [], dict[int, int]()
         for runner in runners:
-            bound = [positions[runner.signature.tensors[value].uid] for value in runner.bound]
+            found = [homes[runner.signature.tensors[value].uid] for value in runner.bound]
+            bound = [position for position, _ in found]
             # A view of an updated input may need a copy, which must have the old values.
             needed = range(workspace + 1) if runner is runners[-1] else {*bound, workspace, *_views_of(inputs, updated)}
             new = sorted(set(needed) - places.keys())
@@ -102,6 +107,7 @@ class Run:
                     picker([position for position in new if position < first_output]),
                     picker([position - first_output for position in new if position >= first_output]),
                     picker([places[position] for position in (*bound, workspace)]),
+                    [*(offset for _, offset in found), 0],
                     [(places[n], v) for n, v in zip(bound, runner.bound, strict=True) if v.is_by_value and n in new],
                 )
             )
@@ -148,7 +154,8 @@ def _launcher(
 
     @lru_cache(MAX_CALLS)
     def prepared(addresses: tuple[int, ...], stream: int) -> Launch:
-        return stage.runner.prepare(sizes, addresses[:-1], addresses[-1], stream)
+        *bound, workspace = map(add, stage.bound(addresses), stage.offsets)
+        return stage.runner.prepare(sizes, bound, workspace, stream)
 
     def launch(inputs: _Tensors, tensors: list[torch.Tensor], addresses: list[int]) -> None:
         (given, starts), outputs = conform(stage.inputs(inputs)), list(starmap(allocate, made))
@@ -156,7 +163,7 @@ def _launcher(
         addresses += *starts, *map(_address_of, outputs)
         for place, value in stage.by_value:
             addresses[place] = bits_of(value, tensors[place].item())
-        prepared(stage.bound(addresses), 0 if gpu < 0 else PYTORCH.current_stream(gpu))()
+        prepared(tuple(addresses), 0 if gpu < 0 else PYTORCH.current_stream(gpu))()
 
     return launch
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from .bundles import bundle_saved
 from .complex_products import use_real_products
 from .dropout import check_seeds_are_saved, share_seeds
 from .equalities import guard_simple_causes
@@ -43,4 +44,5 @@ def split_step(joint: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
     forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
     check_seeds_are_saved(forward.graph, backward.graph)
     save_old_values(joint, forward, backward, keywords["num_fwd_outputs"])
+    bundle_saved(forward, backward, keywords["num_fwd_outputs"])
     return forward, backward

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from frontend.torch import partition, planning
+from frontend.torch import assembly, partition, planning
 from tests import emulator
 
 
@@ -40,8 +40,8 @@ def fresh_compiler():
 @pytest.fixture
 def graphs(monkeypatch):
     """Every run that the back end plans."""
-    built, run = [], partition.Run
-    monkeypatch.setattr(partition, "Run", lambda *arguments: built.append(run(*arguments)) or built[-1])
+    built, run = [], assembly.Run
+    monkeypatch.setattr(assembly, "Run", lambda *arguments: built.append(run(*arguments)) or built[-1])
     return built
 
 

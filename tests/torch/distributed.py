@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from frontend.torch import backend, fallbacks, partition
+from frontend.torch import assembly, backend, fallbacks
 from tests.torch.conftest import close_to
 
 RANKS, HIDDEN = 2, 10_000
@@ -69,8 +69,8 @@ def check(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = Path(folder, "store").as_uri()
     distributed.init_process_group("gloo", store, timedelta(seconds=120), RANKS, rank)
-    mesh, expected, runs, new_run = init_device_mesh("cpu", (RANKS,)), trained(), [], partition.Run
-    partition.Run = lambda *arguments: runs.append(new_run(*arguments)) or runs[-1]
+    mesh, expected, runs, new_run = init_device_mesh("cpu", (RANKS,)), trained(), [], assembly.Run
+    assembly.Run = lambda *arguments: runs.append(new_run(*arguments)) or runs[-1]
     for parallelized in (ddp, fsdp, tensor_parallel):
         torch.compiler.reset()
         runs.clear()

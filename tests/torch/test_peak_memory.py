@@ -8,7 +8,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
-from frontend.torch import fallbacks, partition, pieces
+from frontend.torch import assembly, fallbacks, pieces
 from tests.torch.conftest import close_to
 
 
@@ -88,7 +88,7 @@ def layers(count, width):
 
 
 def test_the_backward_pass_frees_saved_tensors_as_it_goes(device, monkeypatch):
-    alive, saved, make = [], [], partition.Run
+    alive, saved, make = [], [], assembly.Run
 
     def watched(*arguments):
         function = (run := make(*arguments)).function
@@ -100,7 +100,7 @@ def test_the_backward_pass_frees_saved_tensors_as_it_goes(device, monkeypatch):
         return x
 
     monkeypatch.setattr(pieces, "SLACK_BYTES", 0)
-    monkeypatch.setattr(partition, "Run", watched)
+    monkeypatch.setattr(assembly, "Run", watched)
     model, x = layers(3, 32).to(device), torch.randn(40, 32, device=device)
     twin = deepcopy(model)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
