@@ -99,7 +99,7 @@ def _may_be_part(node: fx.Node) -> bool:
     maker = node.args[0] if node.target is getitem else node
     if name_of(maker) not in ATEN or is_mutation(maker) or not is_plain(node) or node.meta.get("is_misshapen"):
         return False
-    if (x := value_of(node))._has_symbolic_sizes_strides:
+    if (x := value_of(node))._has_symbolic_sizes_strides or x.is_complex() or not (x.is_cpu or x.is_cuda):
         return False
     shape, strides = tuple(x.shape), x.stride()
     return same_strides(shape, strides, packed(shape, axis_order(shape, strides))) and not x.nbytes % GRAIN
