@@ -162,7 +162,7 @@ def _launcher(
         tensors += *given, *outputs
         addresses += *starts, *map(_address_of, outputs)
         for place, value in stage.by_value:
-            addresses[place] = bits_of(value, tensors[place].item())
+            addresses[place] = bits_of(value, _number_in(tensors[place]))
         prepared(tuple(addresses), 0 if gpu < 0 else PYTORCH.current_stream(gpu))()
 
     return launch
@@ -193,6 +193,12 @@ def _conformed(x: torch.Tensor, strides: Dims) -> torch.Tensor:
         return x
     distinct = x.detach()[tuple(slice(None if step else 1) for step in strides)]
     return x.new_empty_strided(distinct.shape, strides).copy_(distinct)
+
+
+def _number_in(x: torch.Tensor) -> Any:
+    """Compiled autograd passes tensors that wrap Python's numbers. Under a dispatch mode, their `item` fails."""
+    with torch._C._DisableTorchDispatch():
+        return x.item()
 
 
 def _views_of(inputs: _Tensors, positions: Sequence[int]) -> set[int]:
