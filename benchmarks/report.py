@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 from benchmarks import markdown
 from benchmarks.attention_options import tables as attention
@@ -15,6 +16,7 @@ from benchmarks.zoo import tables as zoo
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^<!-- ([\w ]+) -->\n.*?^<!-- /\1 -->$", re.DOTALL | re.MULTILINE)
+PLANS = ("Heuristics", "Autotuned")
 # The README's rows, by the start of their records' names.
 HEADLINES = {
     "network/resnet50_batch64": "ResNet-50 in fp16, batch 64",
@@ -41,10 +43,10 @@ def pages(folder: Path = FOLDER) -> dict[Path, str]:
         load(folder / f"{name}.json") for name in ("kernels", "zoo", "shapes", "attention", "decoding", "tables")
     )
     summary = {"speed": "\n\n".join(filter(None, [_whole_steps(models, changing), _headlines(kernels)]))}
-    blocks = {
-        "README.md": summary,
-        "docs/performance.md": _details(kernels, models, changing, options, decoders, others),
-    }
+    details = _details(kernels, models, changing, options, decoders, others)
+    if memory := part_of(load(folder / "h200.json"), "memory"):
+        details["memory on an H200"] = family_table(memory)
+    blocks = {"README.md": summary, "docs/performance.md": details}
     return {ROOT / name: filled((ROOT / name).read_text("utf-8"), own) for name, own in blocks.items()}
 
 
@@ -77,19 +79,23 @@ def _details(
     for name, text in blocks.items():
         if (machines := {r["machine"] for r in sources[name].values() if "machine" in r}) - {usual}:
             blocks[name] = f"{' '.join(sorted(machines))}\n\n{text}"
-    return blocks | {"machine": usual, "heuristics": _cost_of_heuristics(families)}
+    return blocks | {"machine": usual, "heuristics": _overall(families)}
 
 
-def _cost_of_heuristics(families: dict[str, Records]) -> str:
+def _overall(families: dict[str, Records]) -> str:
     def slowdowns(*names: str) -> dict[str, float]:
         times = {row: record["ours"] for name in names for row, record in families[name].items()}
         return {row: ours["Heuristics"] / ours["Autotuned"] for row, ours in times.items() if "Autotuned" in ours}
 
-    listed, drawn = slowdowns(*sorted(families.keys() - {"network", "models", "odd", "random"})), slowdowns("random")
+    names = sorted(families.keys() - {"network", "models", "odd", "random"})
+    listed, drawn = slowdowns(*names), slowdowns("random")
+    plain, tuned = ([r for name in names for r in ratios(families[name], plan) if r] for plan in PLANS)
     return (
-        f"The heuristics' plan takes {mean(listed.values()) - 1:.0%} longer than the autotuned one over the "
-        f"{len(listed)} workloads, and {mean(drawn.values()) - 1:.0%} longer on the random shapes\n"
-        f"(geometric means). The largest gap is `{max(listed, key=listed.get)}`."
+        f"Over the {len(listed)} workloads the ratio is {mean(plain):.2f} by the heuristics and {mean(tuned):.2f} "
+        f"autotuned (geometric means). Autotuned, the median is {median(tuned):.2f}\nand the worst {min(tuned):.2f}. "
+        f"The heuristics' plan takes {mean(listed.values()) - 1:.0%} longer than the autotuned one, and "
+        f"{mean(drawn.values()) - 1:.0%} longer on the random shapes.\n"
+        f"The largest gap is `{max(listed, key=listed.get)}`."
     )
 
 
@@ -100,7 +106,7 @@ def _headlines(kernels: Records) -> str:
         tuned = ratios(family, "Autotuned")
         rows.append(
             {"Workloads": title}
-            | {plan: cell(mean(ratios(family, plan)), ".2f") for plan in ("Heuristics", "Autotuned")}
+            | {plan: cell(mean(ratios(family, plan)), ".2f") for plan in PLANS}
             | {"Worst row, autotuned": cell(min(tuned) if len(tuned) > 1 and all(tuned) else None, ".2f")}
         )
     for name, (title, pattern) in OUTLIERS.items():
