@@ -64,7 +64,7 @@ inline void in_block(u32 rank, auto instruction) {
   state.thread = rank * state.threads + thread_index(), instruction(), state.thread = own;
 }
 inline void mbarrier_arrive_at(u32 rank, u32 barrier) { in_block(rank, [&] { mbarrier_arrive(barrier); }); }
-inline void send_to_block(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
+inline void store_dsmem(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
   in_block(rank, [&] { write(shared(to), bits), update(barrier, 0, -16); });
 }
 

@@ -30,7 +30,7 @@ template <int WARPS, int SUMS, u32 FULL, u32 INBOX> struct ClusterSum {
       };
       if (!finishes(warp))
         return each_quad(rank() - (rank() > owner), [&](const Accumulator* own, u32 to) {
-          send_to_block(owner, FULL, to, reinterpret<Bits<16>>(Quad{own[0], own[1], own[2], own[3]}));
+          store_dsmem(owner, FULL, to, reinterpret<Bits<16>>(Quad{own[0], own[1], own[2], own[3]}));
         });
       mbarrier_wait(FULL, 0);
 #pragma unroll 1  // or the loads of all senders would be hoisted, and spill

@@ -229,11 +229,7 @@ struct WarpEpilogue {
 
   DEVICE void finish_subtile(int m, int subtile, const Accumulator* acc, Vec<Totals, 2> (&totals)[8]) const {
     StagedFragment staged[4];
-    each_matrix_tile(m, subtile, [&](int n, u32 address) {
-#pragma unroll
-      for (int slot = 0; slot < STAGED_INPUTS; ++slot)
-        staged[n][slot] = load_matrices<false>(address + slot * INPUT_BYTES);
-    });
+    load_staged(m, subtile, staged);
     HoistedWords hoisted[8][2];
     ColumnWords own;
     const int fragments = smaller(8, WARP_COLUMNS / 8 - 8 * subtile);
@@ -253,17 +249,20 @@ struct WarpEpilogue {
       for (int word = 0; word < COLUMN_WORDS; ++word) own[word] = shuffle(columns[subtile][word], n8 * 4 + lane % 4);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto sums = [&](int part) {
-          const int first = subtile * 64 + n8 * 8, run = first / PART_RUN * PARTS + part % PARTS;
-          const Accumulator* pair = acc + (run * PART_RUN + first % PART_RUN) / 2 + 2 * half;
-          return Vec<Accumulator, 2>{pair[0], pair[1]};
-        };
+        const auto sums = [&](int part) { return pair_of(acc, part, subtile * 64 + n8 * 8, half); };
         epilogue(site(n8, half), sums(0), sums(1), sums(2));
       }
     }
     each_output([&]<class T>(T) {
       if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
     });
+  }
+
+  // A lane's two sums of one part, in a half of the fragment that starts at this column.
+  DEVICE static Vec<Accumulator, 2> pair_of(const Accumulator* acc, int part, int column, int half) {
+    const int run = column / PART_RUN * PARTS + part % PARTS;
+    const Accumulator* pair = acc + (run * PART_RUN + column % PART_RUN) / 2 + 2 * half;
+    return {pair[0], pair[1]};
   }
 
   // A butterfly reduction: each step halves a lane's columns, until it has two, reduced over all the warp's rows.
@@ -282,6 +281,14 @@ struct WarpEpilogue {
     const int column = subtile * 64 + 2 * lane;
     const Point at{batch, part, first_column + column, 0};
     put_totals(Memory<2>{p, at, column < WARP_COLUMNS && at[COLUMN] < column_end}, totals[0]);
+  }
+
+  DEVICE void load_staged(int m, int subtile, StagedFragment (&staged)[4]) const {
+    each_matrix_tile(m, subtile, [&](int n, u32 address) {
+#pragma unroll
+      for (int slot = 0; slot < STAGED_INPUTS; ++slot)
+        staged[n][slot] = load_matrices<false>(address + slot * INPUT_BYTES);
+    });
   }
 
   template <class T> DEVICE void store_staged(int m, int subtile, const StagedFragment (&staged)[4]) const {

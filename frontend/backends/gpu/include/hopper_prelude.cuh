@@ -47,8 +47,8 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
                  : "=r"(is_done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-// Stores into the shared memory of that block of the cluster, and counts the bytes on its mbarrier.
-DEVICE void send_to_block(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
+// As prelude.cuh's for a word: it stores into that block of the cluster, and counts the bytes on its mbarrier.
+DEVICE void store_dsmem(u32 rank, u32 barrier, u32 to, const Bits<16>& bits) {
   asm volatile("{.reg .u32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
                "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [a], {%3, %4, %5, %6}, [b];}"
                ::"r"(shared_address(to)), "r"(shared_address(barrier)), "r"(rank),
