@@ -39,7 +39,7 @@ def main(
             ATTENTION_GIGABYTES if row["family"] == "attention" else GIGABYTES,
             ONE_CORE,
         )
-        for row in load_workloads() + networks.NETWORKS + random_workloads()
+        for row in load_workloads() + load_workloads("further_workloads") + networks.NETWORKS + random_workloads()
         if row["op"] in PROBLEMS and any(re.search(pattern, row[key]) for key in ("name", "family"))
     ]
     if not tasks:

@@ -91,8 +91,8 @@ class Declaration:
         norm, phase = getattr(self.graph, row["op"]), cudnn.norm_forward_phase.INFERENCE
         return norm(norm_forward_phase=phase, input=x, scale=scale, bias=bias, epsilon=self.scalar(EPSILON))[:1]
 
-    def layernorm_backward(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
-        return self.graph.layernorm_backward(*inputs)
+    def norm_backward(self, row: Workload, *inputs: cudnn.tensor) -> list[cudnn.tensor]:
+        return getattr(self.graph, row["op"])(*inputs)
 
     def silu_mul(self, row: Workload, gate: cudnn.tensor, x: cudnn.tensor) -> list[cudnn.tensor]:
         return [self.graph.mul(a=self.graph.swish(input=gate), b=x)]
@@ -117,7 +117,7 @@ class Declaration:
 OPERATIONS = {
     **dict.fromkeys(["conv_fprop", "conv_dgrad", "conv_wgrad", "matmul"], Declaration.product),
     **dict.fromkeys(["layernorm", "rmsnorm"], Declaration.row_norm),
-    "layernorm_backward": Declaration.layernorm_backward,
+    **dict.fromkeys(["layernorm_backward", "batchnorm_backward"], Declaration.norm_backward),
     "silu_mul": Declaration.silu_mul,
     "batchnorm_relu": Declaration.batchnorm_relu,
     "sdpa": Declaration.sdpa,

@@ -15,6 +15,7 @@ from benchmarks.workers import ALONE, Measurement
 
 PROBLEMS = {
     "conv_fprop": layers.convolution,
+    "conv_pool": layers.convolution,
     "conv_dgrad": layers.convolution_gradient,
     "conv_wgrad": layers.convolution_gradient,
     "matmul": layers.matmul,
@@ -27,6 +28,7 @@ PROBLEMS = {
     "softmax": memory.softmax,
     "silu_mul": memory.silu_mul,
     "batchnorm_relu": memory.batchnorm_relu,
+    "batchnorm_backward": memory.batchnorm_backward,
     "groupnorm32_swish": memory.groupnorm32_swish,
     "sdpa": attention.forward,
     "sdpa_backward": attention.backward,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -70,27 +71,30 @@ def matmul(row: Workload) -> Problem:
 
 def pooling(row: Workload) -> Problem:
     x = random_tensor(row["x"], TYPES[row["dtype"]][0], row["layout"])
+    return layer(row, [x], partial(pytorch_pooling, row), partial(our_pooling, row))
+
+
+def pytorch_pooling(row: Workload, x: torch.Tensor) -> torch.Tensor:
     window, stride, pre, post = row["window"], row["stride"], row["pre_padding"], row["post_padding"]
-    is_max = row["op"] == "maxpool"
-    is_global_average = not is_max and window == row["x"][2:] and not any(pre + post)
-    pool, fill = (F.max_pool2d, -math.inf) if is_max else (F.avg_pool2d, 0.0)
+    pool, fill = (F.max_pool2d, -math.inf) if row["op"] == "maxpool" else (F.avg_pool2d, 0.0)
+    if row["op"] == "avgpool" and window == list(x.shape[2:]) and not any(pre + post):
+        return F.adaptive_avg_pool2d(x, 1)
+    if pre == post:
+        return pool(x, window, stride, pre)
+    return pool(F.pad(x, (pre[1], post[1], pre[0], post[0]), value=fill), window, stride)
 
-    def pytorch(x: torch.Tensor) -> torch.Tensor:
-        if is_global_average:
-            return F.adaptive_avg_pool2d(x, 1)
-        if pre == post:
-            return pool(x, window, stride, pre)
-        return pool(F.pad(x, (pre[1], post[1], pre[0], post[0]), value=fill), window, stride)
 
+def our_pooling(row: Workload, graph: fe.Graph, x: fe.Tensor_attributes) -> fe.Tensor_attributes:
+    mode = fe.ResampleMode_t.MAXPOOL if row["op"] == "maxpool" else fe.ResampleMode_t.AVGPOOL_INCLUDE_PADDING
     attributes = (
         fe.Resample_attributes()
-        .set_resampling_mode(fe.ResampleMode_t.MAXPOOL if is_max else fe.ResampleMode_t.AVGPOOL_INCLUDE_PADDING)
-        .set_window(window)
-        .set_stride(stride)
-        .set_pre_padding(pre)
-        .set_post_padding(post)
+        .set_resampling_mode(mode)
+        .set_window(row["window"])
+        .set_stride(row["stride"])
+        .set_pre_padding(row["pre_padding"])
+        .set_post_padding(row["post_padding"])
     )
-    return layer(row, [x], pytorch, lambda graph, x: graph.resample(x, attributes)[0])
+    return graph.resample(x, attributes)[0]
 
 
 def layer(
@@ -100,7 +104,7 @@ def layer(
     ours: Callable[..., fe.Tensor_attributes],
     bias_axis: int = 1,
 ) -> Problem:
-    """Appends the row's epilogue to an operation, given in PyTorch's terms and in ours."""
+    """Appends the row's epilogue and its pooling to an operation, given in PyTorch's terms and in ours."""
     dtype, _, tolerance = TYPES[row["dtype"]]
     epilogue, layout = row.get("epilogue", []), row.get("layout", "contiguous")
     graph = new_graph(row)
@@ -117,12 +121,18 @@ def layer(
             addends.append(random_tensor(bias_shape if step == "bias" else shape, dtype, layout))
             tensors.append(graph.tensor_like(addends[-1]))
             y = graph.pointwise(y, tensors[-1], fe.Pointwise_attributes().set_mode(fe.PointwiseMode_t.ADD))
-    output = random_tensor(shape, dtype, layout)
+    function = with_epilogue(pytorch, len(inputs), epilogue)
+    if pool := row.get("pool"):
+        y, function = our_pooling(pool, graph, y.set_data_type(TYPES[row["dtype"]][1])), with_pooling(function, pool)
+    output = random_tensor(list(y.get_dim()), dtype, layout)
     y.set_output(True).set_stride(list(output.stride()))
 
-    function = with_epilogue(pytorch, len(inputs), epilogue)
     expected = function(*(operand.float() for operand in inputs + addends))
     return Problem([*inputs, *addends, output], graph, [*tensors, y], function, [expected], tolerance)
+
+
+def with_pooling(operation: Callable[..., torch.Tensor], pool: Workload) -> Callable[..., torch.Tensor]:
+    return lambda *inputs: pytorch_pooling(pool, operation(*inputs))
 
 
 def with_epilogue(

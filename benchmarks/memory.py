@@ -87,6 +87,23 @@ def batchnorm_relu(row: Workload) -> Problem:
     return problem(row, [data(row), *(parameter(row).float().abs() for _ in range(4))], pytorch, ours)
 
 
+def batchnorm_backward(row: Workload) -> Problem:
+    x = data(row)
+    variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0, keepdim=True)
+
+    def pytorch(dy: torch.Tensor, x: torch.Tensor, *per_channel: torch.Tensor) -> list[torch.Tensor]:
+        scale, *saved = (vector.flatten() for vector in per_channel)
+        backward = torch.ops.aten.native_batch_norm_backward
+        dx, *sums = backward(dy, x, scale, None, None, *saved, True, EPSILON, [True] * 3)
+        return [dx, *(vector.view_as(per_channel[0]) for vector in sums)]
+
+    def ours(graph: fe.Graph, dy: Tensor, x: Tensor, scale: Tensor, *saved: Tensor) -> Tensors:
+        attributes = fe.Batchnorm_backward_attributes().set_saved_mean_and_inv_variance(*saved)
+        return graph.batchnorm_backward(dy, x, scale, attributes)
+
+    return problem(row, [data(row), x, parameter(row).float(), mean, (variance + EPSILON).rsqrt()], pytorch, ours)
+
+
 def groupnorm32_swish(row: Workload) -> Problem:
     attributes = fe.Groupnorm_attributes().set_groups(32).set_epsilon(EPSILON)
     return problem(

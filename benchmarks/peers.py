@@ -25,8 +25,8 @@ def eager(row: Workload, problem: Problem) -> Calls:
 
 
 def compiled(row: Workload, problem: Problem) -> Calls:
-    if row.get("epilogue") == [] or row["family"] == "attention":  # It would make the same call as eager PyTorch.
-        return []
+    if (row.get("epilogue") == [] and "pool" not in row) or row["family"] == "attention":
+        return []  # It would make the same call as eager PyTorch.
     function = torch.compile(problem.pytorch, dynamic=False)
     function(*problem.operands[: problem.arity])
     return [lambda *operands: function(*operands[: problem.arity])]

@@ -25,8 +25,8 @@ TYPES = {
 }
 
 
-def load_workloads() -> list[Workload]:
-    return [json.loads(line) for line in Path(__file__).with_name("workloads.jsonl").read_text().splitlines()]
+def load_workloads(name: str = "workloads") -> list[Workload]:
+    return [json.loads(line) for line in Path(__file__).with_name(f"{name}.jsonl").read_text().splitlines()]
 
 
 def random_tensor(shape: list[int], dtype: torch.dtype, layout: str = "contiguous") -> torch.Tensor:

@@ -10,6 +10,7 @@ from benchmarks.attention_options import tables as attention
 from benchmarks.decoding import tables as decoding
 from benchmarks.families import family_table, ratios
 from benchmarks.markdown import cell, mean, table
+from benchmarks.problem import load_workloads
 from benchmarks.records import FOLDER, Records, load, part_of
 from benchmarks.shapes import tables as shapes
 from benchmarks.zoo import tables as zoo
@@ -87,9 +88,9 @@ def _overall(families: dict[str, Records]) -> str:
         times = {row: record["ours"] for name in names for row, record in families[name].items()}
         return {row: ours["Heuristics"] / ours["Autotuned"] for row, ours in times.items() if "Autotuned" in ours}
 
-    names = sorted(families.keys() - {"network", "models", "odd", "random"})
+    names = sorted({row["family"] for row in load_workloads()})
     listed, drawn = slowdowns(*names), slowdowns("random")
-    plain, tuned = ([r for name in names for r in ratios(families[name], plan) if r] for plan in PLANS)
+    plain, tuned = ([r["ratios"][plan] for name in names for r in families[name].values()] for plan in PLANS)
     return (
         f"Over the {len(listed)} workloads the ratio is {mean(plain):.2f} by the heuristics and {mean(tuned):.2f} "
         f"autotuned (geometric means). Autotuned, the median is {median(tuned):.2f}\nand the worst {min(tuned):.2f}. "
