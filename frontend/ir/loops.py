@@ -122,6 +122,9 @@ class Walk:
     def with_side(self, side: Side, loops: Sequence[Loop]) -> Walk:
         return replace(self, sides=(*self.sides[:side], tuple(loops), *self.sides[side + 1 :]))
 
+    def substitute(self, values: Mapping[Loop, Affine | Loop | int]) -> Walk:
+        return replace(self, indices=tuple(index.substitute(values) for index in self.indices))
+
     def transposed(self) -> Walk:
         return self.with_side(Side.ROW, self.sides[Side.COLUMN]).with_side(Side.COLUMN, self.sides[Side.ROW])
 
@@ -162,6 +165,9 @@ class Nest:
         walks = (*self.inputs, self.output)
         *inputs, output = (replace(walk, sides=(*map(tuple, sides), walk.sides[Side.K])) for walk in walks)
         return Nest(tuple(inputs), output)
+
+    def substitute(self, values: Mapping[Loop, Affine | Loop | int]) -> Nest:
+        return Nest(tuple(walk.substitute(values) for walk in self.inputs), self.output.substitute(values))
 
     def with_tail(self) -> Nest:
         *inputs, output = (replace(walk, has_tail=True) for walk in (*self.inputs, self.output))

@@ -1,16 +1,13 @@
 """The ways to run a convolution that the heuristics take only at larger sizes. Small integers keep answers exact."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-import frontend as fe
 from frontend.backends.gpu.gemm import wgmma
 from frontend.backends.gpu.gemm.tiling import Cluster
-from frontend.planner.selection import Selection
 from tests.helpers import Net, assert_equal, bfloat16, channels_last, column_major, conv_reference, gapped, row_major
 
 FEW_CHANNELS = {
@@ -34,29 +31,6 @@ STRIDED = {
     "gaps": ((2, 32, 9, 14), (64, 32, 1, 1), dict(stride=[2, 2])),
     "mixed": ((1, 48, 17, 11), (16, 48, 5, 2), dict(stride=[3, 1], dilation=[1, 2], padding=[4, 1])),
 }
-
-
-@pytest.fixture
-def all_tiles(monkeypatch):
-    """Offers every tile, not only those that the cost model ranks first."""
-    monkeypatch.setattr("frontend.backends.gpu.gemm.tiling.CANDIDATES", 1000)
-
-
-@pytest.fixture
-def check(device_handle, monkeypatch):
-    """Runs the best candidate whose name matches a pattern, or on a GPU many of them. Splits of K need many `sms`."""
-
-    def run(net, pattern, Y, y, sms=None):
-        backend = device_handle.backend
-        handle = fe.Handle(replace(backend, target=replace(backend.target, sms=sms))) if sms else device_handle
-        plans = 6 if device_handle.device.startswith("cuda") else 1
-        monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
-        monkeypatch.setattr("frontend.planner.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
-        for index, results in net.each_plan(handle, Y):
-            assert re.search(pattern, net.graph.get_plan_name_at_index(index))
-            assert_equal(results[Y], y.numpy().astype(net.dtype), net.graph.explain())
-
-    return run
 
 
 def with_epilogue(net, Y, y):

@@ -131,6 +131,10 @@ template <class T> u32 fma_pair(u32 a, u32 b, u32 c, T) {
   const auto fma = [&](int i) { return __builtin_fmaf(half(a, i), half(b, i), half(c, i)); };
   return narrow_pair(fma(0), fma(1), T{});
 }
+template <class T> u32 maximum_pair(u32 a, u32 b, T) {
+  const auto half = [](u32 word, int i) { return cast<float>(reinterpret<Vec<T, 2>>(word)[i]); };
+  return narrow_pair(maximum(half(a, 0), half(b, 0)), maximum(half(a, 1), half(b, 1)), T{});
+}
 inline i64 nearest_i64(double x) { return x >= 0x1p63 ? ~0ull >> 1 : x <= -0x1p63 ? 1ull << 63 : __builtin_llrint(x); }
 inline int nearest_int(float x) { return x != x ? 0 : x >= 0x1p31 ? ~0u >> 1 : x <= -0x1p31 ? 1u << 31 : nearest_i64(x); }
 inline u32 round_to_tf32(u32 bits) { return (bits & 0x7F800000) == 0x7F800000 ? bits : (bits + 0x1000) & ~0x1FFFu; }

@@ -34,6 +34,17 @@ class Pool(Operation):
         return "maxpool" if self.is_max else "avgpool"
 
     @property
+    def is_padded(self) -> bool:
+        """Whether a window may have cells outside the input."""
+        return any(axis.pre or axis.post or axis.ceil_mode for axis in self.axes)
+
+    @property
+    def counts_every_cell(self) -> bool:
+        """Whether every average has the same divisor."""
+        includes = self.mode is ResampleMode_t.AVGPOOL_INCLUDE_PADDING
+        return not self.is_padded or (includes and not any(axis.ceil_mode for axis in self.axes))
+
+    @property
     def whole_axes(self) -> list[int]:
         """The axes that one window covers exactly, if the pooling leaves all other axes unchanged."""
         is_plain = all(

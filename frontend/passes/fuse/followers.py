@@ -3,6 +3,7 @@
 - Pointwise work may read two parts of a product's result, as RoPE reads both halves of each head. The kernel then
   computes both parts side by side. With one part, the work may be a copy that puts the heads first.
 - A scatter, such as the write into a KV cache, only changes where a kernel stores its results.
+- Pooling needs a window of a convolution's results, which its kernel may hold together in shared memory.
 """
 
 from collections import defaultdict
@@ -10,11 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
+from frontend.enums import DataType_t
 from frontend.ir import Node, Role, Value, layout
-from frontend.ir.dtypes import TYPES, promote
+from frontend.ir.dtypes import SIXTEEN_BIT, TYPES, promote
 from frontend.ir.group import Group
-from frontend.ir.sizes import is_multiple, typical
+from frontend.ir.sizes import is_fixed, is_multiple, typical
+from frontend.ops.conv.primitive import Fprop
 from frontend.ops.matmul import Matmul
+from frontend.ops.resample.primitive import Pool
 from frontend.ops.scatter import Scatter
 
 from .products import Products, ThinProduct
@@ -24,11 +28,12 @@ from .windows import Window
 
 MAX_PARTS = 2  # of products, whose sums a kernel holds at once
 FRAGMENT_COLUMNS = 8  # of an MMA's accumulators
+MAX_POOLED_CELLS = 16
 
 
 def attach_followers(groups: Sequence[Group], products: Products) -> list[Group]:
     """A group and its followers run no earlier than the last of them would."""
-    if not any(group.is_anchored_by(Matmul | Scatter) for group in groups):
+    if not any(group.is_anchored_by(Matmul | Scatter | Pool) for group in groups):
         return list(groups)
     readers, writers = defaultdict[Value, list[Group]](list), defaultdict[Value, list[Group]](list)
     for group in groups:
@@ -47,10 +52,14 @@ def attach_followers(groups: Sequence[Group], products: Products) -> list[Group]
     for group in groups:
         whole, product = joined[group], products.get(group.anchor)
         is_tiled = not product and _is_plain_product(group)
-        if (product or is_tiled or not (group.anchor or group.reductions)) and (reader := only_reader(group)):
-            is_free = joined[reader] is reader and not has_random((*whole.nodes, *reader.nodes))
-            if is_free and (_scatters(reader, group) or (group.anchor and _combines_parts(reader, group, product))):
-                joined[reader] = replace(joined.pop(group), followers=(*whole.followers, reader))
+        if not (reader := only_reader(group)) or joined[reader] is not reader:
+            continue
+        if product or is_tiled or not (group.anchor or group.reductions):
+            follows = _scatters(reader, group) or bool(group.anchor and _combines_parts(reader, group, product))
+        else:
+            follows = _pools(reader, group)
+        if follows and not has_random((*whole.nodes, *reader.nodes)):
+            joined[reader] = replace(joined.pop(group), followers=(*whole.followers, reader))
     times = {group: time for time, group in enumerate(groups)}
 
     def time(last: Group) -> float:
@@ -125,6 +134,26 @@ def _suit_tiles(windows: Sequence[Window], result: Value, reader: Group) -> bool
         and last.starts[-1] in (0, run)
         and first.moves[axes[-1]][1] == 1
         and all(value.strides[axes[-1]] == 1 for value in reader.stores)
+    )
+
+
+def _pools(reader: Group, maker: Group) -> bool:
+    """Whether a pooling takes small, dense windows of a convolution's 16-bit result, with no index or count."""
+    if not (maker.anchor and isinstance(conv := maker.anchor.op, Fprop)) or maker.reductions:
+        return False
+    if not (reader.anchor and isinstance(pool := reader.anchor.op, Pool)) or reader.prologue:
+        return False
+    (result,), windows = reader.anchor.inputs, [axis.window for axis in pool.axes]
+    return (
+        maker.stores == (result,)
+        and result.dtype in SIXTEEN_BIT
+        and is_multiple(conv.geometry.filters, FRAGMENT_COLUMNS)
+        and all(value.storage is not result.storage for value in reader.loads)
+        and is_fixed(*windows, *(axis.stride for axis in pool.axes))
+        and prod(windows) <= MAX_POOLED_CELLS
+        and all(axis.reach == axis.window for axis in pool.axes)
+        and not pool.has_index
+        and (pool.is_max or (pool.counts_every_cell and reader.anchor.arithmetic is DataType_t.FLOAT))
     )
 
 

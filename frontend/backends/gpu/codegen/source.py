@@ -36,15 +36,17 @@ class Source:
         self._scalars: dict[Value, str] = {}
         self._prefix = ""  # of the members' names
         self.untouched_bytes = 0  # see Kernel
+        self.keeps_positions = True  # otherwise an element may be written before the one at its position has been read
 
     @contextmanager
     def namespace(self, name: str) -> Iterator[None]:
         """Keeps the names of what is added meanwhile apart from all others."""
-        outer, self._constants, self._prefix = self._constants, self._definitions, f"{name}_"
+        outer = self._constants, self._prefix
+        self._constants, self._prefix = self._definitions, f"{self._prefix}{name}_"
         self.define(f"namespace {name} {{")
         yield
         self.define(f"}}  // namespace {name}\n")
-        self._constants, self._prefix = outer, ""
+        self._constants, self._prefix = outer
 
     def macro(self, name: str, text: str) -> None:
         self._macros.append(f"#define {name} {text}")
@@ -124,7 +126,8 @@ class Source:
         ]
         arguments = tuple(member.argument(8 if is_wide else 4) for member in members)
         measured = (value for value in self._measured if value not in (*self._reads, *self._writes))
-        uses = tuple(self._writes), (*self._reads, *measured), tuple(self._elementwise_reads)
+        aligned, others = (self._elementwise_reads, []) if self.keeps_positions else ([], self._elementwise_reads)
+        uses = tuple(self._writes), (*self._reads, *measured, *others), tuple(aligned)
         launch = (blocks,), (int(threads),), int(shared_bytes)
         return Kernel(self._name, "\n".join(lines), *launch, arguments, *uses, untouched_bytes=self.untouched_bytes)
 

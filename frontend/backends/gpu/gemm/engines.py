@@ -17,7 +17,7 @@ register_contraction(
     fuses_siblings=True,
     fuses_block_scales=True,
 )
-register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True)
+register_contraction(mma.NAME, 20, mma.candidates, fuses_prologue=True, fuses_reductions=True, fuses_followers=True)
 register_contraction(fma.NAME, 30, fma.candidates)
 register_contraction("direct", 90, direct_candidates)
 register_contraction(matvec.NAME, 95, matvec.candidates, fuses_feeders=True, fuses_followers=True, kind=Matmul)

@@ -13,10 +13,11 @@
 //   DIRECT      is accessed in global memory, in the accumulators' layout.
 //   HOISTED     is a DIRECT input that comes from DRAM. It is prefetched into L2, and a batch of its loads goes before the
 //               stores, into registers from word WORD on. The compiler cannot do that, as the outputs may alias it.
+//   POOLED      is the only output. It is staged, STAGED_LINES MMA tiles at a time, and then pooled; see pooling.cuh.
 //
-// Expects Accumulator, Params::rows and Params::columns, and from epilogue.py:
+// Expects staging.cuh, Accumulator, Params::rows and Params::columns, LAYERS (see schedule.cuh), and from epilogue.py:
 //   MMA_M, MMA_M_STRIDE, WARP_COLUMNS, IS_ODD (N is odd), COLUMN_WORDS, ROW_WORDS, HOISTED_WORDS, STAGED_INPUTS,
-//   STAGED_OUTPUTS
+//   STAGED_OUTPUTS, STAGED_LINES
 //   PARTS, PART_RUN                   each element has so many sums, such as a gate's two. The accumulators hold runs of
 //                                     so many columns of each part in turn.
 //   INPUT_BUFFERS                     the subtiles of each staged input that are loaded ahead. If those are not all, the
@@ -26,16 +27,17 @@
 //   HAS_TOTALS, Totals, put_totals()  the state of the fused reductions, and its store
 // It has no include guard, as a kernel may have several epilogues, each in a namespace.
 
-constexpr int SUBTILES = ceil_div(WARP_COLUMNS, 64), SUBTILE_BYTES = 16 * 128;
+constexpr int SUBTILES = ceil_div(WARP_COLUMNS, 64);
 constexpr int TURNS = SUBTILES * MMA_M;  // turn t is for subtile t / MMA_M of MMA tile t % MMA_M
 constexpr bool HAS_RING = STAGED_INPUTS && INPUT_BUFFERS < TURNS;
-// The staged outputs overwrite the first staged input. Without any, one buffer is reused.
+// The staged outputs overwrite the first staged input. Without any, the buffers are reused.
 constexpr int INPUT_BYTES = INPUT_BUFFERS * SUBTILE_BYTES;
-constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : SUBTILE_BYTES;
+constexpr int WARP_STAGING_BYTES = STAGED_INPUTS ? STAGED_INPUTS * INPUT_BYTES : STAGED_LINES * SUBTILE_BYTES;
 
 static_assert(WARP_COLUMNS % 16 == 0 && MMA_M_STRIDE % 16 == 0, "ldmatrix and stmatrix move 16x16 tiles");
 static_assert(PARTS <= 3 && PART_RUN % 8 == 0 && WARP_COLUMNS % PART_RUN == 0);
 static_assert(!(HAS_TOTALS && IS_ODD), "partial reductions are stored in pairs");
+static_assert(MMA_M % LAYERS == 0 && MMA_M % STAGED_LINES == 0 && (STAGED_LINES == 1 || !STAGED_INPUTS));
 
 using ColumnWords = Vec<u32, COLUMN_WORDS ? COLUMN_WORDS : 1>;
 using RowWords = Vec<u32, ROW_WORDS ? ROW_WORDS : 1>;
@@ -98,6 +100,7 @@ struct Fragment : Memory<2> {
 
   template <class T> DEVICE void put(const Vec<typename T::Type, 2>& values) const {
     if constexpr (T::KIND == STAGED) staged[T::SLOT][pair] = reinterpret<u32>(values);
+    else if constexpr (T::KIND == POOLED) staged[T::SLOT][pair] = T::masked(reinterpret<u32>(values), is_wanted);
     else if constexpr (IS_ODD) store<T, 1>(p, at, {values[0]}, is_wanted), second.put<T>({values[1]});
     else Memory::put<T>(values);
   }
@@ -112,10 +115,13 @@ struct WarpEpilogue {
   ColumnWords columns[SUBTILES];
   RowWords rows[MMA_M][2];
 
-  // The offset of 8 staged columns. These 16-byte units are swizzled, so neither rows nor columns have bank conflicts.
+  // An element of an MMA tile. Successive tiles have the same rows of each layer.
+  DEVICE Point point(u32 m, Index row, Index column) const {
+    return {batch * LAYERS + Index(m % LAYERS), first_row + Index(m / LAYERS * MMA_M_STRIDE) + row, first_column + column, 0};
+  }
+
   DEVICE u32 staged_at(int m, int subtile, int row, int n8) const {
-    const int buffer = STAGED_INPUTS ? (subtile * MMA_M + m) % INPUT_BUFFERS : 0;
-    return staging + buffer * SUBTILE_BYTES + row * 128 + (n8 ^ row % 8) * 16;
+    return staging + staged_offset(STAGED_INPUTS ? (subtile * MMA_M + m) % INPUT_BUFFERS : m % STAGED_LINES, row, n8);
   }
 
   DEVICE bool contains(const Point& at) const {
@@ -131,7 +137,7 @@ struct WarpEpilogue {
 #pragma unroll
       for (int across = 0; across < smaller(64, WARP_COLUMNS - subtile * 64); across += ACROSS * T::VECTOR) {
         const int row = down + lane / ACROSS, inner = across + lane % ACROSS * T::VECTOR, column = subtile * 64 + inner;
-        const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
+        const Point at = point(m, row, column);
         const u32 offset = staged_at(m, subtile, row, inner / 8) + inner % 8 * 2;
         const auto place = locate<T>(p, at);
         visit(offset, T::address(p, place), column < WARP_COLUMNS && contains(at) && T::contains(p, place));
@@ -147,7 +153,7 @@ struct WarpEpilogue {
 
   // Loads two columns of a PER_COLUMN operand. Columns past N are clamped, as their outputs are not stored.
   template <class T> DEVICE Vec<typename T::Type, 2> column_pair(Index column) const {
-    const auto at = [&](Index wanted, int width) { return Point{batch, 0, smaller<Index>(wanted, column_end - width), 0}; };
+    const auto at = [&](Index wanted, int width) { return Point{batch * LAYERS, 0, smaller<Index>(wanted, column_end - width), 0}; };
     if constexpr (IS_ODD) return {load<T, 1>(p, at(column, 1))[0], load<T, 1>(p, at(column + 1, 1))[0]};
     else return load<T, 2>(p, at(column, 2));
   }
@@ -159,8 +165,7 @@ struct WarpEpilogue {
     constexpr int ACROSS = ceil_div(WARP_COLUMNS, COLUMN_STEP);
 #pragma unroll 1
     for (u32 i = lane; i < MMA_M * DOWN * ACROSS; i += 32) {
-      const Index row = i / ACROSS / DOWN * MMA_M_STRIDE + i / ACROSS % DOWN * ROW_STEP;
-      const Point at{batch, first_row + row, first_column + Index(i % ACROSS * COLUMN_STEP), 0};
+      const Point at = point(i / ACROSS / DOWN, i / ACROSS % DOWN * ROW_STEP, i % ACROSS * COLUMN_STEP);
       if (contains(at)) prefetch_to_l2(T::address(p, locate<T>(p, at)));
     }
   }
@@ -178,8 +183,8 @@ struct WarpEpilogue {
       if constexpr (T::KIND == PER_ROW) {
 #pragma unroll
         for (int i = 0; i < 2 * MMA_M; ++i) {
-          const Index row = first_row + i / 2 * MMA_M_STRIDE + i % 2 * 8 + lane / 4;
-          const auto value = load<T, 1>(p, {batch, row, 0, 0}, row < row_end);
+          const Point at = point(i / 2, i % 2 * 8 + lane / 4, 0);
+          const auto value = load<T, 1>(p, at, at[ROW] < row_end);
           memcpy(&rows[i / 2][i % 2][T::WORD], &value, sizeof(value));
         }
       }
@@ -219,7 +224,7 @@ struct WarpEpilogue {
       for (int m = 0; m < MMA_M; ++m) {
         if (HAS_RING) await_copies<INPUT_BUFFERS - 1>(), sync_warp();
         // This branch also keeps ptxas from interleaving the MMA tiles until it runs out of registers.
-        if (first_row + m * MMA_M_STRIDE < row_end) finish_subtile(m, subtile, acc[m], totals);
+        if (point(m, 0, 0)[ROW] < row_end) finish_subtile(m, subtile, acc[m], totals);
         if (HAS_RING) sync_warp(), stage(subtile * MMA_M + m + INPUT_BUFFERS);
       }
       if (HAS_TOTALS) store_partials(subtile, totals);
@@ -235,8 +240,7 @@ struct WarpEpilogue {
     const int fragments = smaller(8, WARP_COLUMNS / 8 - 8 * subtile);
     const auto site = [&](int n8, int half) {
       const int row = lane / 4 + half * 8, column = subtile * 64 + n8 * 8 + lane % 4 * 2;
-      const Point at{batch, first_row + m * MMA_M_STRIDE + row, first_column + column, 0};
-      const Point next{batch, at[ROW], at[COLUMN] + 1, 0};
+      const Point at = point(m, row, column), next = point(m, row, column + 1);
       return Fragment{{p, at, contains(at)}, {p, next, contains(next)}, own, rows[m][half], hoisted[n8][half],
                       staged[n8 / 2], n8 % 2 * 2 + half, totals[n8]};
     };
@@ -254,7 +258,10 @@ struct WarpEpilogue {
       }
     }
     each_output([&]<class T>(T) {
-      if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile, staged);
+      if constexpr (T::KIND == STAGED || T::KIND == POOLED)
+        each_matrix_tile(m, subtile, [&](int n, u32 address) { store_matrices(address, staged[n][T::SLOT]); });
+      if constexpr (T::KIND == STAGED) store_staged<T>(m, subtile);
+      if constexpr (T::KIND == POOLED) pool_staged<T>(m, subtile);
     });
   }
 
@@ -291,8 +298,15 @@ struct WarpEpilogue {
     });
   }
 
-  template <class T> DEVICE void store_staged(int m, int subtile, const StagedFragment (&staged)[4]) const {
-    each_matrix_tile(m, subtile, [&](int n, u32 address) { store_matrices(address, staged[n][T::SLOT]); });
+  template <class T> DEVICE void pool_staged(int m, int subtile) const {
+    if (!T::BY_WARP || (m + 1) % LAYERS) return;
+    const Point first{batch, quotient(point(m, 0, 0)[ROW], T::STEP), first_column + subtile * 64, 0};
+    sync_warp();
+    T::template pool<32>(p, lane, staging, first, quotient(row_end, T::STEP), smaller(64, WARP_COLUMNS - subtile * 64));
+    sync_warp();
+  }
+
+  template <class T> DEVICE void store_staged(int m, int subtile) const {
     sync_warp();
     each_vector<T>(m, subtile, [](u32 from, void* to, bool is_inside) {
       const auto vector = read<Bits<2 * T::VECTOR>>(shared(from));

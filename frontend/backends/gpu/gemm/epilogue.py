@@ -19,17 +19,23 @@ from frontend.ir.sizes import is_multiple, typical
 from frontend.passes.fuse.followers import for_parts, pointwise_follower
 from frontend.passes.fuse.windows import Window
 
+from .pooling import Pooling, pool_of
+
 SUBTILE_COLUMNS, SUBTILE_BYTES = 64, 2048
 COLUMN_REGISTERS, ROW_REGISTERS, MAX_STAGED = 16, 4, 3  # the last of inputs, and of outputs
 MAX_HOISTED_WORDS = 8  # of a pair of columns
 DIRECT_ACCESS_INSTRUCTIONS = 8  # an estimate, which includes the cost of half-used sectors
 STAGED_ACCESS_INSTRUCTIONS = 8  # for each vector
 TABLE_INSTRUCTIONS = 6  # more, as measured, for each table that two parts of a matrix meet, such as RoPE's
+_STAGING = '#include "staging.cuh"'
 
 
-def staging_bytes(staged_inputs: int, mma_m: int, columns: int, ring: int = 0) -> int:
-    """The shared memory that one warp's epilogue needs, for `mma_m` MMA tiles of 16 rows by `columns`."""
-    return SUBTILE_BYTES * max(1, staged_inputs * _input_buffers(mma_m, columns, ring))
+def staging_bytes(staged_inputs: int, mma_m: int, columns: int, ring: int = 0, lines: int = 1) -> int:
+    """The shared memory that one warp's epilogue needs, for `mma_m` MMA tiles of 16 rows by `columns`.
+
+    It stages so many `lines` of the results at once.
+    """
+    return SUBTILE_BYTES * max(lines, staged_inputs * _input_buffers(mma_m, columns, ring))
 
 
 def _input_buffers(mma_m: int, columns: int, ring: int) -> int:
@@ -46,16 +52,31 @@ class Epilogue:
     walk: Walk
     run: int = 0  # the columns after which one matrix's parts alternate; 0 if each part has a matrix of its own
     storing: Storing | None = None
+    pooling: Pooling | None = None
 
     @staticmethod
     def of(group: Group, walk: Walk) -> Epilogue:
         """With the work of the group's partners or followers. `walk` goes through the product."""
+        if pool_of(group):
+            return Epilogue.pooled(group, walk, Pooling.in_gemm(group, walk))
         work, run = group.side_by_side, 0
         if reader := pointwise_follower(group):
             work, windows = for_parts(group, reader)
             walk, run = _through(windows[0], walk), windows[-1].starts[-1]
         work, storing = scattering(work, group.followers)
         return Epilogue(work, walk, run, storing)
+
+    @staticmethod
+    def pooled(group: Group, walk: Walk, pooling: Pooling) -> Epilogue:
+        return Epilogue(group, walk, storing=pooling.define, pooling=pooling)
+
+    @property
+    def layers(self) -> Loops:
+        """See `with_windows_in_layers`."""
+        return self.walk.sides[Side.BATCH][1:] if self.pooling and self.pooling.is_by_warp else ()
+
+    def staged_lines(self, mma_m: int) -> int:
+        return mma_m if self.pooling and not self.pooling.is_by_warp else count(self.layers)
 
     @property
     def parts(self) -> int:
@@ -111,7 +132,8 @@ class Epilogue:
 
     @cached_property
     def per_column(self) -> list[Access]:
-        return [access for access in self.loads if not access.moves_with(Side.ROW)]
+        still = (access for access in self.loads if not access.moves_with(Side.ROW))
+        return [access for access in still if not any(map(access.walk.axes, self.layers))]
 
     @cached_property
     def per_row(self) -> list[Access]:
@@ -120,7 +142,8 @@ class Epilogue:
 
     @cached_property
     def staged_inputs(self) -> list[Access]:
-        return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:MAX_STAGED]
+        most = 0 if self.pooling else MAX_STAGED
+        return _stageable(access for access in self.loads if access.moves_with(Side.ROW))[:most]
 
     @cached_property
     def streamed_inputs(self) -> list[Access]:
@@ -131,18 +154,20 @@ class Epilogue:
 
     @cached_property
     def staged_outputs(self) -> list[Access]:
-        return _stageable(self.stores)[:MAX_STAGED]
+        return self.stores if self.pooling else _stageable(self.stores)[:MAX_STAGED]
 
     @property
     def access_instructions(self) -> float:
         """The instructions that loads and stores take for each output element."""
         staged = [*self.staged_inputs, *self.staged_outputs]
         direct = len(self.loads) + len(self.stores) - len(self.per_column) - len(self.per_row) - len(staged)
-        staging = sum(0.5 + STAGED_ACCESS_INSTRUCTIONS / access.vector(Side.COLUMN) for access in staged)
+        copies = sum(STAGED_ACCESS_INSTRUCTIONS / access.vector(Side.COLUMN) for access in staged)
+        staging = 0.5 * len(staged) + (self.pooling.instructions if self.pooling else copies)
         return len(self.per_column) + staging + DIRECT_ACCESS_INSTRUCTIONS * direct
 
     def define(self, source: Source, mma_m: int, mma_m_stride: int, columns: int, ring: int = 0) -> None:
         assert self.group.anchor
+        source.define(_STAGING)
         kinds = dict.fromkeys([*self.group.loads, *self.group.stores], _kind("DIRECT"))
         for slot, access in (*enumerate(self.staged_inputs), *enumerate(self.staged_outputs)):
             kinds[access.value] = f"{_kind('STAGED')} static constexpr int SLOT = {slot};"
@@ -167,7 +192,7 @@ class Epilogue:
         source.constants(COLUMN_WORDS=words, ROW_WORDS=len(per_row), STAGED_INPUTS=len(self.staged_inputs))
         source.constants(STAGED_OUTPUTS=len(self.staged_outputs), HAS_TOTALS=bool(self._partials))
         source.constants(INPUT_BUFFERS=_input_buffers(mma_m, columns, ring), PARTS=self.parts)
-        source.constants(PART_RUN=self.run or columns)
+        source.constants(PART_RUN=self.run or columns, STAGED_LINES=self.staged_lines(mma_m))
         Access(self.group.anchor.outputs[0], self.walk).define_bounds(source, "Result")
         define_partial_totals(source, self.group.reductions, self._walk_of_partials, Side.COLUMN)
         define_epilogue(source, self.group, self.walk, kinds, self.storing)
@@ -176,6 +201,7 @@ class Epilogue:
         self, source: Source, number: int, first_column: int, mma_m: int, columns: int, ring: int
     ) -> None:
         """Defines `NthProduct<number>` for wgmma.cuh, whose tiles have so many columns."""
+        source.define(_STAGING)  # outside the namespace, for all the products
         with source.namespace(name := f"product{number}"):
             self.define(source, mma_m, 64, columns // self.parts, ring)
             source.define('#include "epilogue.cuh"')

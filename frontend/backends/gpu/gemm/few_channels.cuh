@@ -4,7 +4,8 @@
 //   Load      the next patch's input goes to registers, and after the MMAs to the other of two buffers.
 //   MMA       image rows are packed in shared memory, so the elements under one filter row are contiguous, and each
 //             lane reads its A fragments straight from there. wgmma spares the loads of the filter's fragments.
-//   Epilogue  see epilogue.cuh. An MMA tile is one row of 16 output pixels.
+//   Epilogue  see epilogue.cuh. An MMA tile is one row of 16 output pixels. With pooling, the block pools the whole
+//             patch, and patches overlap as the windows do.
 //
 // Expects what epilogue.cuh expects, MMA_INSTRUCTION or WGMMAS_FROM_REGISTERS, ACCUMULATOR_REGISTER, and:
 //   A   the input, indexed by (patch, image row, -, element of the row)
@@ -194,5 +195,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) {
     multiply(acc, PATCHES + buffer * PATCH_BYTES);
     loader.stage(PATCHES + (buffer ^ 1) * PATCH_BYTES);
     warp_epilogue.finish(acc);
+    each_output([&]<class T>(T) {
+      if constexpr (T::KIND == POOLED)
+        sync_block(), T::template pool<THREADS>(p, opaque(thread_index()), 0, {patch, 0, column, 0}, p.rows, WARP_COLUMNS);
+    });
   }
 }

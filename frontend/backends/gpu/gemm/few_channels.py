@@ -18,13 +18,15 @@ from frontend.ir import Node
 from frontend.ir.dtypes import SIXTEEN_BIT
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, round_up
-from frontend.ir.loops import Loop, LoopKind, Side, Walk, affine, count
+from frontend.ir.loops import Affine, Loop, LoopKind, Side, Walk, affine, count
 from frontend.ir.sizes import typical
 from frontend.ops.conv.primitive import Fprop, Geometry
+from frontend.ops.window import Axis
 from frontend.planner.candidate import Candidate
 
 from . import tensor_cores
 from .epilogue import Epilogue, staging_bytes
+from .pooling import Pooling, pool_of
 
 MAX_CHANNELS, MAX_K_STEPS, MAX_COLUMNS, PATCH_WIDTH = 8, 24, 64, 16
 SPARE_REGISTERS, MAX_REGISTERS = 16, 224
@@ -88,7 +90,7 @@ class _Tiling:
         fragments = 4 * self._distinct_fragments if self.uses_wgmma else 4 * self.mma_m + MMA_REGISTERS
         registers = SPARE_REGISTERS + self.mma_m * self._columns // 2 + self._elements_per_thread
         registers = round_up(registers + max(fragments, MMA_REGISTERS), 8)
-        if self._k_steps > MAX_K_STEPS or registers > MAX_REGISTERS:
+        if self._k_steps > MAX_K_STEPS or registers > MAX_REGISTERS or self._windows[0].positions < 1:
             return 0
         return min(REGISTERS_PER_SM // (32 * self.warps * registers), self.target.blocks_by_memory(self._shared_bytes))
 
@@ -108,7 +110,7 @@ class _Tiling:
         blocks = ceil_div(typical(self._blocks_per_slice) * self._slices, target.sms)
         busy = blocks * self.warps * (tensor + issued / 4)
         main = rounds * soft_maximum(busy, model.LATENCY + model.SERIAL * issued) / target.megahertz
-        memory = memory_microseconds([self.anchor.inputs[0], *self.group.loads, *self.group.stores], target)
+        memory = memory_microseconds([self.anchor.inputs[0], *self.group.loads, *self.group.results], target)
         start = model.WEIGHT * self._k_steps * self._columns / (2 * self.warps) / target.megahertz
         return target.launch_microseconds + start + soft_maximum(main, memory)
 
@@ -121,7 +123,7 @@ class _Tiling:
         else:
             tensor_cores.define_mma(source, 2, types)
         source.define("using Accumulator = float;\n")
-        source.constants(WARPS=self.warps, BLOCKS_PER_SM=self.resident, SMEM_BYTES=self._shared_bytes)
+        source.constants(WARPS=self.warps, BLOCKS_PER_SM=self.resident, SMEM_BYTES=self._shared_bytes, LAYERS=1)
         source.constants(TAPS_Y=y.window, STRIDE_Y=y.stride, DILATION_Y=y.dilation)
         source.constants(PIXEL_STEP=x.stride * self._channels, WINDOW_ELEMENTS=x.window * self._channels)
         source.integer("rows", self._patch_height * PATCH_WIDTH, is_dynamic=False)
@@ -130,9 +132,9 @@ class _Tiling:
         source.integer("patches", count(self._patches))
         source.integer("blocks_per_slice", self._blocks_per_slice)
 
-        (n, down, across), k, c = self._patches, conv.loops[-1], Loop("c", self._channels)
+        (n, _, _), k, c = self._patches, conv.loops[-1], Loop("c", self._channels)
         row, pixel = (Loop(*each) for each in zip(("row", "pixel"), self._span, strict=True))
-        top, left = down * (self._patch_height * y.stride) - y.pre, across * (PATCH_WIDTH * x.stride) - x.pre
+        top, left = (first * axis.stride - axis.pre for first, axis in zip(self._origin, conv.axes, strict=True))
         seen = Walk((self._patches, (row,), (), (pixel, c)), (n * 1, c * 1, top + row, left + pixel))
         Access(image, seen).define_input(source, "A", Side.K, 1)
         cells = Walk(((), conv.taps[:1], (k,), (conv.taps[1], c)), tuple(map(affine, conv.w_at(conv.taps))))
@@ -193,10 +195,28 @@ class _Tiling:
     def _columns(self) -> int:
         return round_up(ceil_div(self.conv.filters, self._slices), 16)
 
-    @property
+    @cached_property
+    def _pooled_axes(self) -> tuple[Axis, ...]:
+        """Without pooling, each output pixel is a window."""
+        return pool.axes if (pool := pool_of(self.group)) else tuple(map(Axis, self.conv.y[2:]))
+
+    @cached_property
+    def _windows(self) -> list[Axis]:
+        """The windows that lie in one patch."""
+        sizes = self._patch_height, PATCH_WIDTH
+        return [Axis(size, axis.window, axis.stride) for size, axis in zip(sizes, self._pooled_axes, strict=True)]
+
+    @cached_property
     def _patches(self) -> tuple[Loop, ...]:
-        down, across = map(ceil_div, self.conv.y[2:], (self._patch_height, PATCH_WIDTH))
+        pairs = zip(self._pooled_axes, self._windows, strict=True)
+        down, across = (ceil_div(whole.positions, own.positions) for whole, own in pairs)
         return self.conv.loops[0], Loop("down", down, LoopKind.DYNAMIC), Loop("across", across, LoopKind.DYNAMIC)
+
+    @property
+    def _origin(self) -> list[Affine]:
+        """The first output pixel of a patch."""
+        paths = zip(self._patches[1:], self._windows, self._pooled_axes, strict=True)
+        return [patch * (own.positions * own.stride) - whole.pre for patch, own, whole in paths]
 
     @property
     def _blocks_per_slice(self) -> int:
@@ -206,17 +226,21 @@ class _Tiling:
 
     @cached_property
     def _epilogue(self) -> Epilogue:
-        (n, down, across), k, y, x = (
-            self._patches,
-            self.conv.loops[-1],
-            Loop("y", self._patch_height),
-            Loop("x", PATCH_WIDTH),
-        )
-        indices = n * 1, k * 1, down * self._patch_height + y, across * PATCH_WIDTH + x
-        return Epilogue(self.group, Walk((self._patches, (y, x), (k,), ()), indices))
+        pixels = self._walk(self._origin, self._patch_height, PATCH_WIDTH)
+        if not self.group.followers:
+            return Epilogue(self.group, pixels)
+        (_, top, left), (down, across) = self._patches, self._windows
+        windows = self._walk([top * down.positions, left * across.positions], down.positions, across.positions)
+        return Epilogue.pooled(self.group, pixels, Pooling(self.group.followers[0], windows, down, across, False))
+
+    def _walk(self, origin: list[Affine], height: int, width: int) -> Walk:
+        """Through a result, whose rows are a patch's pixels."""
+        n, k, y, x = self._patches[0], self.conv.loops[-1], Loop("y", height), Loop("x", width)
+        return Walk((self._patches, (y, x), (k,), ()), (n * 1, k * 1, origin[0] + y, origin[1] + x))
 
     @property
     def _shared_bytes(self) -> int:
-        staging = self.warps * staging_bytes(len(self._epilogue.staged_inputs), self.mma_m, self._columns)
+        inputs, lines = len(self._epilogue.staged_inputs), self._epilogue.staged_lines(self.mma_m)
+        staging = self.warps * staging_bytes(inputs, self.mma_m, self._columns, lines=lines)
         patch = self._span[0] * 2 * round_up(self._span[1] * self._channels + 7, 8)
         return staging + 32 * self._k_steps * MAX_COLUMNS + 2 * patch

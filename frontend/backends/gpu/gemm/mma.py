@@ -1,20 +1,23 @@
 """Implicit GEMM on the tensor cores of sm_80 and newer, with any strides and alignment, and with prologues."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 
 from frontend.backends.gpu.arch.target import Feature, Target
 from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
+from frontend.enums import DataType_t, NumericalNote_t
 from frontend.ir.dtypes import FP8
 from frontend.ir.group import Group
 from frontend.ir.loops import Side
-from frontend.planner.candidate import Candidate
+from frontend.planner.candidate import Candidate, Declined
 
 from . import few_channels, multistage, tensor_cores, tiling
 from .epilogue import staging_bytes
 from .multistage import MultistageTile
 from .operand_layouts import aligned_routes, as_given
+from .pooling import pool_of, with_windows_in_lines
 from .tiling import Gemm, Schedule, Work
 
 NAME = "implicit_gemm_mma"
@@ -45,11 +48,20 @@ class Model(multistage.Model, name="mma"):
 def candidates(group: Group, target: Target) -> list[Candidate]:
     assert group.anchor
     accumulator, notes = tensor_cores.arithmetic(group.anchor, target)
-    given = as_given(group)
-    routes = [given] if group.prologue else aligned_routes(group, target)
+    if group.followers and not pool_of(group):
+        raise Declined("it takes no followers but pooling")
     found = few_channels.candidates(NAME, group, target, uses_wgmma=False)
+    with suppress(Declined) if found else nullcontext():
+        found += _tiled(group, accumulator, notes, target)
+    return found
+
+
+def _tiled(group: Group, accumulator: DataType_t, notes: frozenset[NumericalNote_t], target: Target) -> list[Candidate]:
+    given, pool, found = as_given(group), pool_of(group), []
+    routes = [given] if group.prologue else aligned_routes(group, target)
     for route in [given, *routes] if routes[0].before else routes:
-        gemms = [Gemm(route.group, nest, route.along, accumulator) for nest in route.nests]
+        nests = (with_windows_in_lines(nest, pool) if pool else nest for nest in route.nests)
+        gemms = [Gemm(route.group, nest, route.along, accumulator) for nest in nests]
         loads = multistage.load_instructions(gemms[0], _smem_majors(gemms[0]))
         tiles = _tiles(gemms[0].operands[0].size, _is_widened(gemms[0], target))
         found += tiling.candidates(NAME, route, gemms, tiles, target, loads, notes)

@@ -7,7 +7,7 @@ from enum import Enum
 from frontend.backends.gpu.arch.target import Target
 from frontend.backends.gpu.elementwise.kernel import pointwise
 from frontend.backends.gpu.elementwise.prologue import Candidates, with_prologue
-from frontend.backends.gpu.indexing.scatter import scatter
+from frontend.backends.gpu.indexing.engines import KERNELS
 from frontend.backends.gpu.indexing.scattered_stores import copies
 from frontend.backends.gpu.reduction import engines as reductions
 from frontend.ir.group import Group
@@ -93,7 +93,7 @@ def _with_followers(engine: Candidates, can_fuse: bool) -> Candidates:
             return engine(group, target)
         siblings = tuple(replace(sibling, followers=()) for sibling in group.siblings)
         found = engine(replace(group, followers=(), siblings=siblings), target)
-        after = [(scatter if follower.anchor else pointwise)(follower, target) for follower in followers]
+        after = [(KERNELS[type(each.anchor.op)] if each.anchor else pointwise)(each, target) for each in followers]
         found = [each.via(FollowerRoute.FOLLOWERS_APART).between([], after) for each in found]
         with suppress(Declined):
             found += (each.between(copies(group, target)) for each in engine(group, target)) if can_fuse else ()

@@ -3,6 +3,8 @@
 // Expects TILE_ROWS, COLUMN_STEP (a tile's columns of each matrix), TILE_K, RASTER_GROUP, CLUSTER_ROWS, CLUSTER_COLUMNS
 // and CLUSTER_SPLITS, and in Params: row_clusters, raster_groups, batches, k_tiles and k_tiles_per_split.
 //
+// A tile has the same rows of LAYERS successive batches, which count as one here; see pooling.py. Mostly LAYERS is 1.
+//
 // In a grouped matmul, one side is SEGMENTED, as the table Params::segments says. Otherwise SEGMENTED is BATCH.
 //   ROW  a band of one expert's rows has an entry for each of its tiles. The expert is B's batch. Rows in no group have
 //        no K tiles.
@@ -46,7 +48,7 @@ DEVICE WorkTile work_tile_at(const auto& p, Index tile) {
   const Index row = take(tile, p.row_clusters) * CLUSTER_ROWS + rank, group = take(tile, p.raster_groups);
   const Index output_batch = tile, batch = take(tile, p.batches);
   const Index first = (tile * CLUSTER_SPLITS + part) * p.k_tiles_per_split;
-  Point origin{batch, row * TILE_ROWS, (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};
+  Point origin{batch * LAYERS, row * (TILE_ROWS / LAYERS), (group * RASTER_GROUP + in_group) * COLUMN_STEP, first * TILE_K};
   int k_tiles = int(smaller<Index>(p.k_tiles - first, p.k_tiles_per_split));
   if constexpr (CLUSTER_SPLITS > 1) k_tiles = maximum(k_tiles, 0);
   if constexpr (SEGMENTED == K) {

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from frontend.ir.loops import Affine, Loop, Nest, Side, Walk
+from frontend.ir.layout import round_up
+from frontend.ir.loops import Loop, Nest, Side
 
 
 class TapReuse(NamedTuple):
@@ -22,7 +23,7 @@ def with_taps_forwards(nest: Nest) -> Nest:
     """Reverses the tap loops that move backwards through the input, as dgrad's do."""
     backwards = [tap for tap in nest.sides[Side.K] if any(index.step(tap) < 0 for index in nest.inputs[0].indices)]
     flips = {tap: tap * -1 + (tap.extent - 1) for tap in backwards}
-    return replace(nest, inputs=tuple(_given(walk, flips) for walk in nest.inputs))
+    return nest.substitute(flips)
 
 
 def with_channel_blocks_outermost(nest: Nest, block: int) -> Nest:
@@ -31,14 +32,14 @@ def with_channel_blocks_outermost(nest: Nest, block: int) -> Nest:
     if not taps:
         return nest
     outer, inner = Loop("channel_block", channel.extent // block), replace(channel, extent=block)
-    inputs = tuple(_given(walk, {channel: outer * block + inner}) for walk in nest.inputs)
-    return replace(nest, inputs=inputs).with_input_side(Side.K, [outer, *taps, inner])
+    return nest.substitute({channel: outer * block + inner}).with_input_side(Side.K, [outer, *taps, inner])
 
 
-def with_tap_reuse(nest: Nest, width: int) -> tuple[Nest, TapReuse] | None:
+def with_tap_reuse(nest: Nest, width: int, multiple: int = 1) -> tuple[Nest, TapReuse] | None:
     """Makes M run over padded image rows of this width, so that a horizontal tap is only a shift along M.
 
     Neighbouring image rows share the padding between them. Outputs on the padding are out of range, and not stored.
+    A padded row is a `multiple` of so many pixels.
     """
     nest = with_taps_forwards(nest)
     (x, w), (_, (*outer, pixel), _, (*taps, _)) = nest.inputs, nest.sides
@@ -48,10 +49,6 @@ def with_tap_reuse(nest: Nest, width: int) -> tuple[Nest, TapReuse] | None:
     reuse = TapReuse(taps[-1].extent, seen.step(taps[-1]))
     first, last = seen.extremes(x.loops)
     shared_zeros = max(0, min(-first, last + 1 - width, reuse.halo))
-    rows = [*outer, replace(pixel, extent=pixel.extent + reuse.halo - shared_zeros)]
-    walks = [walk.with_side(Side.ROW, rows) for walk in (_given(x, {taps[-1]: 0}), w, nest.output)]
+    rows = [*outer, replace(pixel, extent=round_up(pixel.extent + reuse.halo - shared_zeros, multiple))]
+    walks = [walk.with_side(Side.ROW, rows) for walk in (x.substitute({taps[-1]: 0}), w, nest.output)]
     return Nest(tuple(walks[:2]), walks[2]), reuse
-
-
-def _given(walk: Walk, values: dict[Loop, Affine] | dict[Loop, int]) -> Walk:
-    return replace(walk, indices=tuple(index.substitute(values) for index in walk.indices))

@@ -24,7 +24,7 @@ from frontend.ir import Node, Value
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
 from frontend.ir.layout import ceil_div, resized, round_up
-from frontend.ir.loops import Loop, LoopKind, Nest, Side, flat
+from frontend.ir.loops import Loop, LoopKind, Nest, Side, count, flat
 from frontend.ir.sizes import gcd, interval, is_fixed, typical
 from frontend.ops.nested import Remap, temporary
 from frontend.planner import roofline
@@ -125,8 +125,13 @@ class Gemm:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """By Side, with the columns of all the matrices."""
-        return resized(self.nest.sizes, Side.COLUMN, sum(self.widths))
+        """By Side, with the rows of all the layers and the columns of all the matrices."""
+        batches, rows, _, k = self.nest.sizes
+        return batches // self.layers, rows * self.layers, sum(self.widths), k
+
+    @property
+    def layers(self) -> int:
+        return count(self.epilogue.layers)
 
     @cached_property
     def epilogues(self) -> list[Epilogue]:
@@ -379,6 +384,7 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
     source.constants(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, TILE_K=tile.k, RASTER_GROUP=raster_group)
     source.constants(CLUSTER_ROWS=tile.cluster.rows, CLUSTER_COLUMNS=tile.cluster.columns)
     source.constants(CLUSTER_SPLITS=tile.cluster_splits, COLUMN_STEP=tile.columns // gemm.side_by_side)
+    source.constants(LAYERS=gemm.layers)
     source.define(f"using Accumulator = {TYPES[gemm.accumulator].cuda};\n")
     for name, side in (("rows", Side.ROW), ("columns", Side.COLUMN), ("k", Side.K)):
         source.size(name, gemm.nest.sides[side])
@@ -387,10 +393,8 @@ def _kernels(engine: str, tile: Tile, gemm: Gemm, work: Work, schedule: Schedule
         source.divisor(name, size, is_dynamic=typical(size) > 1)
     for name in ("tiles", "k_tiles", "k_tiles_per_split"):
         source.integer(name, getattr(schedule, name))
-    kernel = tile.kernel(source, gemm, schedule, target)
-    if gemm.group.siblings:  # One product may write an element before another has read the one at that position.
-        kernel = replace(kernel, reads=(*kernel.reads, *kernel.aligned_reads), aligned_reads=())
-    return [*before, kernel, *after]
+    source.keeps_positions = not gemm.group.siblings
+    return [*before, tile.kernel(source, gemm, schedule, target), *after]
 
 
 def _with_reductions_in_parts(gemm: Gemm, parts: int, target: Target) -> tuple[Gemm, list[Kernel]]:

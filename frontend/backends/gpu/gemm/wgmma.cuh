@@ -31,7 +31,8 @@
 #include "tile_queue.cuh"
 
 constexpr int TAP_K = TILE_K / TAPS, ROW_BYTES = TAP_K * sizeof(A::Type), MMA_K = 32 / sizeof(A::Type);
-constexpr int HALO = (TAPS - 1) * TAP_STEP, A_ROWS = ceil_div(TILE_ROWS + HALO, A::BOX) * A::BOX;
+constexpr int HALO = (TAPS - 1) * TAP_STEP, LAYER_ROWS = ceil_div(TILE_ROWS / LAYERS + HALO, A::BOX) * A::BOX;
+constexpr int A_ROWS = LAYERS * LAYER_ROWS;  // the layers of a tile lie one after the other
 constexpr int A_BYTES = A_ROWS * ROW_BYTES, B_BYTES = TILE_COLUMNS * ROW_BYTES;
 constexpr u32 A_PITCH = ceil_div(A_BYTES, 1024) * 1024, B_PITCH = ceil_div(TAPS * B_BYTES, 1024) * 1024;
 constexpr int PREFETCHED_A_TILES = 2;  // more would delay the loads behind them
@@ -63,6 +64,7 @@ static_assert(TILE_K % TAPS == 0 && (ROW_BYTES == 32 || ROW_BYTES == 64 || ROW_B
 static_assert(TILE_COLUMNS <= 256 && COLUMN_STEP % B::BOX == 0);
 static_assert(CLUSTER == 1 || (!RESIDENT_B_TILES && !SKIPS_TAPS));
 static_assert(CLUSTER_SPLITS == 1 || (CLUSTER == 1 && !SEGMENTED && !SKIPS_TAPS));
+static_assert(LAYERS == 1 || (!SEGMENTED && !BLOCK_SCALED));
 static_assert(PROMOTE || (WGMMA_COLUMNS == TILE_COLUMNS && !BLOCK_SCALED));
 static_assert(!(SKIPS_ROWS && A::BOX != 64) && !(BLOCK_SCALED && (SEGMENTED || MATRICES > 1)));
 
@@ -96,11 +98,12 @@ template <int N = PRODUCTS - 1> DEVICE WorkTile in_product(WorkTile work) {
 // Visits the TMA boxes of a tile, with their tensor maps and their coordinates in those.
 template <class T, Side OUTER, int SIZE, class Visit>
 DEVICE void each_box(const Params& p, const Point& origin, int product, Visit visit) {
-  constexpr int PART = OUTER == COLUMN ? COLUMN_STEP : SIZE;  // of one matrix
+  constexpr int PART = OUTER == COLUMN ? COLUMN_STEP : LAYER_ROWS;  // of one matrix, or of one layer
 #pragma unroll
   for (int outer = 0; outer < SIZE; outer += T::BOX) {
     const int shift = outer % PART;
     Point at = origin;
+    if (OUTER == ROW) at[BATCH] += outer / PART;
     // A box beyond the operand's edge repeats an earlier one, as im2col mode traps on pixels that are out of range.
     if (OUTER == ROW && CLUSTER_ROWS > 1 && at[ROW] >= p.rows) at[ROW] = 0;
     if (shift && at[OUTER] + shift < (OUTER == ROW ? p.rows + HALO : p.columns)) at[OUTER] += shift;
@@ -229,7 +232,7 @@ template <int BLOCKS> DEVICE void issue_wgmmas(WgmmaSums& acc, u32 a, u32 b, boo
   for (int k = 0; k < TILE_K; k += MMA_K)
 #pragma unroll
     for (int m = 0, tap = k / TAP_K; m < BLOCKS; ++m)
-      wgmma<A, B>(acc[m], descriptor<A>(a, 64 * m + tap * TAP_STEP, k % TAP_K),
+      wgmma<A, B>(acc[m], descriptor<A>(a, m % LAYERS * LAYER_ROWS + m / LAYERS * 64 + tap * TAP_STEP, k % TAP_K),
                   descriptor<B>(b, tap * TILE_COLUMNS, k % TAP_K), accumulate || k);
   wgmma_commit();
 }
@@ -303,7 +306,7 @@ DEVICE void compute_tile(const Params& p, const WorkTile& work, PipelineState& p
     if (work.product < N) return compute_tile<N - 1>(p, work, pipe, k_tiles, warp, round);
   using Own = NthProduct<N>;
   static_assert(Own::STAGING_BYTES <= STAGING_BYTES);
-  const int warpgroup = warp / 4, first_row = PING_PONG ? 0 : warpgroup * MMA_M * 64;
+  const int warpgroup = warp / 4, first_row = PING_PONG ? 0 : warpgroup * MMA_M / LAYERS * 64;
   const Index row = work.origin[ROW] + first_row + warp % 4 * 16;
   const Index column = quotient(work.origin[COLUMN], Own::PARTS * COLUMN_STEP / TILE_COLUMNS);
   typename Own::Epilogue epilogue{p, work.output_batch, row, column, STAGING + warp * STAGING_BYTES, work.row_end,

@@ -32,6 +32,7 @@ from .operand_layouts import (
     whole_line_routes,
     with_k_padded,
 )
+from .pooling import pool_of, with_windows_in_layers
 from .segments import Segmented
 from .tap_reuse import TapReuse, with_channel_blocks_outermost, with_tap_reuse
 from .tiling import Cluster, Gemm
@@ -96,9 +97,11 @@ def _prepare(
     size, (batch, _, columns, k_loops) = TYPES[x.dtype].size, route.nests[0].sides
     if size != 2 and set(route.along) != {Side.K}:
         raise Declined("it transposes only 16-bit operands")
-    if (route.group.feeders or route.group.siblings or route.group.followers) and route.before:
+    pool = pool_of(route.group)
+    if (route.group.feeders or route.group.siblings or route.group.followers) and route.before and not pool:
         raise Declined("it takes several matrices, and followers, only where it reads all operands in place")
-    nests, swizzle, box = list(route.nests), SWIZZLE_BYTES[0] // size, 0
+    nests = [with_windows_in_layers(nest, pool) if pool else nest for nest in route.nests]
+    swizzle, box = SWIZZLE_BYTES[0] // size, 0
     if not is_pixels(k_loops):
         swizzle = _swizzle_elements(nests[0], Side.K, size)
         nests = [with_channel_blocks_outermost(with_k_padded(nest, swizzle), swizzle) for nest in nests]
@@ -117,7 +120,7 @@ def _prepare(
         sizes = tuple(map(typical, gemms[0].sizes))
         step = lcm(*(each.parts * lcm(each.run or box or 1, WIDTHS.step) for each in gemms[0].epilogues), box or 1)
         widths = tuple(map(typical, gemms[0].widths))
-        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, min(sizes[Side.ROW], 512), widths, step)
+        tiles = tiles_for(swizzle, box, x.dtype in FP8, reuse, gemms[0].layers, min(sizes[Side.ROW], 512), widths, step)
         is_misaligned = not isinstance(op, Segmented) and _is_misaligned(route, is_matmul)
         shared = multicasting(tiles, _clusters(gemms[0], is_matmul, is_misaligned), sizes, is_misaligned, target)
         return gemms, [*tiles, *splitting(tiles, sizes, target), *shared]
@@ -129,7 +132,8 @@ def _prepare(
         )
         return
     yield (), *prepared(nests, TapReuse())
-    reusing = with_tap_reuse(nests[0], x.dims[-1]) if isinstance(op, Fprop | Dgrad) and op.phase_count == 1 else None
+    may_slide = isinstance(op, Fprop | Dgrad) and op.phase_count == 1
+    reusing = with_tap_reuse(nests[0], x.dims[-1], pool.axes[-1].window if pool else 1) if may_slide else None
     # FP8 is promoted once for each K tile, so its K tiles must not grow by several taps.
     if reusing and reusing[1].halo <= MAX_HALO and x.dtype not in FP8:
         yield (Variant.SLIDING,), *prepared([reusing[0]], reusing[1])

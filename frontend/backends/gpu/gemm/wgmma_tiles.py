@@ -92,15 +92,15 @@ def _is_math_bound(gemm: Gemm, work: Work, target: Target) -> bool:
 
 @lru_cache(maxsize=1024)
 def tiles_for(
-    k: int, box: int, promotes: bool, reuse: TapReuse, rows: int, products: tuple[int, ...], step: int
+    k: int, box: int, promotes: bool, reuse: TapReuse, layers: int, rows: int, products: tuple[int, ...], step: int
 ) -> list["WgmmaTile"]:
     """The tiles for `products` of so many columns. Their widths are multiples of `step`."""
     widths = (width for width in reversed(WIDTHS) if width % step == 0)
     narrowest = {sum(ceil_div(columns, width) for columns in products): width for width in widths}
     tiles = [
-        WgmmaTile(64 * mma_m * warpgroups, width, k * reuse.taps, warpgroups, box, promotes, reuse)
+        WgmmaTile(64 * mma_m * warpgroups, width, k * reuse.taps, warpgroups, box, promotes, reuse, layers)
         for warpgroups, max_accumulators in ((1, 160), (2, 160), (3, 96))
-        for mma_m in (1, 2, 3, 4, 5)
+        for mma_m in range(layers, 6, layers)
         for width in sorted(narrowest.values())  # the narrowest tile for each count of column tiles
         # Two warpgroups of 64 rows each take any width; see `_wgmma_columns`.
         if mma_m * width // 2 * (1 + promotes) <= max_accumulators or (warpgroups, mma_m) == (2, 1)
@@ -159,6 +159,7 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
+    layers: int  # see schedule.cuh
 
     @property
     def name(self) -> str:
@@ -205,13 +206,14 @@ class WgmmaTile(Tile):
 
     @property
     def _row_box(self) -> int:
-        smem_rows = self.rows + self.reuse.halo
+        smem_rows = self.rows // self.layers + self.reuse.halo
         return round_up(ceil_div(smem_rows, round_up(ceil_div(smem_rows, MAX_BOX), self.cluster.columns)), 8)
 
     @cached_property
     def _smem_rows(self) -> tuple[int, int]:
         """The rows of A and of B in one pipeline stage."""
-        return round_up(self.rows + self.reuse.halo, self._row_box), self.reuse.taps * self.columns
+        layer_rows = round_up(self.rows // self.layers + self.reuse.halo, self._row_box)
+        return self.layers * layer_rows, self.reuse.taps * self.columns
 
     def _layout(self, work: Work, target: Target, resident_b_tiles: int = 0) -> _SharedLayout:
         """In ping-pong, a large matmul's mainloop hides the other epilogue's loads, and needs their space."""
@@ -232,7 +234,7 @@ class WgmmaTile(Tile):
         return _SharedLayout(stages, resident_b_tiles, stages * stage + rest, ring)
 
     def _staging_bytes(self, work: Work, ring: int) -> int:
-        return staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.parts, ring)
+        return staging_bytes(work.staged_inputs, self.mma_m, self.columns // work.parts, ring, self.layers)
 
     def _best_layout(self, work: Work, schedule: Schedule, target: Target) -> _SharedLayout:
         """B stays resident in shared memory if each thread block keeps to one column tile, and enough stages remain."""

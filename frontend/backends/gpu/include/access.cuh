@@ -36,7 +36,8 @@ template <class Size> DEVICE Index take(Index& i, Size extent) {
 
 DEVICE bool within(Index position, Index limit) { return Unsigned(position) < Unsigned(limit); }
 
-enum Kind { DIRECT, PER_COLUMN, PER_ROW, STAGED, HOISTED };  // how an epilogue accesses a tensor; see gemm/epilogue.cuh
+// How an epilogue accesses a tensor; see gemm/epilogue.cuh.
+enum Kind { DIRECT, PER_COLUMN, PER_ROW, STAGED, HOISTED, POOLED };
 enum Side { BATCH, ROW, COLUMN, K };
 using Point = Vec<Index, 4>;  // by Side
 

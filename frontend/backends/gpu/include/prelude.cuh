@@ -154,6 +154,14 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c, bf16) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
+DEVICE u32 maximum_pair(u32 a, u32 b, f16) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEVICE u32 maximum_pair(u32 a, u32 b, bf16) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 #if __CUDA_ARCH__ >= 890
 #define HAS_FP8_CONVERSIONS
 DEVICE u32 widen_e4m3_pair(u16 bytes) {

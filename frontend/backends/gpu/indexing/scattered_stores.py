@@ -39,7 +39,7 @@ def scattering(work: Group, followers: Sequence[Group]) -> tuple[Group, Storing 
 def copies(group: Group, target: Target) -> list[Candidate]:
     """What must run before a kernel that stores so."""
     followers = (follower for each in group.with_siblings for follower in each.followers)
-    return [copy_of_data(follower.anchor, target) for follower in followers if follower.anchor]
+    return [copy_of_data(each.anchor, target) for each in followers if each.anchor and each.is_anchored_by(Scatter)]
 
 
 def scattering_pointwise(group: Group, target: Target) -> Candidate:
