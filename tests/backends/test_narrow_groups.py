@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import frontend as fe
+from frontend.backends.gpu.conv import grouped_wgrad_mma
 from frontend.backends.gpu.conv.grouped_mma import TILES
 from tests.helpers import Net, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
 
@@ -58,10 +59,12 @@ def check_wgrad(handle, net, DY, X, w_shape, **settings):
     assert_equal(net.run(handle, DW), expected)
 
 
+@pytest.mark.parametrize("selecting", ["select_numeric_notes", "deselect_numeric_notes"])
 @pytest.mark.parametrize("name", GEOMETRIES)
-def test_wgrad(device_handle, name):
+def test_wgrad(device_handle, name, selecting):
     x_shape, w_shape, settings = GEOMETRIES[name]
     net = Net(np.float16)
+    getattr(net.graph, selecting)([TENSOR_CORE])
     y = conv_reference(torch.zeros(x_shape), torch.zeros(w_shape), **settings)
     DY, X = (net.integers(shape, channels_last) for shape in (y.shape, x_shape))
     check_wgrad(device_handle, net, DY, X, w_shape, **settings)
@@ -73,6 +76,17 @@ def test_wgrad_takes_many_tiles_and_nothing_past_an_image_row(device_handle, mon
     DY, X = net.integers((7, 40, 25, 5), channels_last), net.integers((7, 40, 52, 11), channels_last)
     net.feeds[X][..., -1] = np.inf  # only a sixth window, past the row's end, would read this
     check_wgrad(device_handle, net, DY, X, (40, 1, 4, 2), stride=[2, 2])
+
+
+@pytest.mark.parametrize("tile", grouped_wgrad_mma.TILES[::3], ids=lambda tile: tile.name)
+def test_wgrad_blocks_take_many_patches_and_nothing_past_the_edge(device_handle, monkeypatch, tile):
+    monkeypatch.setattr(grouped_wgrad_mma, "TILES", [tile])
+    monkeypatch.setattr(grouped_wgrad_mma._Tiling, "_parts", grouped_wgrad_mma.partial_sums.parts(2))
+    net = on_tensor_cores(Net(bfloat16))
+    DY, X = net.integers((3, 40, 15, 17), channels_last), net.integers((3, 40, 17, 21), channels_last)
+    net.feeds[X][1, 3, -1, 4] = net.feeds[X][2, 38, 5, -1] = np.inf  # each is read by one row or column of the taps
+    net.feeds[DY][0, 20, 7, 7] = np.nan
+    check_wgrad(device_handle, net, DY, X, (40, 1 + tile.mma_m % 2, 3, 5))
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: tile.name)

@@ -14,7 +14,7 @@ from frontend.ir.loops import Nest, Side
 from frontend.ops.conv.primitive import Convolution, Wgrad
 from frontend.planner.candidate import Candidate, Declined
 
-from . import grouped_simt, grouped_wgrad, planar
+from . import grouped_simt, grouped_wgrad, grouped_wgrad_mma, planar
 from .grouped_mma import TILES, MmaPhase
 
 NAME = "narrow_groups"
@@ -48,7 +48,7 @@ def _with_channels_last(group: Group, target: Target) -> list[Candidate]:
             before.append(copy)
     group = replace(group, anchor=replace(group.anchor, inputs=tuple(inputs)))
     if isinstance(op, Wgrad):
-        found = grouped_wgrad.candidates(group, op.nest, target)
+        found = [*grouped_wgrad_mma.candidates(group, target), *grouped_wgrad.candidates(group, op.nest, target)]
     else:
         found = _by_phases(group, target, partial(_tiled, MmaPhase, TILES), grouped_simt.candidates)
     return [candidate.between(before) for candidate in found]
