@@ -23,6 +23,7 @@ NAME = "implicit_gemm_fma"
 _LARGE = [(16, 16, 8, 8), (8, 16, 8, 8), (16, 8, 8, 8), (4, 32, 8, 8), (32, 4, 8, 8)]
 _SMALL = [(16, 16, 4, 4), (16, 8, 4, 4), (8, 16, 4, 4), (4, 32, 4, 4), (32, 4, 4, 4)]
 _SLICED, SLICED_K, SLICED_THREADS = [(4, 8, 8, 8), (8, 4, 8, 8), (8, 8, 8, 8)], 64, 256  # see fma.cuh
+RUN = 4  # a thread's neighbouring rows, and at most so many neighbouring columns
 
 
 class Model(multistage.Model, name="fma"):
@@ -82,7 +83,7 @@ class FmaTile(MultistageTile):
 
     @property
     def _registers(self) -> int:
-        return 168 if self.thread_rows * self.thread_columns > 16 else 96
+        return {16: 96, 64: 168, 128: 255}[self.thread_rows * self.thread_columns]
 
     def registers(self, work: Work) -> int:
         return self._registers
@@ -93,10 +94,13 @@ class FmaTile(MultistageTile):
         return max(products * self.accumulator_bytes / 512, loads / 16), products + loads
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
-        width = Access(gemm.group.stores[0], gemm.nest.output).contiguous(Side.COLUMN, 4)
-        source.constants(THREAD_ROWS=self.thread_rows, THREAD_COLUMNS=self.thread_columns, WIDTH=width)
+        accumulator_bytes = TYPES[gemm.accumulator].size
+        run = min(RUN, VECTOR_BYTES // accumulator_bytes)
+        width = Access(gemm.group.stores[0], gemm.nest.output).contiguous(Side.COLUMN, run)
+        source.constants(THREAD_ROWS=self.thread_rows, THREAD_COLUMNS=self.thread_columns, RUN=run, WIDTH=width)
         source.constants(BLOCKS_PER_SM=REGISTERS_PER_SM // (self.threads * self._registers))
-        shared_bytes = self.define_operands(source, gemm, OUTER_SIDES)
+        band_bytes = self.threads * RUN * self.thread_columns * accumulator_bytes
+        shared_bytes = max(self.define_operands(source, gemm, OUTER_SIDES), band_bytes)
         source.constants(SMEM_BYTES=shared_bytes)
         define_epilogue(source, gemm.group, gemm.nest.output)
         return source.kernel("fma.cuh", schedule.tiles, self.threads, shared_bytes)
