@@ -98,9 +98,12 @@ struct Fragment : Memory<2> {
     });
   }
 
+  // Unlike `is_wanted`, this has no branch, so the compiler computes it once for each row.
+  DEVICE bool is_in_result() const { return Result::contains(p, locate<Result>(p, at)); }
+
   template <class T> DEVICE void put(const Vec<typename T::Type, 2>& values) const {
     if constexpr (T::KIND == STAGED) staged[T::SLOT][pair] = reinterpret<u32>(values);
-    else if constexpr (T::KIND == POOLED) staged[T::SLOT][pair] = T::masked(reinterpret<u32>(values), is_wanted);
+    else if constexpr (T::KIND == POOLED) staged[T::SLOT][pair] = T::masked(reinterpret<u32>(values), is_in_result());
     else if constexpr (IS_ODD) store<T, 1>(p, at, {values[0]}, is_wanted), second.put<T>({values[1]});
     else Memory::put<T>(values);
   }
