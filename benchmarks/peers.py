@@ -17,6 +17,8 @@ HOPELESS_FACTOR, HOPELESS_MARGIN = 1.3, 15.0  # a way whose single call is so fa
 def cudnn(row: Workload, problem: Problem) -> Calls:
     from benchmarks import cudnn_peer  # Late, so that a missing cuDNN costs only its column.
 
+    if (row["op"], row["dtype"]) == ("matmul", "float32"):
+        return []  # Its plans round to TF32, even those without the note of tensor cores.
     return cudnn_peer.first_plans(row, problem) if row["op"] in cudnn_peer.OPERATIONS else []
 
 

@@ -27,6 +27,15 @@ def conv(x, w, layout=channels_last, **settings):
     return outputs
 
 
+def pooled(net):
+    def layer(x, w, stride, window, padding):
+        image, weights = declare(net, x, channels_last), declare(net, w, channels_last)
+        y = net.graph.relu(net.conv(image, weights, stride=[stride] * 2, padding=[w[-1] // 2] * 2))
+        return net.pool(y, window=[window] * 2, stride=[2, 2], pre_padding=[padding] * 2, post_padding=[padding] * 2)[0]
+
+    return [layer((16, 3, 224, 224), (64, 3, 7, 7), 2, 3, 1), layer((16, 128, 56, 56), (128, 128, 3, 3), 1, 2, 0)]
+
+
 def gradients(net):
     shapes = (32, 128, 14, 14), (128, 64, 3, 3), (32, 64, 27, 27)
     dy, w, x = (declare(net, shape, channels_last) for shape in shapes)
@@ -164,10 +173,12 @@ CASES = {
     "planar": (np.float32, conv((16, 3, 99, 99), (32, 3, 5, 5), row_major), "narrow_groups"),
     "explicit": (np.float16, conv((4, 64, 14, 14), (128, 64, 3, 3)), "explicit_gemm"),
     "direct": (np.float32, conv((4, 6, 14, 14), (10, 6, 3, 3)), "direct"),
+    "pooled": (np.float16, pooled, None),
     "gradients": (np.float16, gradients, None),
     "depthwise wgrad": (np.float16, depthwise_wgrad, "narrow_groups"),
     "odd matmul": (np.float16, odd_matmul, None),
     "matmul": (bfloat16, matmul, None),
+    "float matmul": (np.float32, odd_matmul, "implicit_gemm_fma"),
     "tf32": (np.float32, tf32, None),
     "int8": (np.int8, matmul, None),
     "fp8": (ml_dtypes.float8_e4m3fn, matmul, None),

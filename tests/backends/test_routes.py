@@ -214,6 +214,22 @@ def test_the_threads_of_a_block_slice_k(check, all_tiles, plan, columns):
     check(net, plan, A @ B + Bias, a @ b + bias, sms=132)
 
 
+@pytest.mark.parametrize(
+    ("tile", "columns", "layout"),
+    [
+        ("128x128x8 by 16x8", 136, row_major),
+        ("256x128x8 by 16x8", 131, column_major),
+        ("128x128x16 by 16x8 in 2 slices", 136, column_major),
+        ("64x64x32 by 16x8 in 4 slices", 131, row_major),
+    ],
+)
+def test_a_thread_sums_16_rows_by_8_columns(check, all_tiles, tile, columns, layout):
+    net = Net(np.float32)
+    A, B, Bias = net.integers((261, 75)), net.integers((75, columns), layout), net.integers((1, columns))
+    a, b, bias = net.exact(A, B, Bias)
+    check(net, f"fma {tile}$", A @ B + Bias, a @ b + bias)
+
+
 @pytest.mark.parametrize(("dtype", "engine", "image"), [(np.float32, "fma", (2, 2)), (np.float16, "mma", (2, 4))])
 def test_threads_follow_k_through_images_of_one_vector(check, dtype, engine, image):
     net = Net(dtype)

@@ -32,11 +32,10 @@ SPARE_REGISTERS, MAX_REGISTERS = 48, 248  # the first for everything but the sum
 class Model(Coefficients, name="grouped_wgrad_mma"):
     """Fitted to the times of many candidates on Hopper, in cycles."""
 
-    MMA, PIXEL = 1.36, 0.5  # that an SM spends on an MMA instruction, and on a vector that it loads
-    LATENCY = 1500.0  # to load a patch
-    SERIAL = 5.4  # how much slower one warp works than a full SM
-    WEIGHT = 10.0  # for each partial sum that a lane stores
-    WASTED_VECTORS = 0.6  # of extra memory traffic, for each pixel of a patch
+    MMA, PIXEL = 1.28, 0.3  # that an SM spends on an MMA instruction, and on a vector that it loads
+    LATENCY = 1300.0  # to load a patch
+    SERIAL = 7.5  # how much slower one warp works than a full SM
+    WEIGHT = 14.0  # for each partial sum that a lane stores
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
@@ -102,7 +101,6 @@ class _Tiling:
         busy = rounds * each * patches.vectors / slices * ceil_div(parts * slices, target.sms)
         waiting = rounds * max(model.LATENCY, model.SERIAL * each)
         memory = memory_microseconds([*patches.anchor.inputs, partials], target)
-        memory *= 1 + model.WASTED_VECTORS / tile.vectors
         ends = (model.LATENCY + 2 * pairs * model.WEIGHT) / target.megahertz
         return target.launch_microseconds + ends + soft_maximum(memory, soft_maximum(busy, waiting) / target.megahertz)
 

@@ -10,6 +10,7 @@ from frontend.backends.gpu.codegen.source import Source
 from frontend.backends.gpu.kernel import Kernel
 from frontend.ir.dtypes import TYPES
 from frontend.ir.group import Group
+from frontend.ir.layout import ceil_div
 from frontend.ir.loops import Nest, Side
 from frontend.planner.candidate import Candidate
 
@@ -19,18 +20,26 @@ from .operand_layouts import OUTER_SIDES, as_given
 from .tiling import Gemm, Schedule, Work
 
 NAME = "implicit_gemm_fma"
-# Threads along M and N, then the rows and columns of one thread's tile.
-_LARGE = [(16, 16, 8, 8), (8, 16, 8, 8), (16, 8, 8, 8), (4, 32, 8, 8), (32, 4, 8, 8)]
-_SMALL = [(16, 16, 4, 4), (16, 8, 4, 4), (8, 16, 4, 4), (4, 32, 4, 4), (32, 4, 4, 4)]
-_SLICED, SLICED_K, SLICED_THREADS = [(4, 8, 8, 8), (8, 4, 8, 8), (8, 8, 8, 8)], 64, 256  # see fma.cuh
+# By a thread's rows and columns: the threads along M and N, the K of a tile, and its slices; see fma.cuh.
+_SHAPES = {
+    (4, 4): [(*threads, 16, 1) for threads in ((16, 16), (16, 8), (8, 16), (4, 32), (32, 4))],
+    (8, 8): [
+        *((*threads, k, 1) for threads in ((16, 16), (8, 16), (16, 8), (4, 32), (32, 4)) for k in (8, 16)),
+        *((4, 8, 64, 8), (8, 4, 64, 8), (8, 8, 64, 4)),
+    ],
+    (16, 8): [(8, 16, 8, 1), (16, 16, 8, 1), (8, 16, 16, 2), (4, 16, 16, 2), (4, 16, 32, 4), (4, 8, 32, 4)],
+}
 RUN = 4  # a thread's neighbouring rows, and at most so many neighbouring columns
 
 
 class Model(multistage.Model, name="fma"):
     """Fitted to the times of many candidates on Hopper."""
 
-    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 19.9, 700.0, 167.0, 3890.0, 1.0
-    GAP, LINE = 0.1, 0.5
+    FETCHED_BYTES, LATENCY, K_TILE, PROLOGUE_AND_EPILOGUE, MEMORY = 25.0, 700.0, 12.0, 2700.0, 1.5
+    GAP, LINE = 0.1, 0.13
+    HIDING = 10.0  # the threads with which an SM would issue at half its peak
+    COPY = 1.5  # the FMAs that each instruction of a copy to shared memory displaces, beyond its own slot
+    TAIL = 0.25  # the share of its free places that some SM fills in the last wave, as its blocks end together
 
 
 def candidates(group: Group, target: Target) -> list[Candidate]:
@@ -59,12 +68,11 @@ def _transposed(gemm: Gemm) -> Gemm:
 
 @cache
 def _tiles(accumulator_bytes: int, may_slice: bool) -> list["FmaTile"]:
-    shapes = [(shape, 16, 1) for shape in _SMALL]
-    shapes += [(shape, k, 1) for shape in _LARGE for k in (8, 16) if accumulator_bytes < 8]
-    shapes += [(shape, SLICED_K, SLICED_THREADS // (shape[0] * shape[1])) for shape in _SLICED if may_slice]
     return [
         FmaTile(down * rows, across * columns, k, down * across * slices, 3, rows, columns, accumulator_bytes)
-        for (down, across, rows, columns), k, slices in shapes
+        for (rows, columns), shapes in _SHAPES.items()
+        for down, across, k, slices in shapes
+        if (accumulator_bytes < 8 or rows * columns <= 16) and (may_slice or slices == 1)
     ]
 
 
@@ -79,7 +87,8 @@ class FmaTile(MultistageTile):
     @property
     def name(self) -> str:
         slices = self.threads * self.thread_rows * self.thread_columns // (self.rows * self.columns)
-        return super().name + f" in {slices} slices" * (slices > 1)
+        oblong = f" by {self.thread_rows}x{self.thread_columns}" * (self.thread_rows != self.thread_columns)
+        return super().name + oblong + f" in {slices} slices" * (slices > 1)
 
     @property
     def _registers(self) -> int:
@@ -91,7 +100,17 @@ class FmaTile(MultistageTile):
     def k_tile_cost(self, work: Work, target: Target) -> tuple[float, float]:
         products = self.rows * self.columns * self.k
         loads = products * (1 / self.thread_rows + 1 / self.thread_columns) * self.accumulator_bytes / VECTOR_BYTES
-        return max(products * self.accumulator_bytes / 512, loads / 16), products + loads
+        copies = self.k * (self.rows * work.loads[0] + self.columns * work.loads[1])
+        busy = max(products * self.accumulator_bytes / 512, loads / 16)
+        return busy, products + loads + target.costs.of(Model).COPY * copies
+
+    def blocks_per_sm(self, work: Work, schedule: Schedule, target: Target) -> float:
+        even, resident = ceil_div(schedule.tiles, target.sms), self.resident(work, target)
+        return even + target.costs.of(Model).TAIL * (-even % min(even, resident))
+
+    def issue_rate(self, threads: float, target: Target) -> float:
+        """A thread's FMAs are independent, so a few warps are enough."""
+        return 128 * threads / (threads + target.costs.of(Model).HIDING)
 
     def kernel(self, source: Source, gemm: Gemm, schedule: Schedule, target: Target) -> Kernel:
         accumulator_bytes = TYPES[gemm.accumulator].size

@@ -69,6 +69,14 @@ class MultistageTile(Tile):
     def k_tile_cost(self, work: Work, target: Target) -> tuple[float, float]:
         """For one K tile: the cycles that the math units are busy, and the instructions of all threads."""
 
+    def blocks_per_sm(self, work: Work, schedule: Schedule, target: Target) -> float:
+        """The thread blocks that the busiest SM runs."""
+        return ceil_div(schedule.tiles, target.sms)
+
+    def issue_rate(self, threads: float, target: Target) -> float:
+        """An SM issues for 128 threads in a cycle, but only if it holds enough `threads` to hide their latencies."""
+        return float(128 * min(0.9, (threads / 512) ** 0.5))
+
     def shared_bytes(self, work: Work) -> int:
         """The shared memory of a thread block, if both operands are K-major there."""
         return self.stages * (self.rows + self.columns) * (self.k * work.element_bytes + self._padding)
@@ -83,12 +91,11 @@ class MultistageTile(Tile):
 
     def microseconds(self, work: Work, schedule: Schedule, target: Target) -> float:
         model = target.costs.of(self.MODEL)
-        per_sm = ceil_div(schedule.tiles, target.sms)
+        per_sm = self.blocks_per_sm(work, schedule, target)
         together = min(per_sm, resident := self.resident(work, target))
         busy, issued = self.k_tile_cost(work, target)
         issued += self.k * (self.rows * work.loads[0] + self.columns * work.loads[1]) + model.K_TILE * self.threads
-        # An SM issues for 128 threads in a cycle, but only if it has enough warps to hide their latencies.
-        rate = 128 * min(0.9, (together * self.threads / 512) ** 0.5)
+        rate = self.issue_rate(together * self.threads, target)
         lines = sum(
             count * (1 + STRADDLING * run.straddling(LINE_BYTES) + model.GAP * (step - 1))
             for count, run, step in zip((self.rows, self.columns), work.runs, work.steps, strict=True)
