@@ -68,3 +68,27 @@ def test_average_pooling_has_no_index():
 
     assert y.shape == (8, 8, 16, 13)
     np.testing.assert_allclose(y, F.avg_pool2d(padded(0), WINDOW, STRIDE).numpy(), rtol=1e-3, atol=1e-6)
+
+
+def pooled_convolution():
+    graph = fe.Graph().set_io_data_type(fe.DataType_t.HALF).set_compute_data_type(fe.DataType_t.FLOAT)
+    X = graph.tensor(fe.Tensor_attributes().set_name("x").set_dim([N, C, H, W]).set_stride([H * W * C, 1, W * C, C]))
+    Filter = graph.tensor(fe.Tensor_attributes().set_name("w").set_dim([64, C, 3, 3]).set_stride([9 * C, 1, 3 * C, C]))
+    Activated = graph.relu(graph.conv_fprop(X, Filter, fe.Conv_attributes().set_padding([1, 1])))
+    attributes = fe.Resample_attributes().set_resampling_mode(fe.ResampleMode_t.MAXPOOL).set_window([2, 2])
+    return graph, graph.resample(Activated, attributes)[0].set_output(True)
+
+
+def test_pooling_after_a_convolution():
+    graph, Y = pooled_convolution()
+    weights = np.random.default_rng(1).standard_normal((64, C, 3, 3)).astype(np.float16)
+
+    y = graph.run({"x": IMAGE, "w": weights})[Y]
+
+    convolved = F.conv2d(torch.from_numpy(IMAGE).float(), torch.from_numpy(weights).float(), padding=1)
+    np.testing.assert_allclose(y, F.max_pool2d(convolved.relu(), 2).numpy(), rtol=1e-3, atol=1e-3)
+
+
+def test_both_are_one_kernel():
+    graph, _ = pooled_convolution()
+    assert "1 kernel(s)" in graph.build_operation_graph(fe.create_handle("sm_90")).create_plans().explain()

@@ -1,9 +1,12 @@
 """Pooling in a convolution's epilogue. Small integers keep the answers exact."""
 
+import re
+
 import numpy as np
 import pytest
 
 import frontend as fe
+from frontend.planner.selection import Selection
 from tests.helpers import (
     AVG_EXCLUDE,
     AVG_INCLUDE,
@@ -100,19 +103,21 @@ def test_nan_and_infinity_stay_in_their_windows(check, kernel):
     )
 
 
-@pytest.mark.parametrize("channels", [3, 16])
-def test_named_batch_and_image(device_handle, channels):
+@pytest.mark.parametrize(("channels", "padding", "kernel"), [(3, 0, "patches"), (16, 0, "wgmma"), (16, 1, "sliding")])
+def test_named_batch_and_image(device_handle, monkeypatch, channels, padding, kernel):
+    monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(kernel + FUSED, candidate.name))
     graph, n, side = fe.Graph().set_io_data_type(fe.DataType_t.HALF), fe.Dim("n"), fe.Dim("side", min=8)
     dims, rng = (n, channels, side, side), np.random.default_rng(0)
     X = graph.tensor(fe.Tensor_attributes(dim=dims, stride=channels_last(dims)))
     W = graph.tensor(fe.Tensor_attributes(dim=(16, channels, 3, 3)))
     pooling = fe.Resample_attributes().set_resampling_mode(fe.ResampleMode_t.MAXPOOL).set_window([2, 2])
-    Y = graph.resample(graph.conv_fprop(X, W, fe.Conv_attributes()), pooling)[0].set_output(True)
+    convolved = graph.conv_fprop(X, W, fe.Conv_attributes().set_padding([padding] * 2))
+    Y = graph.resample(convolved, pooling)[0].set_output(True)
     for images, size in (3, 21), (2, 22), (4, 19):
         x, w = (
             rng.integers(-2, 3, shape).astype(np.float16) for shape in ((images, channels, size, size), W.get_dim())
         )
-        y = pool_reference(conv_reference(exact(x), exact(w)), MAX, [2, 2])[0]
+        y = pool_reference(conv_reference(exact(x), exact(w), padding=[padding] * 2), MAX, [2, 2])[0]
         assert_equal(graph.run({X: x, W: w}, device_handle)[Y], y)
 
 

@@ -26,7 +26,7 @@ def layers(rows, handle):
 
 def test_a_drawing_has_the_steps_and_their_engines():
     text = layers(fe.Dim("n"), fe.create_handle("sm_90")).create_plans().to_dot()
-    assert "[n, 64]" in text and r"GPU step 3\ndirect" in text
+    assert "[n, 64]" in text and r"GPU step 3\nimplicit_gemm_fma" in text
 
 
 def test_explain_and_profile_say_at_which_sizes_their_numbers_hold(cpu_handle):

@@ -44,6 +44,11 @@ def conv(channels=64, filters=72, groups=1, has_statistics=False, window=3):
     return outputs
 
 
+def pooled(layer, window, padding):
+    settings = {"window": [window] * 2, "stride": [2, 2], "pre_padding": [padding] * 2}
+    return lambda net: net.pool(*layer(net), **settings)[:1]
+
+
 def channels_first(net):
     return [net.conv(net.integers((4, 64, 64, 64)), net.integers((8, 64, 1, 1)), stride=[8, 8])]
 
@@ -223,7 +228,10 @@ SPECIMENS = {
     "fma in slices": Specimen(matmul(37, 72, 601), "^implicit_gemm_fma.* slices", np.float32),
     "grouped mma": Specimen(conv(1, 1, groups=24), "^narrow_groups"),
     "grouped simt": Specimen(conv(1, 1, groups=20), "^narrow_groups", np.float32),
-    "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups"),
+    "grouped wgrad": Specimen(depthwise_wgrad, "^narrow_groups", np.float32),
+    "grouped wgrad mma": Specimen(depthwise_wgrad, "^narrow_groups"),
+    "pooled tiles": Specimen(pooled(conv(), 2, 0), "^implicit_gemm_wgmma(?!.*apart)"),
+    "pooled patches": Specimen(pooled(conv(3, 24), 3, 1), "^implicit_gemm_mma patches(?!.*apart)"),
     "sliding wgrad": Specimen(sliding_wgrad, "sliding"),
     "planar": Specimen(planar, "^narrow_groups planar", np.float32),
     "explicit_gemm": Specimen(conv(8, 24), "^explicit_gemm"),

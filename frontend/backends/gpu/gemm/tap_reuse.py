@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from frontend.ir.layout import round_up
 from frontend.ir.loops import Loop, Nest, Side
+from frontend.ir.sizes import maximum, minimum
 
 
 class TapReuse(NamedTuple):
@@ -48,7 +49,7 @@ def with_tap_reuse(nest: Nest, width: int, multiple: int = 1) -> tuple[Nest, Tap
         return None
     reuse = TapReuse(taps[-1].extent, seen.step(taps[-1]))
     first, last = seen.extremes(x.loops)
-    shared_zeros = max(0, min(-first, last + 1 - width, reuse.halo))
+    shared_zeros = maximum(0, minimum(min(-first, reuse.halo), last + 1 - width))
     rows = [*outer, replace(pixel, extent=round_up(pixel.extent + reuse.halo - shared_zeros, multiple))]
     walks = [walk.with_side(Side.ROW, rows) for walk in (x.substitute({taps[-1]: 0}), w, nest.output)]
     return Nest(tuple(walks[:2]), walks[2]), reuse

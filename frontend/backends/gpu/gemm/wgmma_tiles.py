@@ -159,7 +159,7 @@ class WgmmaTile(Tile):
     column_box: int  # the columns in one TMA box of an N-major B; 0 if B is K-major
     promotes: bool  # each K tile's accumulators are added to the total on the CUDA cores, for FP8's accuracy
     reuse: TapReuse
-    layers: int  # see schedule.cuh
+    layers: int = 1  # see schedule.cuh
 
     @property
     def name(self) -> str:
