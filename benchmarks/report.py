@@ -25,8 +25,11 @@ HEADLINES = {
     "conv/": "Common convolutions, with epilogues",
     "conv_other/": "Depthwise, grouped, 1D, 3D and FLOAT convolutions",
     "conv_backward/": "Gradients of convolutions",
+    "depthwise_wgrad/": "Filters' gradients of depthwise and grouped convolutions",
     "matmul/": "Matmul",
+    "float_matmul/": "Matmul in FLOAT, mostly of odd sizes",
     "memory/": "Pooling, gather, norms and softmax",
+    "batchnorm_backward/": "Batch norm's backward pass",
     "attention/": "Attention, forward and backward",
     "random/": "Convolutions and matmuls of random shapes",
 }
