@@ -17,14 +17,24 @@ def all_tiles(monkeypatch):
 
 
 @pytest.fixture
-def check(device_handle, monkeypatch):
+def select_candidates(monkeypatch):
+    """Keeps plans to the candidates whose names match a pattern."""
+
+    def select(pattern):
+        monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
+
+    return select
+
+
+@pytest.fixture
+def check(device_handle, monkeypatch, select_candidates):
     """Runs the best candidate whose name matches a pattern, or on a GPU many of them. Splits of K need many `sms`."""
 
     def run(net, pattern, Y, y, sms=None):
         backend = device_handle.backend
         handle = fe.Handle(replace(backend, target=replace(backend.target, sms=sms))) if sms else device_handle
         plans = 6 if device_handle.device.startswith("cuda") else 1
-        monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
+        select_candidates(pattern)
         monkeypatch.setattr("frontend.planner.choices.RANKED_PLANS", dict.fromkeys(net.graph._selection.modes, plans))
         for index, results in net.each_plan(handle, Y):
             assert re.search(pattern, net.graph.get_plan_name_at_index(index))

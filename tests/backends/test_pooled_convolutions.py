@@ -1,12 +1,9 @@
 """Pooling in a convolution's epilogue. Small integers keep the answers exact."""
 
-import re
-
 import numpy as np
 import pytest
 
 import frontend as fe
-from frontend.planner.selection import Selection
 from tests.helpers import (
     AVG_EXCLUDE,
     AVG_INCLUDE,
@@ -104,8 +101,8 @@ def test_nan_and_infinity_stay_in_their_windows(check, kernel):
 
 
 @pytest.mark.parametrize(("channels", "padding", "kernel"), [(3, 0, "patches"), (16, 0, "wgmma"), (16, 1, "sliding")])
-def test_named_batch_and_image(device_handle, monkeypatch, channels, padding, kernel):
-    monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(kernel + FUSED, candidate.name))
+def test_named_batch_and_image(device_handle, select_candidates, channels, padding, kernel):
+    select_candidates(kernel + FUSED)
     graph, n, side = fe.Graph().set_io_data_type(fe.DataType_t.HALF), fe.Dim("n"), fe.Dim("side", min=8)
     dims, rng = (n, channels, side, side), np.random.default_rng(0)
     X = graph.tensor(fe.Tensor_attributes(dim=dims, stride=channels_last(dims)))

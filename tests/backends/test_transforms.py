@@ -1,14 +1,11 @@
 """Convolution by FFT and by Winograd's transforms: their results, their errors, and when the heuristics take them."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
 
 import frontend as fe
 from frontend.backends.gpu.conv import fft
-from frontend.planner.selection import Selection
 from tests.helpers import Net, assert_close, assert_equal, bfloat16, channels_last, conv_reference, gapped, row_major
 
 Note = fe.NumericalNote_t
@@ -34,13 +31,13 @@ def declared(net, kind, x_shape, w_shape, pre, post, layout=row_major, draw=Net.
 
 
 @pytest.fixture
-def results(handle, monkeypatch):
+def results(handle, monkeypatch, select_candidates):
     """The results of the best candidate whose name matches a pattern, or on a GPU of several."""
 
     def run(net, pattern, Y):
         pattern = pattern.split()[0] if handle.device == "cpu" else pattern
         plans = 6 if handle.device.startswith("cuda") else 1
-        monkeypatch.setattr(Selection, "objection", lambda _, __, candidate: not re.search(pattern, candidate.name))
+        select_candidates(pattern)
         monkeypatch.setattr("frontend.planner.choices.RANKED_PLANS", {fe.HeurMode_t.A: plans})
         return [found[Y] for _, found in net.each_plan(handle, Y)]
 

@@ -27,9 +27,8 @@ def block(name="conv", shape=(2, 16, 8, 8), layout=channels_last):
     net = Net(np.float16)
     x, w = net.random(shape, layout).set_name("x"), net.random((shape[1], shape[1], 3, 3), layout).set_name("w")
     convolved = net.conv(x, w, padding=[1, 1], name=name).set_name(name)
-    net.pool(net.graph.relu(convolved + 0.5), window=[2, 2], dilation=[2, 2], pre_padding=[1, 1], name="pool")[
-        0
-    ].set_output(True).set_name("y")
+    y, _ = net.pool(net.graph.relu(convolved + 0.5), window=[2, 2], dilation=[2, 2], pre_padding=[1, 1], name="pool")
+    y.set_output(True).set_name("y")
     return net
 
 
